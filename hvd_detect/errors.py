@@ -1,0 +1,35 @@
+"""The two kinds of failure that are explained in words instead of a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ExplainedError(Exception):
+    """A failure whose message names the cause and the fix."""
+
+    exit_status = 1
+    # True where every rank raises it, so that one rank can speak for all.
+    on_every_rank = False
+
+
+class InputError(ExplainedError):
+    """The user's config, data, files or command line are wrong."""
+
+    exit_status = 2
+
+
+class RunError(ExplainedError):
+    """The work cannot go on, though the input looked right."""
+
+
+def on_every_rank(error: ExplainedError) -> ExplainedError:
+    """Mark an error that all ranks raise at the same point."""
+    error.on_every_rank = True
+    return error
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, with a leading space; or nothing."""
+    by_lower_case = {name.lower(): name for name in known}
+    nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    return f' Did you mean "{by_lower_case[nearest[0]]}"?' if nearest else ""

@@ -1,0 +1,61 @@
+"""Finds the C++ compiler and the MPI that Horovod will be built with."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from hvd_detect.errors import InputError
+
+_MPI_PROGRAM = "#include <mpi.h>\nint main() { return MPI_Init(nullptr, nullptr); }\n"
+
+
+@dataclass(frozen=True)
+class Mpi:
+    compiler: str
+    version: str
+
+    @property
+    def starts_under_horovodrun(self) -> bool:
+        """Open MPI 5 no longer takes the flags that horovodrun passes."""
+        open_mpi = re.search(r"(?:Open MPI|OpenRTE)\)? (\d+)", self.version)
+        return open_mpi is None or int(open_mpi[1]) < 5
+
+
+def output_of(*command: str) -> str:
+    """What a program prints, whether or not it succeeds."""
+    finished = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    return (finished.stdout + finished.stderr).strip()
+
+
+def find_compiler() -> str:
+    """The C++ compiler's version line."""
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    missing = [program for program in (compiler[0], "make") if not shutil.which(program)]
+    if missing:
+        raise InputError(
+            f"Horovod is compiled here, and {' and '.join(missing)} cannot be found.\n"
+            "Install a C++ compiler and make (Debian, Ubuntu: apt-get install g++ make;\n"
+            "Fedora, RHEL: dnf install gcc-c++ make), or set CXX to your compiler."
+        )
+    return output_of(*compiler, "--version").partition("\n")[0]
+
+
+def find_mpi() -> Mpi | None:
+    """The MPI on PATH, if a program can be compiled against it."""
+    compiler = shutil.which("mpicxx")
+    if compiler is None:
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        source, program = Path(folder, "probe.cc"), Path(folder, "probe")
+        source.write_text(_MPI_PROGRAM)
+        output_of(compiler, str(source), "-o", str(program))
+        if not program.exists():
+            return None
+    # Some SLURM sites install no mpirun.
+    version = output_of("mpirun", "--version") if shutil.which("mpirun") else "MPI"
+    return Mpi(compiler, " ".join(version.partition("\n\n")[0].split())[:60])

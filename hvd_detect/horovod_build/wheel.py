@@ -1,0 +1,141 @@
+"""Builds Horovod's wheel from its unpatched source, caches it and installs it."""
+
+import hashlib
+import json
+import os
+import platform
+import re
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from hvd_detect.cache import cache_folder
+from hvd_detect.errors import RunError
+from hvd_detect.horovod_build.cuda import Cuda, build_variables
+from hvd_detect.horovod_build.toolchain import Mpi, output_of
+
+HOROVOD_VERSION = "0.28.1"
+_HERE = Path(__file__).parent
+_PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check")
+_LIST_BACKENDS = """
+import horovod.tensorflow as hvd
+built = {"Gloo": hvd.gloo_built(), "MPI": hvd.mpi_built(), "NCCL": hvd.nccl_built()}
+print("built:", *(name for name in built if built[name]))
+"""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    mpi: Mpi | None
+    cuda: Cuda | None
+
+    @property
+    def backends(self) -> list[str]:
+        return ["Gloo"] + ["MPI"] * bool(self.mpi) + ["NCCL"] * bool(self.cuda)
+
+
+def obtain_wheel(recipe: Recipe, rebuild: bool) -> Path:
+    """The cached wheel for this recipe, built first if there is none."""
+    variables = _variables(recipe)
+    folder = cache_folder("horovod", _cache_key(recipe, variables))
+    cached = next(folder.glob("horovod-*.whl"), None)
+    if cached and not rebuild:
+        print(f"Using the build cached in {folder}")
+        return cached
+    # A wheel enters the cache by rename, so an interrupted build leaves none.
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        _compile(recipe, variables, Path(scratch), folder / "build.log")
+        wheel = next(Path(scratch).glob("horovod-*.whl"))
+        return wheel.replace(folder / wheel.name)
+
+
+def install(wheel: Path, recipe: Recipe) -> None:
+    """Install the wheel, and check that it loads with the backends that were asked for."""
+    # Every build has the same version number, so pip must be told to replace the last one.
+    for flags in (["--force-reinstall", "--no-deps"], []):
+        if subprocess.run([*_PIP, "install", "--quiet", *flags, str(wheel)]).returncode:
+            raise RunError(f"pip could not install {wheel}; its message is above.")
+    report = output_of(sys.executable, "-c", _LIST_BACKENDS)
+    if f"built: {' '.join(recipe.backends)}" not in report.splitlines():
+        raise RunError(
+            f"the build does not load with {', '.join(recipe.backends)}:\n{_tail(report)}\n"
+            "If MPI or CUDA has changed since it was cached, run again with --rebuild."
+        )
+
+
+def _variables(recipe: Recipe) -> dict[str, str]:
+    variables = {
+        "HOROVOD_WITH_TENSORFLOW": "1",
+        "HOROVOD_WITHOUT_PYTORCH": "1",
+        "HOROVOD_WITHOUT_MXNET": "1",
+        "HOROVOD_WITH_GLOO": "1",
+        "HOROVOD_WITH_MPI" if recipe.mpi else "HOROVOD_WITHOUT_MPI": "1",
+    }
+    if recipe.cuda:
+        variables |= build_variables(recipe.cuda)
+        if architectures := os.environ.get("HOROVOD_BUILD_CUDA_CC_LIST"):
+            variables["HOROVOD_BUILD_CUDA_CC_LIST"] = architectures
+    return variables
+
+
+def _cache_key(recipe: Recipe, variables: dict[str, str]) -> str:
+    facts = [
+        HOROVOD_VERSION,
+        metadata.version("tensorflow"),
+        sysconfig.get_config_var("SOABI"),
+        platform.libc_ver(),
+        repr(recipe),
+        variables,
+        [(_HERE / name).read_text() for name in ("horovod.cmake", "gpu_stream.cc")],
+    ]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
+
+
+def _compile(recipe: Recipe, variables: dict[str, str], output: Path, log: Path) -> None:
+    # CMake comes from this environment, whether or not it is activated.
+    path = [sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)]
+    if recipe.cuda:
+        path.insert(0, str(recipe.cuda.home / "bin"))
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith("HOROVOD_")}
+    environment = inherited | variables
+    environment |= {
+        "PATH": os.pathsep.join(path),
+        "CMAKE_TOOLCHAIN_FILE": str(_HERE / "horovod.cmake"),
+        "CMAKE_POLICY_VERSION_MINIMUM": "3.5",
+        # Each compiler process takes over 1 GB.
+        "MAKEFLAGS": f"-j{min(8, len(os.sched_getaffinity(0)))}",
+    }
+    command = [*_PIP, "wheel", "--verbose", "--no-cache-dir", "--no-build-isolation", "--no-deps"]
+    command += ["--no-binary=horovod", f"--wheel-dir={output}", f"horovod=={HOROVOD_VERSION}"]
+    print(f"Compiling takes two to eight minutes, once. Log: {log}", flush=True)
+    started, shown = time.monotonic(), 0
+    with (
+        log.open("w") as log_file,
+        subprocess.Popen(
+            command,
+            env=environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        ) as build,
+    ):
+        for line in build.stdout or ():
+            log_file.write(line)
+            percent = re.match(r"\s*\[\s*(\d+)%\]", line)
+            if percent and int(percent[1]) // 10 > shown // 10:
+                shown = int(percent[1])
+                print(f"  {shown:3d}%  {time.monotonic() - started:3.0f} s", flush=True)
+    if build.returncode:
+        text = log.read_text()
+        errors = "\n".join(re.findall(r"^.*(?:error:|Error|ERROR).*$", text, re.MULTILINE)[:8])
+        raise RunError(f"Horovod did not build:\n{errors or _tail(text)}\nThe whole log: {log}")
+
+
+def _tail(text: str) -> str:
+    return "\n".join(text.splitlines()[-12:])

@@ -1,0 +1,41 @@
+from setuptools import find_packages, setup
+
+TENSORFLOW = ">=2.22,<2.23"
+
+setup(
+    name="hvd_detect",
+    description="Train object detectors on many GPUs and machines with Horovod",
+    python_requires=">=3.11",
+    packages=[*find_packages(include=["hvd_detect*"]), "hvd_detect.configs"],
+    package_dir={"hvd_detect.configs": "configs"},
+    package_data={
+        "hvd_detect.configs": ["*.yaml"],
+        "hvd_detect.horovod_build": ["*.cmake", "*.cc"],
+    },
+    install_requires=[
+        f"tensorflow{TENSORFLOW}",
+        "keras>=3.16,<4",
+        "defusedxml",
+        "huggingface_hub",
+        "mpi4py>=4.1",
+        "numpy",
+        "pillow>=10.1",
+        "platformdirs",
+        "pycocotools>=2.0.8",
+        "PyYAML>=6",
+        "safetensors",
+        "tensorboard",
+        # What build_horovod compiles with.
+        "cmake",
+        "packaging",
+        "pip",
+        "setuptools",
+        "wheel",
+    ],
+    extras_require={
+        # pip cannot build this by itself: python -m hvd_detect.build_horovod does.
+        "horovod": ["horovod[tensorflow]==0.28.1"],
+        "cuda": [f"tensorflow[and-cuda]{TENSORFLOW}"],
+        "test": ["hypothesis", "mypy", "pytest", "ruff", "types-PyYAML"],
+    },
+)
