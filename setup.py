@@ -14,7 +14,6 @@ setup(
     },
     install_requires=[
         f"tensorflow{TENSORFLOW}",
-        "keras>=3.16,<4",
         "defusedxml",
         "huggingface_hub",
         "mpi4py>=4.1",

@@ -8,8 +8,6 @@ class ExplainedError(Exception):
     """A failure whose message names the cause and the fix."""
 
     exit_status = 1
-    # True where every rank raises it, so that one rank can speak for all.
-    on_every_rank = False
 
 
 class InputError(ExplainedError):
@@ -20,12 +18,6 @@ class InputError(ExplainedError):
 
 class RunError(ExplainedError):
     """The work cannot go on, though the input looked right."""
-
-
-def on_every_rank(error: ExplainedError) -> ExplainedError:
-    """Mark an error that all ranks raise at the same point."""
-    error.on_every_rank = True
-    return error
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -1,0 +1,3 @@
+base: faster_rcnn_r50_coco
+model:
+  backbone: resnet101

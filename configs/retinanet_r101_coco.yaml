@@ -1,0 +1,3 @@
+base: retinanet_r50_coco
+model:
+  backbone: resnet101

@@ -1,0 +1,19 @@
+# For a few hundred images; CPUs train it in minutes. The other *_small configs share this recipe.
+model:
+  type: retinanet
+  backbone: resnet18
+  pyramid: {channels: 64}
+  anchors: {size: 2}
+data:
+  size: 320
+  augment: {scale: [0.9, 1.1], colour: 0.1}
+train:
+  epochs: 10
+  batch_per_rank: 4
+optimizer:
+  type: adamw
+  learning_rate: 1e-3
+  reference_batch: 8
+  scaling: sqrt
+  warmup_steps: 25
+  beta2: 0.99

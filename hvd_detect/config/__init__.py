@@ -1,0 +1,1 @@
+"""Settings: frozen dataclasses, filled from YAML files and key=value overrides."""

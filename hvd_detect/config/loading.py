@@ -1,0 +1,182 @@
+"""Reads and writes configs: a YAML file over its `base:`, then key=value overrides."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from hvd_detect.config import values
+from hvd_detect.config.keys import FIELDS, updated
+from hvd_detect.config.schema import Config
+from hvd_detect.errors import InputError, suggestion
+
+Settings = dict[str, Any]
+
+_PACKAGE = Path(__file__).parent.parent
+# Inside an installed package; beside it in a checkout.
+SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+_EITHER_OR = [("train.epochs", "train.steps"), ("train.batch_per_rank", "train.global_batch")]
+_SECTIONS = {key[:end] for key in FIELDS for end, letter in enumerate(key) if letter == "."}
+
+
+class _Entry(NamedTuple):
+    key: str
+    text: values.Text
+    place: str
+
+
+def shipped_names() -> list[str]:
+    return sorted(path.stem for path in SHIPPED.glob("*.yaml"))
+
+
+def read_settings(name: str, within: Sequence[Path] = ()) -> Settings:
+    """The settings of a shipped config or a file, over those of its base."""
+    path = _find(name, within[-1] if within else None)
+    if any(path.samefile(other) for other in within):
+        raise InputError(f"{within[-1]}: its base leads back to {path}. Remove one `base:` line.")
+    try:
+        entries = _entries_of(path.read_bytes(), str(path))
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+    bases = [entry for entry in entries if entry.key == "base"]
+    if len(bases) > 1:
+        raise InputError(f"{bases[1].place}: a config has one base. Remove this line.")
+    base = read_settings(str(bases[0].text), [*within, path]) if bases else {}
+    return base | _settings([entry for entry in entries if entry.key != "base"])
+
+
+def parse_overrides(overrides: Iterable[str]) -> Settings:
+    entries = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise InputError(
+                f'"{override}" is not a setting. Write key=value, without spaces: train.epochs=20.'
+            )
+        key, text = key.strip(), text.strip()
+        is_list = text.startswith("[") and text.endswith("]")
+        items = [item for item in text[1:-1].split(",") if item.strip()]
+        # The last one wins, so that a script can append its own.
+        entries[key] = _Entry(key, items if is_list else text, "command line")
+    return _settings(entries.values())
+
+
+def make_config(settings: Settings, base: Config | None = None) -> Config:
+    config = updated(base or Config(), settings)
+    model, (smallest, largest) = config.model, config.data.augment.scale
+    demands = {
+        "set train.epochs or train.steps.": config.train.epochs or config.train.steps,
+        "set train.batch_per_rank or train.global_batch.": (
+            config.train.batch_per_rank or config.train.global_batch
+        ),
+        "data.augment.scale must list the smaller zoom first.": smallest <= largest,
+        "data.short_side must not be above data.size.": (
+            config.data.stretch or (config.data.short_side or 0) <= config.data.size
+        ),
+        "RetinaNet needs model.pyramid.enabled=true.": (
+            model.pyramid.enabled or model.type != "retinanet"
+        ),
+        "model.retinanet.background_iou must not be above its object_iou.": (
+            model.retinanet.background_iou <= model.retinanet.object_iou
+        ),
+        "model.rpn.background_iou must not be above its object_iou.": (
+            model.rpn.background_iou <= model.rpn.object_iou
+        ),
+    }
+    for message, holds in demands.items():
+        if not holds:
+            raise InputError(message)
+    return config
+
+
+def to_yaml(config: Config) -> str:
+    return yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True)
+
+
+def from_yaml(text: str, source: str) -> Config:
+    return make_config(_settings(_entries_of(text, source)))
+
+
+def _find(name: str, named_in: Path | None) -> Path:
+    path = Path(named_in.parent if named_in else "", Path(name).expanduser())
+    for candidate in (path, SHIPPED / f"{name.removesuffix('.yaml')}.yaml"):
+        if candidate.is_file():
+            return candidate
+    raise InputError(
+        f'{f"{named_in}: base" if named_in else "config"} "{name}" is neither a file nor a '
+        f"shipped config.{suggestion(name, shipped_names())}\n"
+        f"Shipped: {', '.join(shipped_names())}"
+    )
+
+
+def _entries_of(content: bytes | str, source: str) -> list[_Entry]:
+    try:
+        root = yaml.compose(content, yaml.BaseLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(
+            f"{source}, line {line}: not valid YAML: {error.problem}. "
+            "Write `key: value`, indented with spaces."
+        ) from error
+    except yaml.reader.ReaderError as error:
+        raise InputError(f"{source}, byte {error.position}: save the file as UTF-8.") from error
+    if root is not None and not isinstance(root, yaml.MappingNode):
+        raise InputError(f"{source} must hold `key: value` lines, with a space after the colon.")
+    return list(_walk(root, "", source)) if root else []
+
+
+def _walk(section: yaml.MappingNode, prefix: str, source: str) -> Iterator[_Entry]:
+    """Descends only into known sections, so aliases cannot multiply the work."""
+    for name, node in section.value:
+        place = f"{source}, line {name.start_mark.line + 1}"
+        if not isinstance(name, yaml.ScalarNode):
+            raise InputError(f"{place}: a key must be a plain word.")
+        key = prefix + name.value
+        if key in _SECTIONS and isinstance(node, yaml.MappingNode):
+            yield from _walk(node, f"{key}.", source)
+        elif isinstance(node, yaml.ScalarNode):
+            if node.value or key not in _SECTIONS:
+                yield _Entry(key, node.value, place)
+        elif isinstance(node, yaml.SequenceNode):
+            items = [item.value if item.id == "scalar" else "..." for item in node.value]
+            yield _Entry(key, items, place)
+        elif key in FIELDS:
+            raise InputError(f"{place}: {key} takes a value, not further keys.")
+        else:
+            yield _Entry(key, "", place)
+
+
+def _settings(entries: Iterable[_Entry]) -> Settings:
+    settings: Settings = {}
+    places = {}
+    for key, text, place in entries:
+        if key not in FIELDS:
+            raise InputError(f"{place}: {_explain_unknown(key)}")
+        if key in settings:
+            raise InputError(f"{place}: {key} is set twice. Keep one.")
+        try:
+            settings[key] = values.parse(text, FIELDS[key].type, FIELDS[key].metadata)
+        except ValueError as error:
+            raise InputError(f"{place}: {key} {error}") from None
+        places[key] = place
+    for pair in _EITHER_OR:
+        given = [key for key in pair if settings.get(key) is not None]
+        if len(given) == 2:
+            raise InputError(f"{places[pair[1]]}: set {pair[0]} or {pair[1]}, not both.")
+        if given:
+            settings = dict.fromkeys(pair) | settings
+    return settings
+
+
+def _explain_unknown(key: str) -> str:
+    if key in _SECTIONS:
+        example = next(known for known in FIELDS if known.startswith(f"{key}."))
+        return f"{key} is a section. Set one of its keys, such as {example}."
+    name = key.rpartition(".")[2]
+    misplaced = [known for known in FIELDS if known.rpartition(".")[2] == name]
+    nearest = suggestion(key, misplaced) or suggestion(key, [*FIELDS, *_SECTIONS])
+    if misplaced and not nearest:
+        nearest = f' Did you mean "{misplaced[0]}"?'
+    return f'unknown key "{key}".{nearest or " The keys are listed in docs/config.md."}'

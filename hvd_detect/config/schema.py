@@ -1,0 +1,180 @@
+"""Every setting, with its type, default, range and meaning."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Auto = Literal["auto"]
+Precision = Literal["float32", "bfloat16", "float16"]
+
+
+def setting(default: Any, meaning: str, **limits: float) -> Any:
+    """A field. `limits` are `least`, `most` and `above`; they hold for each item of a list."""
+    return field(default=default, metadata={"meaning": meaning, **limits})
+
+
+def share(default: Any, meaning: str) -> Any:
+    return setting(default, meaning, least=0, most=1)
+
+
+@dataclass(frozen=True)
+class PyramidConfig:
+    enabled: bool = setting(True, "false: one map at stride 16; the last stage is the box head")
+    channels: int = setting(256, "width of the pyramid and of the heads' convolutions", least=8)
+    min_level: int = setting(3, "the finest map has stride 2^min_level", least=2, most=5)
+    max_level: int = setting(7, "the coarsest map has stride 2^max_level", least=5, most=8)
+
+
+@dataclass(frozen=True)
+class AnchorConfig:
+    size: float = setting(4.0, "an anchor's side, in strides of its map", above=0)
+    scales: tuple[float, ...] = setting((1.0, 1.26, 1.587), "multiples of that side", above=0)
+    ratios: tuple[float, ...] = setting((0.5, 1.0, 2.0), "heights over widths", above=0)
+
+
+@dataclass(frozen=True)
+class RetinaNetConfig:
+    convolutions: int = setting(4, "depth of the class tower and of the box tower", least=0)
+    group_norm: bool = setting(True, "group norm in the towers")
+    background_iou: float = share(0.4, "an anchor below this is background")
+    object_iou: float = share(0.5, "an anchor from this up is an object")
+    focal_alpha: float = share(0.25, "weight of objects in the focal loss")
+    focal_gamma: float = setting(2.0, "exponent of the focal loss", least=1)
+    score_by_iou: bool = setting(True, "scores learn their box's IoU (quality focal loss)")
+    box_loss: Literal["l1", "giou"] = setting("giou", "loss of the box tower")
+    box_weight: float = setting(1.0, "weight of that loss", least=0)
+
+
+@dataclass(frozen=True)
+class RpnConfig:
+    background_iou: float = share(0.3, "an anchor below this is background")
+    object_iou: float = share(0.7, "an anchor from this up is an object")
+    samples: int = setting(256, "anchors per image in the loss", least=2)
+    object_share: float = share(0.5, "most objects among those")
+    candidates: int = setting(2000, "best anchors per map that enter NMS", least=1)
+    nms_iou: float = share(0.7, "proposals that overlap more are suppressed")
+    proposals: int = setting(1000, "proposals per image", least=1)
+
+
+@dataclass(frozen=True)
+class BoxHeadConfig:
+    object_iou: float = share(0.5, "a proposal from this up is an object")
+    samples: int = setting(512, "proposals per image in the loss", least=4)
+    object_share: float = setting(0.25, "most objects among those", above=0, most=1)
+    pooling: Literal["align", "crop"] = setting(
+        "align", "RoIAlign, or the Object Detection API's crop and max-pool"
+    )
+    pool_size: int = setting(7, "side of a pooled region", least=1)
+    stride_16_size: float = setting(224.0, "side of the boxes that pool at stride 16", above=0)
+    width: int = setting(1024, "units in each of the two dense layers", least=1)
+    box_loss: Literal["l1", "giou"] = setting("l1", "loss of the refined boxes")
+    box_weight: float = setting(1.0, "weight of that loss", least=0)
+
+
+@dataclass(frozen=True)
+class MaskHeadConfig:
+    convolutions: int = setting(4, "depth of the head", least=0)
+    pool_size: int = setting(14, "side of a pooled region; masks have twice that", least=1)
+    group_norm: bool = setting(False, "group norm in the head")
+
+
+@dataclass(frozen=True)
+class DetectionConfig:
+    limit: int = setting(100, "most detections per image", least=1)
+    min_score: float = share(0.05, "lower scores are dropped")
+    nms_iou: float = share(0.5, "boxes of one class that overlap more are suppressed")
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    type: Literal["retinanet", "faster_rcnn", "mask_rcnn"] = setting("retinanet", "the detector")
+    backbone: Literal["resnet18", "resnet34", "resnet50", "resnet101", "resnet152"] = setting(
+        "resnet50", "the feature extractor"
+    )
+    backbone_width: int = setting(64, "channels of its stem; ImageNet weights need 64", least=8)
+    weights: str = setting(
+        "auto", "backbone weights: a hub name, a path or none; auto is timm/BACKBONE.a1_in1k"
+    )
+    norm: Literal["auto", "frozen", "group"] = setting(
+        "auto", "the backbone's norm; auto is frozen with weights, group without"
+    )
+    frozen_stages: int | Auto = setting(
+        "auto", "stages not trained, the stem first; auto is 2 with weights", least=0, most=5
+    )
+    init_from: str | None = setting(None, "a run or checkpoint to fine-tune")
+    pyramid: PyramidConfig = PyramidConfig()
+    anchors: AnchorConfig = AnchorConfig()
+    retinanet: RetinaNetConfig = RetinaNetConfig()
+    rpn: RpnConfig = RpnConfig()
+    box_head: BoxHeadConfig = BoxHeadConfig()
+    mask_head: MaskHeadConfig = MaskHeadConfig()
+    detections: DetectionConfig = DetectionConfig()
+
+    @property
+    def has_masks(self) -> bool:
+        return self.type == "mask_rcnn"
+
+
+@dataclass(frozen=True)
+class AugmentConfig:
+    flip: float = share(0.5, "chance of a left-right flip")
+    scale: tuple[float, float] = setting(
+        (1.0, 1.0), "range of the zoom; what outgrows the image is cut off", above=0, most=8
+    )
+    crop: float = setting(1.0, "least share of each side that a crop keeps", above=0, most=1)
+    colour: float = share(0.0, "largest change of brightness, contrast and saturation")
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    path: str | None = setting(None, "a dataset folder, an annotation file or shapes (--data)")
+    val: str | None = setting(None, "validation data, if not found in path (--val)")
+    holdout: float = setting(0.1, "share held out when there is no such data", least=0, most=0.9)
+    size: int = setting(640, "longer side, in pixels", least=32)
+    short_side: int | None = setting(None, "shorter side; size then caps the longer", least=32)
+    stretch: bool = setting(False, "resize to exactly size wide and short_side (or size) high")
+    buckets: int = setting(4, "most canvas shapes, besides one that holds all", least=1, most=16)
+    augment: AugmentConfig = AugmentConfig()
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    epochs: float | None = setting(12.0, "length of the run; drops steps", above=0)
+    steps: int | None = setting(None, "length of the run; drops epochs", least=1)
+    batch_per_rank: int | tuple[int, ...] | None = setting(
+        4, "images per rank and step, or a list with one per rank; drops global_batch", least=1
+    )
+    global_batch: int | None = setting(None, "images per step; drops batch_per_rank", least=1)
+    micro_batch: int | None = setting(None, "most images per pass; gradients add up", least=1)
+    seed: int = setting(0, "decides new weights, order and augmentation", least=0, most=2**32 - 1)
+    precision: Precision | Auto = setting("auto", "of activations; auto is 16 bits on recent GPUs")
+    xla: bool | Auto = setting("auto", "compile the forward and backward pass; auto is on GPUs")
+    allreduce: Literal["ring", "auto"] = setting("ring", "auto leaves it to MPI or NCCL")
+    log_every: int = setting(20, "steps between progress lines", least=1)
+    checkpoint_every: int = setting(1000, "steps between checkpoints; 0: only the last", least=0)
+    keep_checkpoints: int = setting(3, "newest checkpoints kept, besides the best", least=1)
+    eval_every: int = setting(1000, "steps between evaluations; 0 turns them off", least=0)
+    check_every: int = setting(500, "steps between comparisons of the replicas", least=1)
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    type: Literal["sgd", "adamw"] = setting("adamw", "the update rule")
+    learning_rate: float = setting(2e-4, "the rate at reference_batch", above=0)
+    reference_batch: int = setting(8, "the global batch that the rate was tuned for", least=1)
+    scaling: Literal["linear", "sqrt", "none"] = setting("linear", "how the rate follows the batch")
+    warmup_steps: int = setting(100, "steps over which the rate rises from zero", least=0)
+    decay: Literal["cosine", "step", "none"] = setting("cosine", "how the rate falls")
+    decay_at: tuple[float, ...] = share((0.667, 0.889), "step decay: shares of the run")
+    decay_factor: float = share(0.1, "step decay: the factor at each of those")
+    momentum: float = setting(0.9, "SGD's momentum, or AdamW's first beta", least=0, most=0.999)
+    beta2: float = setting(0.999, "AdamW's second beta", least=0, most=0.99999)
+    weight_decay: float = setting(1e-4, "on kernels: L2 for SGD, decoupled for AdamW", least=0)
+    clip_norm: float = setting(10.0, "largest global gradient norm; 0 turns it off", least=0)
+
+
+@dataclass(frozen=True)
+class Config:
+    model: ModelConfig = ModelConfig()
+    data: DataConfig = DataConfig()
+    train: TrainConfig = TrainConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()

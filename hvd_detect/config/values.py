@@ -1,0 +1,81 @@
+"""Turns text into a setting's value. The setting's type decides, not YAML's guess."""
+
+import math
+from collections.abc import Mapping
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
+
+from hvd_detect.errors import suggestion
+
+Text = str | list[str]
+
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_NOTHING = ("", "~", "null", "none")
+_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+
+
+def parse(text: Text, kind: Any, limits: Mapping[str, Any]) -> Any:
+    """Raises ValueError with the end of a sentence that starts with the key."""
+    options = get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
+    # None goes first, or a text setting would swallow it.
+    for option in sorted(options, key=lambda option: option is not NoneType):
+        try:
+            value = _convert(text, option)
+        except (ValueError, KeyError):
+            continue
+        for item in value if isinstance(value, tuple) else (value,):
+            if type(item) in (int, float):
+                _check_range(item, limits)
+        return value
+    words = [word for option in options if _is_choice(option) for word in get_args(option)]
+    shown = f'"{text}"' if isinstance(text, str) else f"[{', '.join(text)}]"
+    raise ValueError(f"must be {describe(kind)}, not {shown}.{suggestion(str(text), words)}")
+
+
+def describe(kind: Any) -> str:
+    parts = get_args(kind)
+    if _is_choice(kind):
+        return parts[0] if len(parts) == 1 else f"one of {', '.join(parts)}"
+    if get_origin(kind) is tuple:
+        count = "" if parts[-1] is ... else f"{len(parts)} "
+        return f"a list of {count}{_NAMES[parts[0]].removeprefix('a ')}s"
+    if parts:
+        return " or ".join(describe(part) for part in parts)
+    return "none" if kind is NoneType else _NAMES[kind]
+
+
+def _is_choice(kind: Any) -> bool:
+    return get_origin(kind) is Literal
+
+
+def _convert(text: Text, kind: Any) -> Any:
+    if get_origin(kind) is tuple:
+        item_kind, last = get_args(kind)
+        if isinstance(text, str) or not text or (last is not ... and len(text) != 2):
+            raise ValueError
+        return tuple(_convert(item, item_kind) for item in text)
+    if not isinstance(text, str):
+        raise ValueError
+    word = text.strip().lower()
+    if kind is NoneType and word in _NOTHING:
+        return None
+    if _is_choice(kind) and word in get_args(kind):
+        return word
+    if kind is bool:
+        return _BOOLEANS[word]
+    if kind is str:
+        return "none" if word in _NOTHING else text.strip()
+    if kind in (int, float):
+        number = float(word)
+        if math.isfinite(number) and kind(number) == number:
+            return kind(number)
+    raise ValueError
+
+
+def _check_range(number: float, limits: Mapping[str, Any]) -> None:
+    if number <= limits.get("above", -math.inf):
+        raise ValueError(f"must be above {limits['above']}, not {number}.")
+    if number < limits.get("least", -math.inf):
+        raise ValueError(f"must be at least {limits['least']}, not {number}.")
+    if number > limits.get("most", math.inf):
+        raise ValueError(f"must be at most {limits['most']}, not {number}.")

@@ -1,0 +1,26 @@
+"""Console output: whole lines, so that they read well under a launcher's tags and in a log."""
+
+import sys
+from typing import TextIO
+
+
+def say(text: str = "") -> None:
+    _write(sys.stdout, text)
+
+
+def warn(text: str) -> None:
+    _write(sys.stderr, _labelled("warning", text))
+
+
+def error(text: str) -> None:
+    _write(sys.stderr, _labelled("error", text))
+
+
+def _labelled(label: str, text: str) -> str:
+    return f"{label}: " + text.replace("\n", "\n" + " " * (len(label) + 2))
+
+
+def _write(stream: TextIO, text: str) -> None:
+    # horovodrun tags each write, and print() writes the line's end separately.
+    stream.write(text + "\n")
+    stream.flush()

@@ -1,0 +1,1 @@
+"""From annotation files to batches: files, examples, the stream, tensors."""

@@ -1,0 +1,66 @@
+"""The size that each image is resized to, and the few padded shapes that batches take."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from hvd_detect.config.schema import DataConfig
+from hvd_detect.data.example import Example
+
+Size = tuple[int, int]
+
+_MULTIPLE = 16
+# Each canvas costs a compilation, so a further one must save this share of all pixels.
+_LEAST_SAVING = 0.02
+
+
+def fitted_size(size: Size, config: DataConfig) -> Size:
+    if config.stretch:
+        return config.short_side or config.size, config.size
+    scale = min(config.size / max(size), (config.short_side or config.size) / min(size))
+    return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
+
+
+class Canvases:
+    """Aspect-ratio buckets for a list of examples."""
+
+    def __init__(self, examples: Sequence[Example], config: DataConfig) -> None:
+        self.fitted = np.array([fitted_size(example.size, config) for example in examples])
+        padded = [(h, w) for h, w in (-(-self.fitted // _MULTIPLE) * _MULTIPLE).tolist()]
+        groups = _group_by_aspect(Counter(padded), config.buckets)
+        bucket_of_shape = {shape: bucket for bucket, group in enumerate(groups) for shape in group}
+        # Numbered from wide to tall, so that neighbours share a canvas cheaply.
+        self.bucket_of = np.array([bucket_of_shape[shape] for shape in padded])
+        self.buckets = [_cover(group) for group in groups]
+        self._by_area = sorted({*self.buckets, _cover(padded)}, key=lambda s: (s[0] * s[1], s))
+
+    def for_step(self, indices: Sequence[int] | np.ndarray) -> Size:
+        """The smallest canvas that holds all of these examples."""
+        height, width = self.fitted[indices].max(axis=0)
+        return next(size for size in self._by_area if size[0] >= height and size[1] >= width)
+
+
+def _cover(shapes: Sequence[Size]) -> Size:
+    return max(height for height, _ in shapes), max(width for _, width in shapes)
+
+
+def _group_by_aspect(counts: Counter[Size], most: int) -> list[list[Size]]:
+    """Cut the shapes, in order of aspect, into the runs that need the fewest pixels."""
+    shapes = sorted(counts, key=lambda shape: (shape[0] / shape[1], shape))
+    sides, images = np.array(shapes), np.array([counts[shape] for shape in shapes])
+    # pixels[start, end]: what shapes[start:end] cost on one canvas.
+    pixels = np.full((len(shapes) + 1,) * 2, np.inf)
+    for start in range(len(shapes)):
+        areas = np.maximum.accumulate(sides[start:]).prod(axis=1)
+        pixels[start, start + 1 :] = areas * images[start:].cumsum()
+
+    # best[end] and cuts[end] describe shapes[:end]; each round allows one more group.
+    best, cuts = pixels[0], [[0] for _ in pixels]
+    chosen, chosen_pixels = cuts[-1], best[-1]
+    for _ in range(most - 1):
+        totals = best[:, None] + pixels
+        best, cuts = totals.min(axis=0), [[*cuts[cut], cut] for cut in totals.argmin(axis=0)]
+        if best[-1] < chosen_pixels * (1 - _LEAST_SAVING):
+            chosen, chosen_pixels = cuts[-1], best[-1]
+    return [shapes[a:b] for a, b in zip(chosen, [*chosen[1:], len(shapes)], strict=True)]

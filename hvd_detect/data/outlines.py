@@ -1,0 +1,52 @@
+"""Object masks as COCO stores them, and as small bitmaps that cover only their box."""
+
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from pycocotools import mask as coco_mask
+
+from hvd_detect.data.example import Outline
+
+# Over twice the 28 px that a mask head learns; 4 KB an object, however large the image.
+BITMAP_SIZE = 64
+
+
+def read_outline(segmentation: Any, size: tuple[int, int]) -> Outline | None:
+    """Polygons or either form of RLE. Raises ValueError where they are malformed."""
+    if not segmentation:
+        return None
+    if isinstance(segmentation, dict):
+        counts = segmentation["counts"]
+        if tuple(segmentation["size"]) != size:
+            raise ValueError(f"the mask's size is {segmentation['size']}, its image's {list(size)}")
+        if isinstance(counts, str):
+            return {"size": list(size), "counts": counts.encode()}
+        if min(counts) < 0 or sum(counts) != size[0] * size[1]:
+            raise ValueError(f"the mask's counts do not add up to {size[0]} x {size[1]} pixels")
+        return coco_mask.frPyObjects(segmentation, *size)
+    polygons = [np.array(points, np.float32) for points in segmentation]
+    if any(each.ndim != 1 or each.size % 2 or not np.isfinite(each).all() for each in polygons):
+        raise ValueError("segmentation must be a list of polygons, each [x, y, x, y, ...]")
+    return [polygon for polygon in polygons if polygon.size >= 6] or None
+
+
+def to_rle(outline: Outline, size: tuple[int, int]) -> dict[str, Any]:
+    if isinstance(outline, dict):
+        return outline
+    return coco_mask.merge(coco_mask.frPyObjects([each.tolist() for each in outline], *size))
+
+
+def box_bitmap(outline: Outline, box: np.ndarray) -> np.ndarray:
+    """The part of a mask inside `box`, stretched to a square: 0 outside the object, 255 inside."""
+    square = BITMAP_SIZE, BITMAP_SIZE
+    if isinstance(outline, dict):
+        # COCO decodes column by column: its transpose is an image without a copy.
+        transposed = Image.fromarray(coco_mask.decode(outline).T * 255)
+        x0, y0, x1, y1 = box
+        return np.asarray(transposed.resize(square, Image.Resampling.BOX, (y0, x0, y1, x1))).T
+    scale = BITMAP_SIZE / (box[2:] - box[:2])
+    # The rasteriser's time and memory follow the perimeter, which a tiny box would blow up.
+    reach = 100 * BITMAP_SIZE
+    moved = [((each.reshape(-1, 2) - box[:2]) * scale).clip(-reach, reach) for each in outline]
+    return coco_mask.decode(to_rle([each.ravel() for each in moved], square)) * 255

@@ -1,0 +1,1 @@
+"""Scores, from predictions gathered over the ranks."""

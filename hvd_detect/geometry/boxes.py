@@ -1,0 +1,73 @@
+"""Areas, overlaps and the coding of boxes. Leading dimensions broadcast."""
+
+import math
+
+import tensorflow as tf
+
+CoderWeights = tuple[float, float, float, float]
+
+_TINY = 1e-6
+# A wild prediction must not overflow exp(); this is the usual bound.
+_LARGEST_LOG_GROWTH = math.log(1000 / 16)
+
+
+def area(boxes: tf.Tensor) -> tf.Tensor:
+    """[..., 4] -> [...]"""
+    x0, y0, x1, y1 = tf.unstack(boxes, 4, axis=-1)
+    return (x1 - x0) * (y1 - y0)
+
+
+def clip(boxes: tf.Tensor, sizes: tf.Tensor) -> tf.Tensor:
+    """boxes: [..., boxes, 4]; sizes: [..., 2], the height and width of each image."""
+    limits = tf.cast(tf.gather(sizes, [1, 0, 1, 0], axis=-1), boxes.dtype)
+    return tf.minimum(tf.maximum(boxes, 0.0), limits[..., None, :])
+
+
+def intersection(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
+    """[..., 4] and [..., 4] -> [...]"""
+    a, b = tf.unstack(first, 4, axis=-1), tf.unstack(second, 4, axis=-1)
+    width = tf.nn.relu(tf.minimum(a[2], b[2]) - tf.maximum(a[0], b[0]))
+    return width * tf.nn.relu(tf.minimum(a[3], b[3]) - tf.maximum(a[1], b[1]))
+
+
+def iou(first: tf.Tensor, second: tf.Tensor, shared: tf.Tensor | None = None) -> tf.Tensor:
+    """[..., 4] and [..., 4] -> [...]. `shared` is their intersection, where already known."""
+    shared = intersection(first, second) if shared is None else shared
+    return shared / (tf.maximum(area(first), _TINY) + area(second) - shared)
+
+
+def pairwise_iou(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
+    """[..., n, 4] and [..., m, 4] -> [..., n, m]"""
+    return iou(first[..., :, None, :], second[..., None, :, :])
+
+
+def generalized_iou(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
+    """[..., 4] and [..., 4] -> [...]"""
+    shared = intersection(first, second)
+    union = area(first) + area(second) - shared
+    low, high = tf.minimum(first, second)[..., :2], tf.maximum(first, second)[..., 2:]
+    hull = area(tf.concat([low, high], axis=-1))
+    return shared / tf.maximum(union, _TINY) - (hull - union) / tf.maximum(hull, _TINY)
+
+
+def encode(boxes: tf.Tensor, references: tf.Tensor, weights: CoderWeights) -> tf.Tensor:
+    """The shift of the centre, in reference sides, and the log of the growth: [..., 4]."""
+    centre, sides = _centre_and_sides(boxes)
+    reference_centre, reference_sides = _centre_and_sides(references)
+    shift = (centre - reference_centre) / reference_sides
+    return tf.concat([shift, tf.math.log(sides / reference_sides)], axis=-1) * weights
+
+
+def decode(codes: tf.Tensor, references: tf.Tensor, weights: CoderWeights) -> tf.Tensor:
+    """The inverse of `encode`."""
+    shift, log_growth = tf.split(codes / weights, 2, axis=-1)
+    reference_centre, reference_sides = _centre_and_sides(references)
+    centre = reference_centre + shift * reference_sides
+    half = tf.exp(tf.minimum(log_growth, _LARGEST_LOG_GROWTH)) * reference_sides / 2
+    return tf.concat([centre - half, centre + half], axis=-1)
+
+
+def _centre_and_sides(boxes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    low, high = tf.split(boxes, 2, axis=-1)
+    # Padding is empty boxes: their codes must be finite, or zero times them is not zero.
+    return (low + high) / 2, tf.maximum(high - low, 1e-3)

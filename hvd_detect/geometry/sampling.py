@@ -1,0 +1,53 @@
+"""Random choices inside a model, from an integer hash: alike on every rank, device and compiler."""
+
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from hvd_detect.geometry.matching import Matches
+
+_BITS = 29
+
+
+class Sample(NamedTuple):
+    """Each is [images, count], with the objects first."""
+
+    index: tf.Tensor
+    is_object: tf.Tensor
+    is_used: tf.Tensor
+
+
+def random_priority(seeds: tf.Tensor, ids: tf.Tensor, purpose: int) -> tf.Tensor:
+    """seeds: [images]; ids: [images or 1, elements] -> int32 in [0, 2^29), [images, elements]."""
+    key = _scramble(_scramble(seeds) + purpose)[:, None]
+    bits = _scramble(tf.bitwise.bitwise_xor(_scramble(tf.cast(ids, tf.int64)), key))
+    return tf.cast(bits % 2**_BITS, tf.int32)
+
+
+def most_objects(count: int, object_share: float) -> int:
+    return max(1, int(count * object_share))
+
+
+def sample(matches: Matches, priority: tf.Tensor, count: int, object_share: float) -> Sample:
+    """Objects up to their share of `count`, then background, each by falling priority."""
+    available = priority.shape[1]
+    object_priority = tf.where(matches.is_object, priority, -1)
+    quota = min(most_objects(count, object_share), available)
+    lowest_chosen = tf.math.top_k(object_priority, quota).values[:, -1:]
+    chosen = matches.is_object & (priority >= lowest_chosen)
+    ranks = tf.where(chosen, priority + 2**_BITS, tf.where(matches.is_background, priority, -1))
+    ranks, index = tf.math.top_k(ranks, min(count, available))
+    return Sample(index, ranks >= 2**_BITS, ranks >= 0)
+
+
+def _scramble(bits: tf.Tensor) -> tf.Tensor:
+    """Mixes the low 32 bits, in int64 so that no product overflows."""
+    low = tf.constant(0xFFFFFFFF, tf.int64)
+    bits = tf.bitwise.bitwise_and(bits, low)
+    for _ in range(2):
+        bits = tf.bitwise.bitwise_and(_fold(bits) * 0x45D9F3B, low)
+    return _fold(bits)
+
+
+def _fold(bits: tf.Tensor) -> tf.Tensor:
+    return tf.bitwise.bitwise_xor(bits, tf.bitwise.right_shift(bits, tf.constant(16, tf.int64)))

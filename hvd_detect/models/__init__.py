@@ -1,0 +1,1 @@
+"""Detectors. They know nothing of ranks or flags."""

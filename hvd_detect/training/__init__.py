@@ -1,0 +1,1 @@
+"""The training run: its plan, step, loop, checkpoints and reports."""
