@@ -7,13 +7,13 @@ import argparse
 import shutil
 from importlib import metadata
 
-from hvd_detect.command import run_command
+from hvd_detect.command import Parser, run_command
 from hvd_detect.errors import InputError
 from hvd_detect.horovod_build import cuda, toolchain, wheel
 
 
-def parser() -> argparse.ArgumentParser:
-    arguments = argparse.ArgumentParser("python -m hvd_detect.build_horovod", description=__doc__)
+def parser() -> Parser:
+    arguments = Parser("build_horovod", __doc__)
     switch = argparse.BooleanOptionalAction
     arguments.add_argument("--mpi", action=switch, help="require MPI, or leave it out")
     arguments.add_argument("--nccl", action=switch, help="require NCCL, or leave it out")

@@ -1,1 +1,31 @@
-def run_command(main): main()
+"""What all commands share: argument errors and the exit status."""
+
+import argparse
+from collections.abc import Callable
+from typing import NoReturn
+
+from hvd_detect.distributed.failure import fail
+from hvd_detect.errors import InputError
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str | None) -> None:
+        super().__init__(
+            f"python -m hvd_detect.{command}",
+            description=description,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            # A shortened flag would stop working when a later release adds its twin.
+            allow_abbrev=False,
+        )
+
+    def error(self, message: str) -> NoReturn:
+        """argparse's own would print once per rank."""
+        raise InputError(f"{message}\nSee: {self.prog} --help")
+
+
+def run_command(main: Callable[[], None]) -> None:
+    """Exit with 0 when done, 2 when the user's input is wrong, and 1 otherwise."""
+    try:
+        main()
+    except (Exception, KeyboardInterrupt) as error:
+        fail(error)

@@ -89,6 +89,10 @@ def check_split(split: Split, masks: bool) -> None:
         check_header(example)
     if masks:
         check_masks(split)
+    report_mended(split)
+
+
+def report_mended(split: Split) -> None:
     for what, count in split.mended.items():
         console.warn(f"{split.source}: {count} {'box' if count == 1 else 'boxes'} {what}")
 

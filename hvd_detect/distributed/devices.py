@@ -1,0 +1,43 @@
+"""Gives this process its GPU and its share of the cores."""
+
+import ctypes
+import os
+import socket
+from dataclasses import replace
+from pathlib import Path
+
+import tensorflow as tf
+
+from hvd_detect.distributed.placement import Placement, choose_gpu, share_cores
+
+
+def take_devices(rank: int, local_rank: int, local_size: int) -> Placement:
+    """Must run before TensorFlow's first op, which fixes its devices and threads."""
+    cores, launcher_cores = (len(os.sched_getaffinity(pid)) for pid in (0, os.getppid()))
+    threads = share_cores(cores, launcher_cores, local_size)
+    placement = Placement(rank, socket.gethostname(), threads)
+    tf.config.threading.set_intra_op_parallelism_threads(threads)
+    tf.config.threading.set_inter_op_parallelism_threads(min(threads, 2))
+
+    gpus, visible = tf.config.list_physical_devices("GPU"), os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpu = choose_gpu(local_rank, len(gpus), visible)
+    if gpu is None:
+        hidden = visible in ("", "-1", "NoDevFiles")
+        return replace(
+            placement, unusable_gpu=not hidden and any(Path("/dev").glob("nvidia[0-9]*"))
+        )
+    tf.config.set_visible_devices(gpus[gpu.index], "GPU")
+    tf.config.experimental.set_memory_growth(gpus[gpu.index], True)
+    details = tf.config.experimental.get_device_details(gpus[gpu.index])
+    uuids = tuple(_uuid(index) for index in range(len(gpus)))
+    return replace(placement, gpu=gpu, visible=uuids, capability=details["compute_capability"][0])
+
+
+def _uuid(index: int) -> str:
+    """From the driver, which TensorFlow has initialised; TensorFlow does not pass it on."""
+    driver = ctypes.CDLL("libcuda.so.1")
+    device, uuid = ctypes.c_int(), ctypes.create_string_buffer(16)
+    status = driver.cuDeviceGet(ctypes.byref(device), index)
+    if status := status or driver.cuDeviceGetUuid_v2(uuid, device):
+        raise RuntimeError(f"the CUDA driver gave error {status} for GPU {index}")
+    return uuid.raw.hex()

@@ -1,0 +1,88 @@
+"""Several ranks, joined by Horovod."""
+
+import os
+import pickle
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from hvd_detect.distributed import failure
+from hvd_detect.distributed.launch import Launch
+from hvd_detect.distributed.world import Value, World
+from hvd_detect.errors import InputError
+
+try:
+    import horovod.tensorflow as hvd
+except Exception as error:  # a stale build fails in the dynamic loader, in several ways
+    raise InputError(
+        f"Horovod does not load with this TensorFlow and MPI: {error}\n"
+        "Run: python -m hvd_detect.build_horovod"
+    ) from error
+
+
+class HorovodWorld(World):
+    def __init__(self, launch: Launch) -> None:
+        hvd.init()
+        if hvd.size() != launch.size:
+            cause = (
+                f"{launch.launcher} does not match the MPI that Horovod was built with (srun "
+                "needs --mpi=pmix)"
+                if hvd.mpi_built()
+                else "Horovod was built without MPI"
+            )
+            raise InputError(
+                f"{launch.launcher} started {launch.size} processes, but Horovod sees "
+                f"{hvd.size()}: they would be {launch.size} separate trainings.\n{cause}.\n"
+                "Use horovodrun --gloo, or put your MPI on PATH and run: "
+                "python -m hvd_detect.build_horovod --mpi"
+            )
+        if hvd.mpi_enabled():
+            failure.end_job_with(_abort_mpi)
+        super().__init__(hvd.rank(), hvd.size(), (hvd.local_rank(), hvd.local_size()))
+        self.with_nccl = bool(hvd.nccl_built())
+        self.backend = self._describe_backend()
+
+    def broadcast(self, value: Value) -> Value:
+        # hvd.broadcast_object converts its bytes one at a time: minutes for a model's weights.
+        data = _pickled(value if self.is_chief else None)
+        with tf.device("CPU"):
+            size = hvd.broadcast(tf.constant([data.size], tf.int64), 0, name="object_size")
+            data = data if self.is_chief else np.zeros(size.numpy(), np.uint8)
+            received = hvd.broadcast(tf.constant(data), 0, name="object")
+        return value if self.is_chief else pickle.loads(received.numpy())
+
+    def gather(self, value: Value) -> list[Value]:
+        data = _pickled(value)
+        with tf.device("CPU"):
+            sizes = hvd.allgather(tf.constant([data.size], tf.int64), name="object_sizes").numpy()
+            joined = hvd.allgather(tf.constant(data), name="objects").numpy()
+        return [pickle.loads(part) for part in np.split(joined, sizes.cumsum()[:-1])]
+
+    def distribute(self, optimizer: tf.compat.v1.train.Optimizer) -> tf.compat.v1.train.Optimizer:
+        # One group: what gets fused, and so the order of each sum, does not depend on timing.
+        return hvd.DistributedOptimizer(optimizer, name="Distributed", op=hvd.Sum, groups=1)
+
+    def _describe_backend(self) -> str:
+        if self.placement.gpu and self.with_nccl:
+            name, ring = "NCCL", os.environ.get("NCCL_ALGO", "").lower() == "ring"
+        elif hvd.mpi_enabled():
+            algorithm = os.environ.get("OMPI_MCA_coll_tuned_allreduce_algorithm")  # noqa: SIM112
+            name, ring = "MPI", algorithm == "4" and "OMPI_COMM_WORLD_SIZE" in os.environ
+        else:
+            name, ring = "Gloo", True
+        return f"{name} ring" if ring else name
+
+
+def _pickled(value: Any) -> np.ndarray:
+    return np.frombuffer(pickle.dumps(value, pickle.HIGHEST_PROTOCOL), np.uint8)
+
+
+def _abort_mpi(status: int) -> None:
+    """srun, unlike mpirun, leaves the other ranks running when one exits."""
+    import mpi4py
+
+    mpi4py.rc.initialize = False
+    from mpi4py import MPI
+
+    MPI.COMM_WORLD.Abort(status)

@@ -1,0 +1,104 @@
+"""Which GPU and how many cores a rank takes, and what is wrong with the result. All pure."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hvd_detect.errors import InputError
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int  # among those that this process sees
+    label: str  # as the user numbers it
+
+
+@dataclass(frozen=True)
+class Placement:
+    rank: int
+    host: str
+    threads: int
+    gpu: Gpu | None = None
+    # The UUIDs of the GPUs that the rank sees. A scheduler may show each rank its own "GPU 0".
+    visible: tuple[str, ...] = ()
+    capability: int = 0
+    # The host has a GPU that the user has not hidden, yet TensorFlow sees none.
+    unusable_gpu: bool = False
+
+
+def choose_gpu(local_rank: int, count: int, cuda_visible_devices: str | None) -> Gpu | None:
+    """`count` is how many GPUs TensorFlow sees. Ranks that collide are found by `review`."""
+    if count == 0:
+        return None
+    index = local_rank % count
+    labels = cuda_visible_devices.split(",") if cuda_visible_devices else []
+    return Gpu(index, labels[index].strip() if index < len(labels) else str(index))
+
+
+def share_cores(own_cores: int, launcher_cores: int, local_size: int) -> int:
+    """A rank that is bound keeps its cores; ranks that are not divide the launcher's."""
+    return own_cores if own_cores < launcher_cores else max(1, own_cores // local_size)
+
+
+def review(placements: Sequence[Placement], with_nccl: bool) -> list[str]:
+    """Returns warnings, and raises where training cannot work."""
+    warnings = []
+    on_cpu = [each for each in placements if each.gpu is None]
+    if on_cpu and len(on_cpu) < len(placements):
+        raise InputError(
+            f"rank {on_cpu[0].rank} on {on_cpu[0].host} sees no GPU, while other ranks do. Give "
+            "each rank a GPU, or hide them all with CUDA_VISIBLE_DEVICES= to train on CPUs."
+        )
+    for host, ranks in _by_host(placements).items():
+        gpus = {uuid for each in ranks for uuid in each.visible}
+        taken = {each.visible[each.gpu.index] for each in ranks if each.gpu}
+        if gpus and len(taken) < len(ranks):
+            raise InputError(
+                f"{host} runs {len(ranks)} ranks on {len(taken)} GPU(s). Each rank needs its own: "
+                f"start {len(taken)} there, and raise train.batch_per_rank for a larger batch. "
+                "To train on CPUs, set CUDA_VISIBLE_DEVICES= (empty)."
+            )
+        if len(gpus) > len(taken):
+            warnings.append(
+                f"{len(gpus) - len(taken)} of the {len(gpus)} GPUs on {host} will be idle. "
+                f"Start one rank for each: horovodrun -np {len(gpus)} python -m ..."
+            )
+        if any(each.unusable_gpu for each in ranks):
+            warnings.append(
+                f"{host} has an NVIDIA GPU that TensorFlow cannot use, so it will be idle. "
+                "Install hvd_detect with its cuda extra, and run build_horovod again."
+            )
+    if len(placements) > 1 and not on_cpu and not with_nccl:
+        warnings.append(
+            "Horovod was built without NCCL, so gradients travel through the CPU, which is slow. "
+            "Run: python -m hvd_detect.build_horovod --nccl"
+        )
+    return warnings
+
+
+def automatic_settings(placements: Sequence[Placement]) -> dict[str, str | bool]:
+    """What `auto` means here: the precision that the oldest device runs fast, and XLA on GPUs."""
+    capability = min(each.capability for each in placements)
+    precision = "bfloat16" if capability >= 8 else "float16" if capability == 7 else "float32"
+    return {"train.precision": precision, "train.xla": placements[0].gpu is not None}
+
+
+def describe(placements: Sequence[Placement], backend: str) -> str:
+    hosts = _by_host(placements)
+    parts = [f"{_counted(len(placements), 'rank')} on {_counted(len(hosts), 'host')}, {backend}"]
+    for host, ranks in hosts.items():
+        labels = [each.gpu.label for each in ranks if each.gpu]
+        cores = f"CPU, {_counted(ranks[0].threads, 'thread')} per rank"
+        parts.append(f"{host}: {'GPU ' + ', '.join(labels) if labels else cores}")
+    return "    ".join(parts)
+
+
+def _by_host(placements: Sequence[Placement]) -> dict[str, list[Placement]]:
+    hosts = defaultdict(list)
+    for placement in placements:
+        hosts[placement.host].append(placement)
+    return hosts
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

@@ -1,0 +1,59 @@
+"""Scores in words."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from hvd_detect.data.example import Split
+
+_KINDS = {"bbox": "box", "segm": "mask"}
+
+
+def headline(scores: Mapping[str, Any]) -> str:
+    parts = [f"{title} {scores[key]:.3f}" for key, title in _columns(scores).items()]
+    return "  ".join(parts) or "no objects to score"
+
+
+def score_table(scores: Mapping[str, Any]) -> str:
+    """A row per class, their mean, and the scores by size of object."""
+    columns, classes = _columns(scores), scores["classes"]
+    objects = sum(each["objects"] for each in classes.values())
+    rows = [*classes.items(), ("all classes", {**scores, "objects": objects})]
+    width = max(len(name) for name, _ in rows)
+    lines = [f"{'class':{width}}  objects" + "".join(f"{t:>11}" for t in columns.values())]
+    for name, row in rows:
+        cells = "".join(f"{_cell(row, key):>11}" for key in columns)
+        lines.append(f"{name:{width}}  {row['objects']:7}{cells}")
+    for kind, word in _KINDS.items():
+        if f"{kind}/AP" in scores:
+            names = ("AP75", "AP_small", "AP_medium", "AP_large", "AR")
+            cells = "  ".join(f"{name} {_cell(scores, f'{kind}/{name}')}" for name in names)
+            lines.append(f"{word}: {cells}")
+    return "\n".join(lines)
+
+
+def limit_warning(split: Split, limit: int, per_class: bool = False) -> str | None:
+    """A model's limit is per image; that of COCO's scoring is per image and class."""
+    labels = [example.labels[~example.ignored] for example in split.examples]
+    counts = [np.bincount(each) if per_class else np.array([len(each)]) for each in labels]
+    beyond = np.array([np.maximum(each - limit, 0).sum() for each in counts])
+    if not beyond.any():
+        return None
+    total, most = sum(map(len, labels)), max(each.max(initial=0) for each in counts)
+    return (
+        f"{np.count_nonzero(beyond)} of {len(labels)} images in {split.source} hold more objects "
+        f"than the limit of {limit} detections, so {beyond.sum()} of {total} objects cannot be "
+        f"found, which caps the score. To lift it, set model.detections.limit={2 * most}."
+    )
+
+
+def _columns(scores: Mapping[str, Any]) -> dict[str, str]:
+    titles = {
+        f"{k}/{name}": f"{word} {name}" for k, word in _KINDS.items() for name in ("AP", "AP50")
+    }
+    return {key: title for key, title in titles.items() if key in scores}
+
+
+def _cell(scores: Mapping[str, Any], key: str) -> str:
+    return f"{scores[key]:.3f}" if key in scores else "-"

@@ -1,0 +1,100 @@
+"""The second stage: classifies proposals and refines their boxes."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from hvd_detect.config.schema import BoxHeadConfig
+from hvd_detect.data.batch import Batch
+from hvd_detect.geometry import boxes as box_ops
+from hvd_detect.geometry.matching import Matches, match
+from hvd_detect.geometry.roi_align import pool_regions
+from hvd_detect.geometry.sampling import random_priority, sample
+from hvd_detect.models.layers import Dense, Layer
+from hvd_detect.models.losses import box_loss, count, sum_where
+from hvd_detect.models.parameters import Scope, by_fan_in, normal
+from hvd_detect.models.rpn import Proposals
+
+_CODER = (10.0, 10.0, 5.0, 5.0)
+_REGION_DRAW = 2
+
+
+class Regions(NamedTuple):
+    """The proposals that a step trains on, objects first. Each is [images, regions, ...]."""
+
+    boxes: tf.Tensor
+    slots: tf.Tensor
+    labels: tf.Tensor
+    is_object: tf.Tensor
+    is_used: tf.Tensor
+
+
+def dense_body(scope: Scope, channels: int, config: BoxHeadConfig) -> Layer:
+    inputs = channels * config.pool_size**2
+    first = Dense(scope.child("dense1"), (inputs, config.width), by_fan_in(1))
+    second = Dense(scope.child("dense2"), (config.width, config.width), by_fan_in(1))
+    return lambda pooled: tf.nn.relu(second(tf.nn.relu(first(tf.reshape(pooled, [-1, inputs])))))
+
+
+class BoxHead:
+    """`body` turns pooled regions into vectors of `width`."""
+
+    def __init__(
+        self, scope: Scope, body: Layer, width: int, classes: int, config: BoxHeadConfig
+    ) -> None:
+        self._body, self._classes, self._config = body, classes, config
+        # The background is the last class.
+        self._logits = Dense(scope.child("classes"), (width, classes + 1), normal(0.01))
+        self._codes = Dense(scope.child("boxes"), (width, classes * 4), normal(0.001))
+
+    def sample_regions(self, proposals: Proposals, batch: Batch) -> Regions:
+        """The true boxes are candidates too, so that the head learns before the RPN has."""
+        config = self._config
+        boxes = tf.concat([proposals.boxes, batch.boxes], 1)
+        is_real = tf.concat([proposals.is_real, batch.is_object], 1)
+        slot_ids = tf.broadcast_to(-1 - tf.range(batch.labels.shape[1]), batch.labels.shape)
+        ids = tf.concat([proposals.anchor, slot_ids], 1)
+        thresholds = config.object_iou, config.object_iou
+        found = match(boxes, batch.boxes, batch.is_object, batch.is_ignored, thresholds, False)
+        found = Matches(found.slot, found.is_object & is_real, found.is_background & is_real)
+        priority = random_priority(batch.seeds, ids, _REGION_DRAW)
+        chosen = sample(found, priority, config.samples, config.object_share)
+        boxes, slots = (tf.gather(x, chosen.index, batch_dims=1) for x in (boxes, found.slot))
+        labels = tf.gather(batch.labels, slots, batch_dims=1)
+        return Regions(boxes, slots, labels, chosen.is_object, chosen.is_used)
+
+    def losses(
+        self, maps: Mapping[int, tf.Tensor], regions: Regions, batch: Batch
+    ) -> dict[str, tf.Tensor]:
+        config = self._config
+        logits, codes = self._forward(maps, regions.boxes)
+        labels = tf.where(regions.is_object, regions.labels, self._classes)
+        chosen = tf.one_hot(labels, self._classes + 1)
+        class_losses = -tf.reduce_sum(chosen * tf.nn.log_softmax(logits), -1)
+        codes = tf.reduce_sum(codes * chosen[..., :-1, None], 2)
+        targets = tf.gather(batch.boxes, regions.slots, batch_dims=1)
+        box_losses = box_loss(config.box_loss, codes, regions.boxes, targets, _CODER)
+        used = tf.maximum(count(regions.is_used), 1)
+        return {
+            "class": sum_where(regions.is_used, class_losses) / used,
+            "box": config.box_weight * sum_where(regions.is_object, box_losses) / used,
+        }
+
+    def predict(
+        self, maps: Mapping[int, tf.Tensor], proposals: Proposals
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Boxes [images, proposals, classes, 4] and scores [images, proposals, classes]."""
+        logits, codes = self._forward(maps, proposals.boxes)
+        scores = tf.where(proposals.is_real[..., None], tf.nn.softmax(logits)[..., :-1], 0.0)
+        return box_ops.decode(codes, proposals.boxes[:, :, None], _CODER), scores
+
+    def _forward(
+        self, maps: Mapping[int, tf.Tensor], boxes: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        config = self._config
+        pooled = pool_regions(maps, boxes, config.pool_size, config.stride_16_size, config.pooling)
+        x = self._body(tf.reshape(pooled, [-1, *pooled.shape[2:]]))
+        logits = tf.reshape(self._logits(x), [*boxes.shape[:2], -1])
+        codes = tf.reshape(self._codes(x), [*boxes.shape[:2], -1, 4])
+        return tf.cast(logits, tf.float32), tf.cast(codes, tf.float32)

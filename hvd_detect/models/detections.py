@@ -1,0 +1,37 @@
+"""From scored boxes to a model's answer."""
+
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from hvd_detect.config.schema import DetectionConfig
+from hvd_detect.geometry import boxes as box_ops
+from hvd_detect.geometry.nms import non_max_suppression
+
+_CANDIDATES_PER_DETECTION = 50
+
+
+class Detections(NamedTuple):
+    """Best first. Unused slots have a score of zero."""
+
+    boxes: tf.Tensor  # [images, limit, 4], in the pixels of the model's input
+    scores: tf.Tensor  # [images, limit]
+    labels: tf.Tensor  # [images, limit]
+    masks: tf.Tensor | None = None  # [images, limit, side, side], probabilities within each box
+
+
+def select_detections(
+    boxes: tf.Tensor, scores: tf.Tensor, sizes: tf.Tensor, config: DetectionConfig
+) -> Detections:
+    """boxes: [images, regions, classes or 1, 4]; scores: [images, regions, classes]."""
+    images, regions, classes = scores.shape
+    count = min(regions * classes, _CANDIDATES_PER_DETECTION * config.limit)
+    scores, index = tf.math.top_k(tf.reshape(scores, [images, -1]), count)
+    labels = index % classes
+    box_index = index // classes if boxes.shape[2] == 1 else index
+    boxes = tf.gather(tf.reshape(boxes, [images, -1, 4]), box_index, batch_dims=1)
+    boxes = box_ops.clip(boxes, sizes)
+    valid = (scores >= config.min_score) & (scores > 0) & (box_ops.area(boxes) > 0)
+    kept, is_real = non_max_suppression(boxes, valid, labels, config.nms_iou, config.limit)
+    boxes, scores, labels = (tf.gather(x, kept, batch_dims=1) for x in (boxes, scores, labels))
+    return Detections(boxes, tf.where(is_real, scores, 0.0), labels)

@@ -1,0 +1,35 @@
+"""Train a detector, with one process per GPU:
+
+  horovodrun -np 4 python -m hvd_detect.train --config retinanet_r18_small --data FOLDER
+
+With no arguments, it trains a demo on generated shapes.
+Running it again on the same --output resumes, on any number of ranks.
+"""
+
+from hvd_detect.command import Parser, run_command
+from hvd_detect.config.loading import shipped_names
+from hvd_detect.distributed.startup import start_world
+from hvd_detect.training.request import make_request
+
+
+def parser() -> Parser:
+    arguments = Parser("train", __doc__)
+    add = arguments.add_argument
+    add("--config", metavar="NAME|FILE", help=f"a YAML file, or: {', '.join(shipped_names())}")
+    add("--data", metavar="PATH", help="a COCO or Pascal VOC folder, an annotation file, or shapes")
+    add("--val", metavar="PATH", help="validation data, where --data holds none")
+    add("--output", metavar="RUN", help="the run's folder (default: runs/DATA-CONFIG)")
+    add("overrides", nargs="*", metavar="key=value", help="settings, such as train.epochs=20")
+    return arguments
+
+
+def main() -> None:
+    request = make_request(**vars(parser().parse_intermixed_args()))
+    world = start_world(ring=request.settings.get("train.allreduce") != "auto")
+    from hvd_detect.training.loop import train  # imports TensorFlow
+
+    train(request, world)
+
+
+if __name__ == "__main__":
+    run_command(main)

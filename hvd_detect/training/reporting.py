@@ -1,0 +1,88 @@
+"""The words and numbers that a run reports."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from hvd_detect.training.plan import Plan
+from hvd_detect.training.run_folder import Record
+from hvd_detect.training.schedule import divide_share, peak_rate
+
+_TITLES = {"retinanet": "RetinaNet", "faster_rcnn": "Faster R-CNN", "mask_rcnn": "Mask R-CNN"}
+
+
+class Pace:
+    """Times the steps alone, without the evaluations and checkpoints between them."""
+
+    def __init__(self) -> None:
+        self._steps, self._seconds, self._waiting = 0, 0.0, 0.0
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._steps += 1
+        self._seconds += time.perf_counter() - started
+
+    @contextmanager
+    def waiting_for_data(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._waiting += time.perf_counter() - started
+
+    def take(self) -> tuple[float, float]:
+        """Steps per second and the share spent waiting, since the last call."""
+        result = self._steps / self._seconds, self._waiting / self._seconds
+        self._steps, self._seconds, self._waiting = 0, 0.0, 0.0
+        return result
+
+
+def opening_summary(plan: Plan, ranks: str) -> str:
+    model, train, val = plan.config.model, plan.dataset.train, plan.dataset.val
+    origin = model.init_from or ("from scratch" if model.weights == "none" else model.weights)
+    epochs = plan.start.position + (plan.last_step - plan.start.step) * plan.global_batch
+    resumed = f", resuming after step {plan.start.step}" if plan.start.step else ""
+    return "\n".join(
+        [
+            f"{_TITLES[model.type]}, {model.backbone} ({origin}), {len(train.classes)} classes, "
+            f"{len(train.examples)} train / {len(val.examples) if val else 0} val images",
+            ranks,
+            f"{_batch(plan)}    {_rate(plan)}",
+            f"{plan.last_step} steps ({epochs / len(train.examples):.1f} epochs) at "
+            f"{plan.config.data.size} px in {plan.config.train.precision}"
+            f"{' under XLA' * bool(plan.config.train.xla)}, into {plan.output}{resumed}",
+        ]
+    )
+
+
+def progress_line(record: Record, plan: Plan) -> str:
+    step, speed = record["step"], record["images_per_second"]
+    epoch = record["images"] / len(plan.dataset.train.examples)
+    line = (
+        f"step {step:{len(str(plan.last_step))}}/{plan.last_step}  epoch {epoch:4.1f}  "
+        f"loss {record['loss']:6.3f}  rate {record['learning_rate']:.1e}"
+    )
+    if step == plan.start.step + 1:
+        return f"{line}  (compiled in {plan.global_batch / speed:.0f} s)"
+    left = timedelta(seconds=round((plan.last_step - step) * plan.global_batch / speed))
+    return f"{line}  {speed:5.1f} images/s  data wait {record['data_wait']:3.0%}  {left} left"
+
+
+def _batch(plan: Plan) -> str:
+    shares = plan.shares
+    even = len(set(shares)) == 1
+    parts = f"{shares[0]} per rank x {len(shares)}" if even else " + ".join(map(str, shares))
+    passes, size = divide_share(max(shares), plan.config.train.micro_batch)
+    return f"batch {parts} = {plan.global_batch}" + f", {size} per pass" * (passes > 1)
+
+
+def _rate(plan: Plan) -> str:
+    config = plan.config.optimizer
+    ratio = f"{plan.global_batch}/{config.reference_batch}"
+    factor = {"linear": f"x {ratio} = ", "sqrt": f"x sqrt({ratio}) = ", "none": ""}[config.scaling]
+    base = f"{config.learning_rate:g} " if factor else ""
+    return (
+        f"learning rate {base}{factor}{peak_rate(config, plan.global_batch):.3g}, "
+        f"warm-up {config.warmup_steps} steps"
+    )

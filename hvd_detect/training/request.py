@@ -1,0 +1,43 @@
+"""What the user asked `train` for. It is read before TensorFlow loads, so slips show at once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from hvd_detect.config.loading import Settings, parse_overrides, read_settings
+from hvd_detect.errors import InputError
+
+
+@dataclass(frozen=True)
+class Request:
+    from_file: Settings | None
+    overrides: Settings
+    output: Path
+
+    @property
+    def settings(self) -> Settings:
+        return (self.from_file or {}) | self.overrides
+
+
+def make_request(
+    config: str | None,
+    data: str | None,
+    val: str | None,
+    output: str | None,
+    overrides: Sequence[str],
+) -> Request:
+    from_file = None if config is None else read_settings(config)
+    settings: Settings = {}
+    for flag, value in {"--data": data, "--val": val, "--output": output}.items():
+        if value == "":
+            raise InputError(f"{flag} is empty. Is a shell variable unset?")
+    if data:
+        # A config's own validation data belongs to its own training data.
+        settings |= {"data.path": data, "data.val": None}
+    if val:
+        settings["data.val"] = val
+    settings |= parse_overrides(overrides)
+    if output is None:
+        source = Path(((from_file or {}) | settings).get("data.path") or "shapes").resolve()
+        output = "runs/" + "-".join(Path(part).stem for part in (source, config) if part)
+    return Request(from_file, settings, Path(output).expanduser())

@@ -1,0 +1,111 @@
+"""A run's output folder. Only rank 0 makes one of these."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from PIL.Image import Image
+
+from hvd_detect.config.loading import to_yaml
+from hvd_detect.config.schema import Config
+from hvd_detect.errors import ExplainedError, InputError, RunError
+from hvd_detect.training import checkpoints
+from hvd_detect.training.checkpoints import State, Tensors, write_durably
+from hvd_detect.training.summaries import Summaries
+
+Record = dict[str, Any]
+
+_CONFIG_HEADER = "# Written by hvd_detect. Pass it as --config to repeat the run.\n"
+
+
+def stored_config(run: Path) -> Path | None:
+    """The run's config.yaml. Raises if the folder holds a file that a run would overwrite."""
+    path = run / "config.yaml"
+    if run.exists() and not run.is_dir():
+        raise InputError(f"--output {run} is a file. Give a folder.")
+    if not path.exists():
+        return None
+    if not checkpoints.saved_steps(run) and _CONFIG_HEADER.encode() not in path.read_bytes():
+        raise InputError(f"{path} is not a run's, and would be overwritten. Use another --output.")
+    return path
+
+
+def read_records(run: Path) -> list[Record]:
+    path = run / "metrics.jsonl"
+    # What follows the last line end was cut off by a kill.
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    records = []
+    for number, line in enumerate(lines, 1):
+        try:
+            records += [json.loads(line)] if line.strip() else []
+        except ValueError as error:
+            raise InputError(f"{path}, line {number} is not JSON. Delete that line.") from error
+    return records
+
+
+def best_record(records: list[Record], saved_steps: list[int]) -> Record | None:
+    """The best evaluation that has a checkpoint: by mask AP where there is one, else box AP."""
+    scored = [each for each in records if each["kind"] == "val" and each["step"] in saved_steps]
+    return max(scored, key=lambda each: each.get("segm/AP", each.get("bbox/AP", 0)), default=None)
+
+
+class RunFolder:
+    def __init__(self, path: Path, config: Config, first_step: int) -> None:
+        """Forgets what was logged from `first_step` on: those steps are about to be redone."""
+        self.path, self._keep = path, config.train.keep_checkpoints
+        self.pictures = path / "pictures"
+        records = [record for record in read_records(path) if record["step"] < first_step]
+        self.evaluations = [record for record in records if record["kind"] == "val"]
+        with self._writing(InputError):
+            path.mkdir(parents=True, exist_ok=True)
+            write_durably(path / "config.yaml", (_CONFIG_HEADER + to_yaml(config)).encode())
+            write_durably(path / "metrics.jsonl", b"".join(map(_line, records)))
+            self._summaries = Summaries(path / "tensorboard", first_step)
+
+    @property
+    def best(self) -> Record | None:
+        return best_record(self.evaluations, checkpoints.saved_steps(self.path))
+
+    def log(self, record: Record) -> None:
+        with self._writing(), (self.path / "metrics.jsonl").open("ab") as file:
+            file.write(_line(record))
+            self._summaries.add_record(record)
+        if record["kind"] == "val":
+            self.evaluations.append(record)
+
+    def show(self, pictures: list[Image], step: int) -> None:
+        with self._writing():
+            self.pictures.mkdir(exist_ok=True)
+            for number, picture in enumerate(pictures, 1):
+                picture.save(self.pictures / f"val-{number}.jpg", quality=90)
+            self._summaries.add_pictures(pictures, step)
+
+    def save(self, state: State, weights: Tensors, optimizer: Tensors) -> None:
+        with self._writing():
+            checkpoints.write_checkpoint(self.path, state, weights, optimizer)
+
+    def prune(self) -> None:
+        """Keep the newest checkpoints and the best."""
+        best = self.best
+        for step in checkpoints.saved_steps(self.path)[: -self._keep]:
+            if best is None or step != best["step"]:
+                checkpoints.remove_checkpoint(self.path, step)
+
+    def close(self) -> None:
+        self._summaries.close()
+
+    @contextmanager
+    def _writing(self, kind: type[ExplainedError] = RunError) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise kind(
+                f"cannot write to {self.path}: {error.strerror or error}. Earlier checkpoints are "
+                "unharmed. Make room or allow writing, then run the same command."
+            ) from error
+
+
+def _line(record: Record) -> bytes:
+    return json.dumps(record).encode() + b"\n"

@@ -1,0 +1,49 @@
+"""TensorBoard summaries."""
+
+import io
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from PIL.Image import Image
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+
+class Summaries:
+    def __init__(self, folder: Path, first_step: int) -> None:
+        self._writer = EventFileWriter(str(folder))
+        # This tells TensorBoard to drop what a killed job logged after its last checkpoint.
+        self._add(first_step, session_log=SessionLog(status=SessionLog.START))
+
+    def add_record(self, record: Mapping[str, Any]) -> None:
+        """A line of metrics.jsonl."""
+        scalars = {f"{record['kind']}/{key}": value for key, value in record.items()}
+        for name, scores in record.get("classes", {}).items():
+            scalars |= {f"val_by_class/{name}/{key}": value for key, value in scores.items()}
+        values = [
+            Summary.Value(tag=tag, simple_value=value)
+            for tag, value in scalars.items()
+            if isinstance(value, float)
+        ]
+        self._add(record["step"], summary=Summary(value=values))
+
+    def add_pictures(self, pictures: list[Image], step: int) -> None:
+        values = []
+        for number, picture in enumerate(pictures, 1):
+            encoded = io.BytesIO()
+            picture.save(encoded, "JPEG", quality=90)
+            image = Summary.Image(
+                height=picture.height, width=picture.width, encoded_image_string=encoded.getvalue()
+            )
+            values.append(Summary.Value(tag=f"detections/{number}", image=image))
+        self._add(step, summary=Summary(value=values))
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def _add(self, step: int, **content: Any) -> None:
+        self._writer.add_event(Event(wall_time=time.time(), step=step, **content))
+        self._writer.flush()
