@@ -10,7 +10,7 @@ Section = TypeVar("Section")
 
 
 def _leaves(section: Any, prefix: str = "") -> dict[str, tuple[Field[Any], Any]]:
-    found = {}
+    found: dict[str, tuple[Field[Any], Any]] = {}
     for field in fields(section):
         value = getattr(section, field.name)
         if is_dataclass(value):

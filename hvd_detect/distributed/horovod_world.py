@@ -57,7 +57,7 @@ class HorovodWorld(World):
         with tf.device("CPU"):
             sizes = hvd.allgather(tf.constant([data.size], tf.int64), name="object_sizes").numpy()
             joined = hvd.allgather(tf.constant(data), name="objects").numpy()
-        return [pickle.loads(part) for part in np.split(joined, sizes.cumsum()[:-1])]
+        return [pickle.loads(part.data) for part in np.split(joined, sizes.cumsum()[:-1])]
 
     def distribute(self, optimizer: tf.compat.v1.train.Optimizer) -> tf.compat.v1.train.Optimizer:
         # One group: what gets fused, and so the order of each sum, does not depend on timing.

@@ -62,8 +62,9 @@ def build_variables(cuda: Cuda) -> dict[str, str]:
     if not (home / "lib64").exists():
         # conda-forge keeps headers and libraries under targets/.
         target = next(home.glob("targets/*-linux"), home)
-        layout = {"bin": home / "bin", "include": target / "include", "lib64": target / "lib"}
-        home = _linked(_LINKS / "cuda", layout | {"nvvm": home / "nvvm"})
+        layout = {"include": target / "include", "lib64": target / "lib"}
+        layout |= {name: home / name for name in ("bin", "nvvm", "targets")}
+        home = _linked(_LINKS / "cuda", layout)
     nccl = cuda.nccl
     library = nccl / "lib" / "libnccl.so.2"
     if library.exists() and not library.with_name("libnccl.so").exists():

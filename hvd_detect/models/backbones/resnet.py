@@ -27,7 +27,8 @@ class ResNet:
         self._stages: dict[int, list[_Block]] = {}
         for level, depth in enumerate(depths, 2):
             stage = scope.child(f"stage{level - 1}", frozen_stages < level)
-            inner, blocks = width << (level - 2), []
+            inner = width << (level - 2)
+            blocks: list[_Block] = []
             for number in range(depth):
                 inputs = blocks[-1].channels if blocks else self.channels[level - 1]
                 stride = 2 if number == 0 and level > 2 else 1
