@@ -1,6 +1,7 @@
 """Reads COCO instance files."""
 
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -38,10 +39,16 @@ def read_coco(path: Path) -> Split:
 
     mended: Counter[str] = Counter()
     examples = [
-        make_example(image_id, file, size, annotations[image_id], mended)
-        for image_id, (file, size) in images.items()
+        make_example(image_id, *images[image_id], annotations[image_id], mended)
+        # pycocotools breaks ties between scores by image id, and our scores must match its own.
+        for image_id in _in_order(images)
     ]
     return Split(str(path), examples, classes, label_of_id, mended)
+
+
+def _in_order(ids: Iterable[str]) -> list[str]:
+    """By length first, which puts numbers in their order."""
+    return sorted(ids, key=lambda each: (len(each), each))
 
 
 def _read_categories(path: Path, entries: list[Any]) -> tuple[tuple[str, ...], dict[str, int]]:
@@ -51,8 +58,7 @@ def _read_categories(path: Path, entries: list[Any]) -> tuple[tuple[str, ...], d
             category, name = identifier(entry["id"]), str(entry["name"]).strip()
             if names.setdefault(category, name) != name:
                 raise ValueError(f'id {category} is both "{names[category]}" and "{name}"')
-    # By length first, which puts numbers in their order.
-    ids = sorted(names, key=lambda category: (len(category), category))
+    ids = _in_order(names)
     classes = tuple(dict.fromkeys(names[category] for category in ids))
     return classes, {category: classes.index(names[category]) for category in ids}
 

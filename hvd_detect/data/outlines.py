@@ -25,7 +25,8 @@ def read_outline(segmentation: Any, size: tuple[int, int]) -> Outline | None:
         if min(counts) < 0 or sum(counts) != size[0] * size[1]:
             raise ValueError(f"the mask's counts do not add up to {size[0]} x {size[1]} pixels")
         return coco_mask.frPyObjects(segmentation, *size)
-    polygons = [np.array(points, np.float32) for points in segmentation]
+    # In float32, a third of COCO's polygons would be drawn differently from the official scorer's.
+    polygons = [np.array(points, np.float64) for points in segmentation]
     if any(each.ndim != 1 or each.size % 2 or not np.isfinite(each).all() for each in polygons):
         raise ValueError("segmentation must be a list of polygons, each [x, y, x, y, ...]")
     return [polygon for polygon in polygons if polygon.size >= 6] or None

@@ -19,6 +19,9 @@ _DEFAULTS = {
     # Rank 0 may download or score for minutes while the others wait.
     "HOROVOD_STALL_CHECK_TIME_SECONDS": "1800",
 }
+# Horovod's thread polls its peers every millisecond, and Open MPI spins while it waits for them.
+# Where the cores do the training, that takes half of them.
+_CPU_DEFAULTS = {"HOROVOD_CYCLE_TIME": "20", "OMPI_MCA_mpi_yield_when_idle": "1"}
 
 
 def start_world(ring: bool = True) -> "World":
@@ -37,8 +40,10 @@ def start_world(ring: bool = True) -> "World":
         import tensorflow as tf
 
         tf.get_logger().setLevel("ERROR")
-        tf.config.list_physical_devices()
+        has_gpu = bool(tf.config.list_physical_devices("GPU"))
     if launch.size > 1:
+        for name, value in ({} if has_gpu else _CPU_DEFAULTS).items():
+            os.environ.setdefault(name, value)
         from hvd_detect.distributed.horovod_world import HorovodWorld
 
         return HorovodWorld(launch)

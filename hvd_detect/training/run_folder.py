@@ -48,7 +48,9 @@ def read_records(run: Path) -> list[Record]:
 def best_record(records: list[Record], saved_steps: list[int]) -> Record | None:
     """The best evaluation that has a checkpoint: by mask AP where there is one, else box AP."""
     scored = [each for each in records if each["kind"] == "val" and each["step"] in saved_steps]
-    return max(scored, key=lambda each: each.get("segm/AP") or each.get("bbox/AP") or 0, default=None)
+    return max(
+        scored, key=lambda each: each.get("segm/AP") or each.get("bbox/AP") or 0, default=None
+    )
 
 
 class RunFolder:

@@ -1,0 +1,31 @@
+PYTHON ?= python3
+# For build_horovod, such as --no-nccl.
+BUILD_FLAGS ?=
+
+BIN := $(CURDIR)/.venv/bin
+GPUS := $(shell nvidia-smi --list-gpus 2>/dev/null | grep -c '^GPU')
+EXTRAS := $(if $(filter 0,$(GPUS)),test,test,cuda)
+export PATH := $(BIN):$(PATH)
+
+.PHONY: install demo test lint
+install: .venv/.installed
+
+.venv/.installed: setup.py $(wildcard hvd_detect/horovod_build/*.c*)
+	test -x "$(BIN)/python" || $(PYTHON) -m venv .venv
+	@echo "Installing TensorFlow and the rest into .venv ..."
+	"$(BIN)/python" -m pip install --quiet --disable-pip-version-check --editable ".[$(EXTRAS)]"
+	"$(BIN)/python" -m hvd_detect.build_horovod $(BUILD_FLAGS)
+	touch $@
+
+# Gloo works whatever MPI the machine has. Two ranks cannot share one GPU, so they leave it alone.
+demo: install
+	$(if $(filter 1,$(GPUS)),CUDA_VISIBLE_DEVICES=) TF_CPP_MIN_LOG_LEVEL=3 \
+	"$(BIN)/horovodrun" --gloo -np 2 "$(BIN)/python" -m hvd_detect.train --output runs/demo
+
+test: install
+	"$(BIN)/python" -m pytest
+
+lint: install
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"

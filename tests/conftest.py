@@ -1,0 +1,35 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from hvd_detect.distributed.startup import start_world
+from tests.sample_data import write_coco
+
+# GPUs round differently from run to run, and the tests start more ranks than most hosts have GPUs.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+WORLD = start_world(ring=False)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def world():
+    return WORLD
+
+
+@pytest.fixture(scope="session")
+def dataset(tmp_path_factory):
+    """A COCO folder of wide images, a third of them without objects."""
+    folder = tmp_path_factory.mktemp("dataset")
+    write_coco(folder / "train", [(48, 64)] * 21, seed=0)
+    write_coco(folder / "val", [(48, 64)] * 19, seed=1)
+    return folder

@@ -1,0 +1,107 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hvd_detect.distributed.launch import Launch, read_launch, ring_variables
+from hvd_detect.distributed.placement import (
+    Gpu,
+    Placement,
+    automatic_settings,
+    choose_gpu,
+    describe,
+    review,
+    share_cores,
+)
+from hvd_detect.errors import InputError
+
+
+@pytest.mark.parametrize(
+    ("local_rank", "count", "visible", "expected"),
+    [
+        (0, 4, None, Gpu(0, "0")),
+        (3, 4, None, Gpu(3, "3")),
+        (1, 2, "4,6", Gpu(1, "6")),
+        (0, 2, "3, 1", Gpu(0, "3")),
+        (1, 2, "GPU-aa,GPU-bb", Gpu(1, "GPU-bb")),
+        (3, 1, "5", Gpu(0, "5")),
+        (2, 1, "0", Gpu(0, "0")),
+        (0, 0, "", None),
+        (1, 0, None, None),
+    ],
+)
+def test_a_rank_takes_the_gpu_of_its_local_rank(local_rank, count, visible, expected):
+    assert choose_gpu(local_rank, count, visible) == expected
+
+
+def host(ranks, gpus, name="node1", own=False):
+    """With `own`, a scheduler shows each rank a single GPU, and calls it 0."""
+    uuids = tuple(f"{name}-{index}" for index in range(gpus))
+    seen = [uuids[rank : rank + 1] if own else uuids for rank in range(ranks)]
+    return [
+        Placement(rank, name, 1, choose_gpu(rank, len(seen[rank]), None), seen[rank])
+        for rank in range(ranks)
+    ]
+
+
+@given(st.integers(1, 16), st.integers(1, 16))
+def test_ranks_and_gpus_that_do_not_match_get_a_message(ranks, gpus):
+    if ranks > gpus:
+        with pytest.raises(InputError, match=f"node1 runs {ranks} ranks on {gpus} GPU"):
+            review(host(ranks, gpus), with_nccl=True)
+    else:
+        idle = [f"{gpus - ranks} of the {gpus} GPUs on node1 will be idle"] * (ranks < gpus)
+        assert [text.partition(".")[0] for text in review(host(ranks, gpus), True)] == idle
+
+
+def test_a_scheduler_may_show_each_rank_its_own_gpu():
+    assert review(host(4, 4, own=True) + host(2, 2, "node2"), with_nccl=True) == []
+
+
+def test_gpus_without_nccl_get_a_warning():
+    assert "without NCCL" in review(host(2, 2), with_nccl=False)[0]
+    assert review(host(1, 1), with_nccl=False) == review(host(4, 0), with_nccl=False) == []
+
+
+def test_a_host_without_a_gpu_among_gpu_hosts_is_refused():
+    with pytest.raises(InputError, match="on node2 sees no GPU"):
+        review(host(1, 1) + host(1, 0, "node2"), with_nccl=True)
+
+
+def test_a_gpu_that_tensorflow_cannot_use_is_pointed_out():
+    assert "cuda extra" in review([Placement(0, "node1", 4, unusable_gpu=True)], False)[0]
+
+
+def test_the_summary_lists_each_hosts_gpus():
+    assert describe(host(2, 2) + host(2, 2, "node2"), "NCCL ring") == (
+        "4 ranks on 2 hosts, NCCL ring    node1: GPU 0, 1    node2: GPU 0, 1"
+    )
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "precision"), [((9, 8), "bfloat16"), ((8, 7), "float16"), ((8, 6), "float32")]
+)
+def test_the_oldest_gpu_decides_the_precision(capabilities, precision):
+    placements = [Placement(0, "a", 1, Gpu(0, "0"), capability=each) for each in capabilities]
+    assert automatic_settings(placements) == {"train.precision": precision, "train.xla": True}
+
+
+@pytest.mark.parametrize(
+    ("own", "launcher", "ranks", "threads"), [(16, 16, 4, 4), (2, 2, 4, 1), (4, 16, 4, 4)]
+)
+def test_ranks_share_out_the_cores(own, launcher, ranks, threads):
+    assert share_cores(own, launcher, ranks) == threads
+
+
+def test_the_innermost_launcher_counts():
+    batch_script = {"SLURM_NTASKS": "8", "SLURM_PROCID": "0"}
+    assert read_launch(batch_script) == Launch()
+    step = batch_script | {"SLURM_STEP_NUM_TASKS": "2"}
+    assert read_launch(step) == Launch("srun", 2, 0)
+    mpi = step | {"OMPI_COMM_WORLD_SIZE": "8", "OMPI_COMM_WORLD_RANK": "5"}
+    assert read_launch(mpi) == Launch("mpirun", 8, 5)
+
+
+def test_the_users_choice_of_algorithm_stands():
+    assert ring_variables({})["NCCL_ALGO"] == "Ring"
+    chosen = {"NCCL_ALGO": "Tree", "OMPI_MCA_coll_tuned_allreduce_algorithm": "6"}
+    assert ring_variables(chosen) == {}

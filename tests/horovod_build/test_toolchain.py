@@ -1,0 +1,48 @@
+import pytest
+
+from hvd_detect.errors import InputError
+from hvd_detect.horovod_build import cuda, toolchain
+from hvd_detect.horovod_build.wheel import HOROVOD_VERSION
+from tests.launching import ROOT
+
+
+def program(path, output):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\necho '{output}'\n")
+    path.chmod(0o755)
+
+
+def test_a_missing_compiler_gets_a_plain_message(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(InputError, match="no-such-compiler cannot be found"):
+        toolchain.find_compiler()
+
+
+def test_an_mpi_without_headers_is_not_used(tmp_path, monkeypatch):
+    program(tmp_path / "mpicxx", "fatal error: mpi.h: No such file or directory")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert toolchain.find_mpi() is None
+
+
+@pytest.mark.parametrize(
+    ("version", "starts"),
+    [("mpirun (Open MPI) 4.1.4", True), ("mpirun (Open MPI) 5.0.11", False), ("HYDRA 4.0", True)],
+)
+def test_horovodrun_cannot_start_open_mpi_5(version, starts):
+    assert toolchain.Mpi("mpicxx", version).starts_under_horovodrun == starts
+
+
+def test_nvcc_must_match_tensorflows_cuda(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOROVOD_CUDA_HOME", str(tmp_path))
+    monkeypatch.setenv("HOROVOD_NCCL_HOME", str(tmp_path))
+    with pytest.raises(InputError, match="no nvcc was found"):
+        cuda.find_cuda()
+    program(tmp_path / "bin" / "nvcc", "Cuda compilation tools, release 13.0, V13.0.88")
+    with pytest.raises(InputError, match=r"needs the nvcc of CUDA 12.*nvcc is CUDA 13\.0"):
+        cuda.find_cuda()
+    program(tmp_path / "bin" / "nvcc", "Cuda compilation tools, release 12.9, V12.9.86")
+    assert cuda.find_cuda() == cuda.Cuda(tmp_path, "12.9", tmp_path)
+
+
+def test_the_build_is_of_the_version_that_the_extra_pins():
+    assert f'"horovod[tensorflow]=={HOROVOD_VERSION}"' in (ROOT / "setup.py").read_text()

@@ -1,0 +1,66 @@
+"""Several pieces of work in one launch, since a launch is slow: python -m tests.jobs JSON
+
+The argument is a list of [function name, arguments...].
+"""
+
+import json
+import sys
+from pathlib import Path
+
+from hvd_detect import train as train_command
+from hvd_detect.command import run_command
+from hvd_detect.distributed.startup import start_world
+from hvd_detect.training.request import make_request
+
+
+def train(world, *arguments):
+    from hvd_detect.training import loop
+
+    loop.train(make_request(**vars(train_command.parser().parse_intermixed_args(arguments))), world)
+
+
+def evaluate(world, run, output):
+    from hvd_detect.evaluation.stored_run import score_run
+
+    if record := score_run(Path(run), None, False, {}, world):
+        Path(output).write_text(json.dumps(record))
+
+
+def remove_all_reduce(world):
+    world.distribute = lambda optimizer: optimizer
+
+
+def seed_each_rank_differently(world):
+    """From here on, only the initial broadcast can make the replicas agree."""
+    from hvd_detect.training import loop
+
+    build = loop.build_model
+    loop.build_model = lambda *given: build(*given[:3], seed=given[3] + world.rank)
+
+
+def drift_by_rounding(world, output):
+    import tensorflow as tf
+
+    from hvd_detect.distributed.replicas import check_replicas
+
+    variable = tf.Variable([1.0, 2.0 + world.rank * 1e-6])
+    check_replicas(world, {"weight": variable}, step=7)
+    values = world.gather(variable.numpy().tolist())
+    if world.is_chief:
+        Path(output).write_text(json.dumps(values))
+
+
+def crash_last_rank(world):
+    if world.rank == world.size - 1:
+        raise ZeroDivisionError("a bug on one rank")
+    world.gather("waiting for a rank that will not come")
+
+
+def main():
+    world = start_world()
+    for name, *arguments in json.loads(sys.argv[1]):
+        globals()[name](world, *arguments)
+
+
+if __name__ == "__main__":
+    run_command(main)

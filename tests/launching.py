@@ -1,0 +1,103 @@
+"""Starts real processes under real launchers, and reads the runs that they leave."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import pytest
+from safetensors.numpy import load_file
+
+from hvd_detect.config.loading import make_config, parse_overrides, read_settings
+from hvd_detect.horovod_build.toolchain import find_mpi
+from hvd_detect.training.plan import resolve_model
+from hvd_detect.training.request import make_request
+
+ROOT = Path(__file__).parent.parent
+TINY = str(ROOT / "tests" / "tiny.yaml")
+PYTHON = sys.executable
+TRAIN = [PYTHON, "-m", "hvd_detect.train"]
+EVALUATE = [PYTHON, "-m", "hvd_detect.evaluate"]
+JOBS = [PYTHON, "-m", "tests.jobs"]
+
+
+def run(command, status=0, **options):
+    """Returns everything printed. `status=None` stands for any failure."""
+    environment = os.environ | {
+        "PATH": f"{Path(PYTHON).parent}{os.pathsep}{os.environ['PATH']}",
+        "PYTHONPATH": str(ROOT),
+        "OMPI_ALLOW_RUN_AS_ROOT": "1",
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+        "OMPI_MCA_btl_tcp_if_include": "lo",
+        "OMPI_MCA_oob_tcp_if_include": "lo",
+    }
+    with subprocess.Popen(
+        [str(word) for word in command],
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+        **options,
+    ) as process:
+        try:
+            output = process.communicate(timeout=600)[0]
+        except BaseException:
+            os.killpg(process.pid, signal.SIGTERM)
+            raise
+    assert process.returncode != 0 if status is None else process.returncode == status, output
+    return output
+
+
+def gloo(ranks):
+    return ["horovodrun", "--gloo", "--network-interface", "lo", "-np", ranks]
+
+
+def mpirun(ranks):
+    """Skips the test where there is no Open MPI, except in CI."""
+    if not has_open_mpi():
+        assert not os.environ.get("CI"), "CI must test Horovod with Open MPI"
+        pytest.skip("Open MPI is absent, or Horovod was built without it")
+    return ["mpirun", "--oversubscribe", "--bind-to", "none", "-np", ranks]
+
+
+def horovodrun(ranks):
+    """Over MPI where horovodrun can start it."""
+    if has_open_mpi() and find_mpi().starts_under_horovodrun:
+        return ["horovodrun", "--mpi", "-np", ranks]
+    return gloo(ranks)
+
+
+@cache
+def has_open_mpi():
+    mpi = shutil.which("mpirun") and find_mpi()
+    check = "import horovod.tensorflow as hvd; print('built', hvd.mpi_built())"
+    return bool(mpi and "Open" in mpi.version and "built True" in run([PYTHON, "-c", check]))
+
+
+def tiny_config(*overrides):
+    settings = read_settings(TINY) | parse_overrides(overrides)
+    model = resolve_model(make_config(settings).model)
+    resolved = {"model.norm": model.norm, "model.frozen_stages": model.frozen_stages}
+    return make_config({"train.xla": False, "train.precision": "float32"} | settings | resolved)
+
+
+def tiny_request(data, output, *overrides):
+    return make_request(TINY, str(data), None, str(output), overrides)
+
+
+def train_arguments(data, output, *overrides):
+    return ["--config", TINY, "--data", str(data), "--output", str(output), *overrides]
+
+
+def records(run_folder, kind="train"):
+    lines = map(json.loads, (run_folder / "metrics.jsonl").read_text().splitlines())
+    return [line for line in lines if line["kind"] == kind]
+
+
+def weights(run_folder, step):
+    return load_file(run_folder / "checkpoints" / f"step-{step:08d}" / "weights.safetensors")

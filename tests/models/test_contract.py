@@ -1,0 +1,109 @@
+"""What every detector must do."""
+
+import json
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from hvd_detect.config.loading import make_config, read_settings
+from hvd_detect.data.coco import read_coco
+from hvd_detect.data.pipeline import NO_AUGMENTATION, Order, load_batches
+from hvd_detect.models.building import build_model
+from hvd_detect.models.losses import focal_loss
+from hvd_detect.training.plan import resolve_model
+from tests.launching import tiny_config
+from tests.models.make_references import REFERENCES
+
+# Frozen norm makes a graph a third the size; the training tests cover group norm.
+MODELS = {
+    "retinanet": ["model.pyramid.max_level=7"],
+    "standard retinanet": ["model.retinanet.score_by_iou=false", "model.retinanet.box_loss=l1"],
+    "mask_rcnn": ["model.type=mask_rcnn", "model.pyramid.max_level=6"],
+    "one map": [
+        *("model.type=faster_rcnn", "model.pyramid.enabled=false"),
+        *("model.box_head.pooling=crop", "model.box_head.box_loss=giou"),
+    ],
+}
+
+
+@pytest.fixture(scope="module")
+def batch(dataset):
+    """Images with no object, one and two."""
+    examples = read_coco(dataset / "train" / "annotations.json").examples[:3]
+    orders = [Order(each, each.size, (48, 80), 4, seed) for seed, each in enumerate(examples)]
+    return next(load_batches(lambda: [orders], 3, NO_AUGMENTATION, masks=True, threads=1))
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def model(request):
+    return build_model(tiny_config("model.norm=frozen", *MODELS[request.param]).model, 2)
+
+
+def losses_and_gradients(model, batch):
+    trainable = {name: each for name, each in model.variables.items() if each.trainable}
+    with tf.GradientTape() as tape:
+        terms = model.losses(batch).terms
+        total = tf.add_n(list(terms.values()))
+    return terms, tf.nest.map_structure(tf.convert_to_tensor, tape.gradient(total, trainable))
+
+
+def test_xla_gives_the_same_losses_and_gradients(model, batch):
+    terms, gradients = losses_and_gradients(model, batch)
+    compiled = tf.function(
+        lambda: losses_and_gradients(model, batch), jit_compile=True, autograph=False
+    )
+    xla_terms, xla_gradients = compiled()
+    for name in terms:
+        np.testing.assert_allclose(xla_terms[name], terms[name], rtol=1e-4, atol=1e-6)
+    for name, gradient in gradients.items():
+        assert tf.norm(xla_gradients[name] - gradient) <= 1e-3 * tf.norm(gradient), name
+    assert np.mean([tf.norm(each) > 0 for each in gradients.values()]) > 0.9
+
+
+def test_an_images_loss_does_not_depend_on_its_neighbours(model, batch):
+    together = model.losses(batch).terms
+    for row in range(3):
+        alone = model.losses(tf.nest.map_structure(lambda x, row=row: x[row : row + 1], batch))
+        for name, value in alone.terms.items():
+            assert float(value[0]) == pytest.approx(float(together[name][row]), rel=1e-4)
+
+
+def test_a_batch_of_background_gives_every_variable_a_finite_gradient(model, batch):
+    terms, gradients = losses_and_gradients(model, tf.nest.map_structure(lambda x: x[:1], batch))
+    assert terms["class"][0] > 0 and terms["box"][0] == 0
+    assert all(np.isfinite(each).all() for each in gradients.values())
+
+
+def test_a_crowd_is_not_taught_as_background(model, batch):
+    background = tf.nest.map_structure(lambda x: x[:1], batch)
+    everywhere = tf.constant([[[-999.0, -999, 999, 999]] * 4])
+    crowded = background._replace(boxes=everywhere, is_ignored=tf.ones([1, 4], tf.bool))
+    assert all(value[0] == 0 for value in model.losses(crowded).terms.values())
+
+
+def test_predictions_compile_and_lie_inside_the_image_best_first(model, batch):
+    found = tf.function(model.predict, jit_compile=True, autograph=False)(batch.images, batch.sizes)
+    boxes, scores = found.boxes.numpy(), found.scores.numpy()
+    assert boxes.shape == (3, 10, 4) and (scores[:, 0] > 0).all()
+    assert (np.diff(scores) <= 0).all()
+    assert (boxes >= 0).all() and (boxes <= [64, 48, 64, 48]).all()
+
+
+def test_focal_loss_follows_the_paper():
+    logits, p = np.array([-3.0, 0.5, 4.0]), 1 / (1 + np.exp([3.0, -0.5, -4.0]))
+    for gamma in (2, 1.5):
+        on_object, on_background = (focal_loss(tf.constant(logits), t, gamma) for t in (1.0, 0.0))
+        np.testing.assert_allclose(on_object, -((1 - p) ** gamma) * np.log(p))
+        np.testing.assert_allclose(on_background, -(p**gamma) * np.log(1 - p))
+
+
+@pytest.mark.parametrize(
+    ("name", "count"), json.loads(REFERENCES.read_text())["parameters"].items()
+)
+def test_coco_recipes_have_as_many_parameters_as_torchvisions(name, count):
+    variables = build_model(resolve_model(make_config(read_settings(name)).model), 80).variables
+    learnt = [v for key, v in variables.items() if v.trainable or key.endswith("/kernel")]
+    ours = sum(each.shape.num_elements() for each in learnt)
+    print(f"{ours:,} against {count:,}")
+    assert ours == pytest.approx(count, rel=0.001)

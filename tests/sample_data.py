@@ -1,0 +1,61 @@
+"""Small datasets that the tests write: a coloured rectangle lies exactly under every box."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+COLOURS = {"cat": (250, 10, 10), "dog": (10, 10, 250)}
+SHARED = Path(__file__).parents[2] / "shared" / "data"
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared/data is absent")
+
+
+def write_image(path, size, objects=(), **options):
+    """objects: (name, [x0, y0, x1, y1])"""
+    pixels = np.random.default_rng(len(objects)).integers(90, 140, (*size, 3), np.uint8)
+    for name, (x0, y0, x1, y1) in objects:
+        pixels[y0:y1, x0:x1] = COLOURS.get(name, 255)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels).save(path, **options)
+
+
+def write_coco(folder, sizes, seed=0, names=("cat", "dog")):
+    """Image i has i % 3 objects. Returns the annotation file."""
+    random = np.random.default_rng(seed)
+    images, annotations = [], []
+    for index, (height, width) in enumerate(sizes):
+        objects = []
+        for _ in range(index % 3):
+            w, h = random.integers(12, 28, 2).tolist()
+            x, y = int(random.integers(width - w)), int(random.integers(height - h))
+            label = int(random.integers(len(names)))
+            objects.append((names[label], [x, y, x + w, y + h]))
+            polygon = [x, y, x + w, y, x + w, y + h, x, y + h]
+            entry = {"image_id": index, "category_id": label + 1, "bbox": [x, y, w, h]}
+            annotations.append(entry | {"id": len(annotations), "segmentation": [polygon]})
+        write_image(folder / f"{index}.png", (height, width), objects)
+        images.append({"id": index, "file_name": f"{index}.png", "height": height, "width": width})
+    categories = [{"id": label + 1, "name": name} for label, name in enumerate(names)]
+    content = {"images": images, "annotations": annotations, "categories": categories}
+    return write_json(folder / "annotations.json", content)
+
+
+def write_json(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(content))
+    return path
+
+
+def write_voc(path, size, objects, difficult=()):
+    parts = [
+        f"<object><name>{name}</name><difficult>{int(index in difficult)}</difficult><bndbox>"
+        f"<xmin>{x0}</xmin><ymin>{y0}</ymin><xmax>{x1}</xmax><ymax>{y1}</ymax></bndbox></object>"
+        for index, (name, (x0, y0, x1, y1)) in enumerate(objects)
+    ]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(
+        f"<annotation><filename>{path.stem}.png</filename><size><width>{size[1]}</width>"
+        f"<height>{size[0]}</height></size>{''.join(parts)}</annotation>"
+    )

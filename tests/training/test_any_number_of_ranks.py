@@ -1,0 +1,130 @@
+"""The promise: at the same global batch, ranks change how long a run takes, not what it learns."""
+
+import json
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from hvd_detect.evaluation.stored_run import score_run
+from hvd_detect.models.building import build_model
+from hvd_detect.models.parameters import values_of
+from hvd_detect.training.feed import Feed
+from hvd_detect.training.loop import train
+from hvd_detect.training.plan import make_plan
+from tests.launching import (
+    JOBS,
+    gloo,
+    horovodrun,
+    records,
+    run,
+    tiny_config,
+    tiny_request,
+    train_arguments,
+    weights,
+)
+
+MODELS = ["retinanet", "faster_rcnn", "mask_rcnn"]
+UNEQUAL = "train.batch_per_rank=[3,2,1]"
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, dataset, world):
+    """Each model, trained for ten steps of six images in each of five ways."""
+    folder = tmp_path_factory.mktemp("runs")
+
+    def jobs(way, *overrides):
+        arguments = (
+            train_arguments(dataset, folder / model / way, f"model.type={model}", *overrides)
+            for model in MODELS
+        )
+        return [["train", *each] for each in arguments]
+
+    def here(model, way, *overrides):
+        train(tiny_request(dataset, folder / model / way, f"model.type={model}", *overrides), world)
+
+    for model in MODELS:
+        here(model, "one")
+        here(model, "micro", "train.micro_batch=2")
+
+    two = [["seed_each_rank_differently"], *jobs("two", "train.batch_per_rank=3")]
+    two.append(["drift_by_rounding", str(folder / "drift.json")])
+    printed = run([*gloo(2), *JOBS, json.dumps(two)])
+
+    # The ranks trace different graphs: one loops over two passes, with a place to fill.
+    three = jobs("three", UNEQUAL, "train.micro_batch=2")
+    three.append(["evaluate", str(folder / "mask_rcnn" / "one"), str(folder / "scores.json")])
+    run([*horovodrun(3), *JOBS, json.dumps(three)])
+
+    for model in MODELS:
+        resumed = shutil.copytree(folder / model / "two", folder / model / "resumed")
+        for step in range(6, 11):
+            shutil.rmtree(resumed / "checkpoints" / f"step-{step:08d}")
+        here(model, "resumed", "train.batch_per_rank=3")
+    return SimpleNamespace(folder=folder, printed=printed)
+
+
+def distance(first, second):
+    # The moving mean of matches is thousands of times a weight's size, and would drown them.
+    names = [name for name in first if name != "head/mean_matches"]
+    return np.sqrt(sum(np.square(first[name] - second[name], dtype=float).sum() for name in names))
+
+
+@pytest.mark.parametrize("way", ["two", "three", "micro", "resumed"])
+@pytest.mark.parametrize("model", MODELS)
+def test_every_way_learns_what_one_rank_learns(runs, model, way):
+    reference, other = runs.folder / model / "one", runs.folder / model / way
+    start = values_of(build_model(tiny_config(f"model.type={model}").model, 2).variables)
+    expected, losses = ([line["loss"] for line in records(each)] for each in (reference, other))
+
+    def error(step):
+        target = weights(reference, step)
+        return distance(weights(other, step), target) / distance(start, target)
+
+    print(f"first loss {abs(losses[0] / expected[0] - 1):.1e}, first update {error(1):.1e}")
+    print(f"worst loss {abs(np.divide(losses, expected) - 1).max():.1e}, weights {error(10):.1e}")
+    assert losses[0] == pytest.approx(expected[0], rel=1e-5)
+    assert error(1) < 1e-3
+    # Rounding can flip a two-stage model's choice of proposals.
+    loss_limit, weight_limit = (1e-3, 0.01) if model == "retinanet" else (0.05, 0.1)
+    assert losses == pytest.approx(expected, rel=loss_limit)
+    assert error(10) < weight_limit
+    assert distance(start, weights(reference, 10)) > 0.02
+
+
+def test_the_runs_had_the_ranks_that_they_claim(runs):
+    sizes = {"one": 1, "micro": 1, "two": 2, "three": 3}
+    for way, size in sizes.items():
+        lines = records(runs.folder / "retinanet" / way)
+        assert {(line["world_size"], line["global_batch"]) for line in lines} == {(size, 6)}
+
+
+def test_a_resumed_run_keeps_its_batch_and_logs_each_step_once(runs):
+    lines = records(runs.folder / "retinanet" / "resumed")
+    assert [line["step"] for line in lines] == list(range(1, 11))
+    assert [line["world_size"] for line in lines] == [2] * 5 + [1] * 5
+    assert [line["images"] for line in lines] == list(range(6, 61, 6))
+
+
+def test_those_runs_gave_one_rank_only_background_at_times(dataset, world, tmp_path):
+    plan = make_plan(tiny_request(dataset, tmp_path, UNEQUAL), [world.placement] * 3)
+    orders = [Feed(plan, rank=2).orders(position, 1)[0] for position in range(0, 60, 6)]
+    assert any(len(order.example.labels) == 0 for order in orders)
+
+
+def test_scores_are_the_same_on_one_rank_and_on_three(runs, world):
+    alone = score_run(runs.folder / "mask_rcnn" / "one", None, False, {}, world)
+    assert alone["bbox/AP"] > 0
+    assert json.loads((runs.folder / "scores.json").read_text()) == alone
+
+
+def test_a_drift_within_rounding_is_mended(runs):
+    assert json.loads((runs.folder / "drift.json").read_text()) == [[1.0, 2.0]] * 2
+    assert runs.printed.count("was mended") == 1
+
+
+def test_only_rank_zero_prints_and_tensorflow_stays_quiet(runs):
+    lines = runs.printed.splitlines()
+    assert [line for line in lines if not line.startswith("[0]<stdout>:")] == []
+    assert "2 ranks on 1 host, Gloo ring" in runs.printed

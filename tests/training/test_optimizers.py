@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from hvd_detect.config.schema import OptimizerConfig
+from hvd_detect.training.optimizers import Optimizer
+
+START = np.array([[1.0, -2.0], [0.5, 3.0]])  # a kernel and a bias
+ALLOWED = tf.constant(True)
+
+
+def make(scale_loss=False, **settings):
+    weights = {
+        name: tf.Variable(row, dtype=tf.float32)
+        for name, row in zip(("layer/kernel", "layer/bias"), START, strict=True)
+    }
+    return Optimizer(OptimizerConfig(**settings), weights, scale_loss), list(weights.values())
+
+
+@pytest.mark.parametrize("kind", ["sgd", "adamw"])
+def test_updates_follow_the_published_rules(kind):
+    optimizer, weights = make(type=kind, weight_decay=0.1, clip_norm=2.0)
+    expected, first, second, decay = START.copy(), 0, 0, np.array([[0.1], [0.0]])
+    for step, gradient in enumerate(np.random.default_rng(0).normal(size=(8, 2, 2)), 1):
+        rate = 0.1 / step
+        norm = optimizer.apply(list(tf.constant(gradient, tf.float32)), tf.constant(rate), ALLOWED)
+        assert float(norm) == pytest.approx(np.linalg.norm(gradient))
+        gradient = gradient * min(1, 2 / np.linalg.norm(gradient))
+        if kind == "sgd":
+            first = 0.9 * first + gradient + decay * expected
+            expected -= rate * first
+        else:
+            first, second = 0.9 * first + 0.1 * gradient, 0.999 * second + 0.001 * gradient**2
+            change = first / (1 - 0.9**step) / (np.sqrt(second / (1 - 0.999**step)) + 1e-8)
+            expected -= rate * (change + decay * expected)
+    np.testing.assert_allclose([each.numpy() for each in weights], expected, atol=1e-5)
+
+
+def test_a_float16_overflow_skips_the_step_and_halves_the_scale():
+    optimizer, weights = make(True, type="sgd", weight_decay=0, clip_norm=0)
+    scale, rate = float(optimizer.loss_scale()), tf.constant(0.1)
+    optimizer.apply([tf.constant([np.inf, 0.0])] * 2, rate, ALLOWED)
+    assert float(optimizer.loss_scale()) == scale / 2
+    assert weights[0].numpy().tolist() == START[0].tolist()
+
+    optimizer.variables["clean_steps"].assign(999)
+    optimizer.apply([tf.constant([scale / 2, 0.0])] * 2, rate, ALLOWED)
+    assert weights[0].numpy() == pytest.approx([0.9, -2.0])
+    assert float(optimizer.loss_scale()) == scale
