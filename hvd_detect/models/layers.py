@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
@@ -44,7 +43,9 @@ class Conv:
             # Folded into the kernel, it costs no pass over the activations.
             scale = self._scale * tf.math.rsqrt(self._variance + _EPSILON)
             kernel, bias = kernel * scale, bias - self._mean * scale
-        x = convolve(x, tf.cast(kernel, x.dtype), stride)
+        if stride > 1:
+            x = pad_evenly(x, kernel.shape[0] // 2)
+        x = tf.nn.conv2d(x, tf.cast(kernel, x.dtype), stride, "VALID" if stride > 1 else "SAME")
         if self._norm == "group":
             return group_norm(x, self._scale, bias)
         return tf.nn.bias_add(x, tf.cast(bias, x.dtype))
@@ -79,32 +80,6 @@ class Tower:
         for conv in self._convs:
             x = tf.nn.relu(conv(x))
         return x
-
-
-def convolve(x: tf.Tensor, kernel: tf.Tensor, stride: int) -> tf.Tensor:
-    if stride > 1:
-        return tf.nn.conv2d(pad_evenly(x, kernel.shape[0] // 2), kernel, stride, "VALID")
-    if kernel.shape[0] == 3 and kernel.shape.num_elements() > 4 * x.shape[1:].num_elements():
-        return _convolve_small_map(x, kernel)
-    return tf.nn.conv2d(x, kernel, 1, "SAME")
-
-
-@tf.custom_gradient
-def _convolve_small_map(x: tf.Tensor, kernel: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
-    """The same 3x3 convolution, spelt so that TensorFlow does not repack the kernel for oneDNN.
-
-    It would do so in each of the three passes, which on a small map doubles their time.
-    """
-    padding = [[0, 0], [1, 1], [1, 1], [0, 0]]
-
-    def gradients(upstream: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        mirrored = tf.transpose(tf.reverse(kernel, [0, 1]), [0, 1, 3, 2])
-        return (
-            tf.nn.conv2d(upstream, mirrored, 1, padding),
-            tf.compat.v1.nn.conv2d_backprop_filter(x, kernel.shape, upstream, [1] * 4, padding),
-        )
-
-    return tf.nn.conv2d(x, kernel, 1, padding), gradients
 
 
 def pad_evenly(x: tf.Tensor, margin: int) -> tf.Tensor:

@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 from hvd_detect.errors import InputError
 from hvd_detect.models.backbones.pretrained import pretrained_values
 from hvd_detect.models.backbones.resnet import ResNet
-from hvd_detect.models.layers import convolve, group_norm
+from hvd_detect.models.layers import group_norm
 from hvd_detect.models.parameters import Scope, assign
 from tests.models.make_references import REFERENCES, picture
 
@@ -85,17 +85,3 @@ def test_group_norm_follows_its_definition():
     mean, variance = groups.mean((1, 3), keepdims=True), groups.var((1, 3), keepdims=True)
     expected = ((groups - mean) / np.sqrt(variance + 1e-5)).reshape(x.shape) * scale + bias
     np.testing.assert_allclose(group_norm(tf.constant(x), scale, bias), expected, atol=1e-5)
-
-
-def test_a_convolution_on_a_small_map_has_tensorflows_values_and_gradients():
-    random = np.random.default_rng(0)
-    x, kernel, upstream = (
-        tf.constant(random.normal(size=shape), tf.float32)
-        for shape in ((2, 3, 4, 5), (3, 3, 5, 7), (2, 3, 4, 7))
-    )
-    with tf.GradientTape(persistent=True) as tape:
-        tape.watch([x, kernel])
-        outputs = convolve(x, kernel, 1), tf.nn.conv2d(x, kernel, 1, "SAME")
-    ours, expected = ([y, *tape.gradient(y, [x, kernel], upstream)] for y in outputs)
-    for found, wanted in zip(ours, expected, strict=True):
-        np.testing.assert_allclose(found, wanted, atol=1e-4)

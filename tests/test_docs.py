@@ -1,0 +1,40 @@
+"""Keeps the manual in step with the code. `python -m tests.test_docs` prints the table of keys."""
+
+import importlib
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from hvd_detect.config.keys import FIELDS
+from hvd_detect.config.loading import parse_overrides, shipped_names
+from hvd_detect.config.values import describe
+
+ROOT = Path(__file__).parent.parent
+PAGES = "\n".join(page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])
+
+
+def table_of_keys():
+    rows = ["| Key | Default | Takes | Meaning |", "|---|---|---|---|"]
+    for key, field in FIELDS.items():
+        default = list(field.default) if isinstance(field.default, tuple) else field.default
+        meaning = field.metadata["meaning"]
+        rows.append(f"| `{key}` | {str(default).lower()} | {describe(field.type)} | {meaning} |")
+    return "\n".join(rows)
+
+
+def test_the_manual_lists_every_key_and_every_shipped_config():
+    assert table_of_keys() in PAGES
+    assert [name for name in shipped_names() if f"`{name}`" not in PAGES] == []
+
+
+@pytest.mark.parametrize(("name", "line"), re.findall(r"python -m hvd_detect\.(\w+)([^`\n]*)", PAGES))
+def test_a_command_in_the_manual_parses(name, line):
+    parser = importlib.import_module(f"hvd_detect.{name}").parser()
+    overrides = getattr(parser.parse_intermixed_args(shlex.split(line)), "overrides", [])
+    assert len(parse_overrides(overrides)) >= len(overrides)
+
+
+if __name__ == "__main__":
+    print(table_of_keys())
