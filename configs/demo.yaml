@@ -11,10 +11,10 @@ data:
   size: 160
   augment: {scale: [0.8, 1.2], colour: 0.2}
 train:
-  epochs: 12
+  epochs: 5
   batch_per_rank: 4
   log_every: 50
-  eval_every: 500
+  eval_every: 250
 optimizer:
   learning_rate: 2e-3
   scaling: sqrt

@@ -1,6 +1,8 @@
 """What all commands share: argument errors and the exit status."""
 
 import argparse
+import io
+import sys
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -25,6 +27,9 @@ class Parser(argparse.ArgumentParser):
 
 def run_command(main: Callable[[], None]) -> None:
     """Exit with 0 when done, 2 when the user's input is wrong, and 1 otherwise."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A class name that a cluster's locale cannot show must not end a run.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         main()
     except (Exception, KeyboardInterrupt) as error:

@@ -8,11 +8,13 @@ from pathlib import Path
 import pytest
 
 from hvd_detect.config.keys import FIELDS
-from hvd_detect.config.loading import parse_overrides, shipped_names
+from hvd_detect.config.loading import make_config, parse_overrides, shipped_names
 from hvd_detect.config.values import describe
 
 ROOT = Path(__file__).parent.parent
-PAGES = "\n".join(page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])
+PAGES = "\n".join(
+    page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+)
 
 
 def table_of_keys():
@@ -29,11 +31,14 @@ def test_the_manual_lists_every_key_and_every_shipped_config():
     assert [name for name in shipped_names() if f"`{name}`" not in PAGES] == []
 
 
-@pytest.mark.parametrize(("name", "line"), re.findall(r"python -m hvd_detect\.(\w+)([^`\n]*)", PAGES))
+@pytest.mark.parametrize(
+    ("name", "line"), re.findall(r"python -m hvd_detect\.(\w+)([^`\n]*)", PAGES)
+)
 def test_a_command_in_the_manual_parses(name, line):
     parser = importlib.import_module(f"hvd_detect.{name}").parser()
-    overrides = getattr(parser.parse_intermixed_args(shlex.split(line)), "overrides", [])
-    assert len(parse_overrides(overrides)) >= len(overrides)
+    arguments, unknown = parser.parse_known_intermixed_args(shlex.split(line))
+    assert unknown == []
+    make_config(parse_overrides(getattr(arguments, "overrides", [])))
 
 
 if __name__ == "__main__":

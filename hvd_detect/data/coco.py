@@ -21,6 +21,7 @@ def read_coco(path: Path) -> Split:
     images = _read_images(path, content["images"])
 
     annotations: dict[str, list[Annotation]] = {image_id: [] for image_id in images}
+    mask_faults = []
     for index, entry in enumerate(content["annotations"]):
         with reading(path, "annotation", index):
             image_id, category = identifier(entry["image_id"]), identifier(entry["category_id"])
@@ -33,9 +34,14 @@ def read_coco(path: Path) -> Split:
                 label_of_id[category],
                 area=float(entry.get("area") or 0),
                 crowd=bool(int(entry.get("iscrowd") or 0)),
-                outline=read_outline(entry.get("segmentation"), images[image_id][1]),
             )
-            annotations[image_id].append(annotation)
+        try:
+            with reading(path, "annotation", index):
+                outline = read_outline(entry.get("segmentation"), images[image_id][1])
+        except InputError as fault:
+            outline = None
+            mask_faults.append(str(fault))
+        annotations[image_id].append(annotation._replace(outline=outline))
 
     mended: Counter[str] = Counter()
     examples = [
@@ -43,7 +49,7 @@ def read_coco(path: Path) -> Split:
         # pycocotools breaks ties between scores by image id, and our scores must match its own.
         for image_id in _in_order(images)
     ]
-    return Split(str(path), examples, classes, label_of_id, mended)
+    return Split(str(path), examples, classes, label_of_id, mended, tuple(mask_faults))
 
 
 def _in_order(ids: Iterable[str]) -> list[str]:
@@ -56,6 +62,8 @@ def _read_categories(path: Path, entries: list[Any]) -> tuple[tuple[str, ...], d
     for index, entry in enumerate(entries):
         with reading(path, "category", index):
             category, name = identifier(entry["id"]), str(entry["name"]).strip()
+            if entry["name"] is None or not name:
+                raise ValueError("its name is empty")
             if names.setdefault(category, name) != name:
                 raise ValueError(f'id {category} is both "{names[category]}" and "{name}"')
     ids = _in_order(names)

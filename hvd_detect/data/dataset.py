@@ -98,6 +98,10 @@ def report_mended(split: Split) -> None:
 
 
 def check_masks(split: Split) -> None:
+    if faults := split.mask_faults:
+        raise InputError(
+            faults[0] + f" {len(faults) - 1} more masks are faulty." * (len(faults) > 1)
+        )
     lacking = [
         example.name
         for example in split.examples

@@ -45,6 +45,8 @@ class Split:
     label_of_id: dict[str, int]
     # What the reader put right, and how often.
     mended: Counter[str] = field(default_factory=Counter)
+    # Masks that could not be read. They are errors only where masks are used.
+    mask_faults: tuple[str, ...] = ()
 
 
 class Annotation(NamedTuple):

@@ -31,7 +31,7 @@ def reading(path: Path, kind: str, index: int) -> Iterator[None]:
         yield
     except KeyError as error:
         raise InputError(f"{path}, {kind} {index + 1}: {error} is missing. Add it.") from error
-    except (TypeError, ValueError, AttributeError) as error:
+    except (TypeError, ValueError, AttributeError, OverflowError) as error:
         raise InputError(f"{path}, {kind} {index + 1}: {error}. Correct it.") from error
 
 

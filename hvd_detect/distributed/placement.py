@@ -36,8 +36,8 @@ def choose_gpu(local_rank: int, count: int, cuda_visible_devices: str | None) ->
 
 
 def share_cores(own_cores: int, launcher_cores: int, local_size: int) -> int:
-    """A rank that is bound keeps its cores; ranks that are not divide the launcher's."""
-    return own_cores if own_cores < launcher_cores else max(1, own_cores // local_size)
+    """An equal part of the launcher's cores, but no more than the rank is bound to."""
+    return max(1, min(own_cores, max(own_cores, launcher_cores) // local_size))
 
 
 def review(placements: Sequence[Placement], with_nccl: bool) -> list[str]:

@@ -1,5 +1,6 @@
 """Starts TensorFlow and Horovod in the order that they need, and without their noise."""
 
+import ctypes
 import importlib.util
 import os
 import sys
@@ -41,15 +42,24 @@ def start_world(ring: bool = True) -> "World":
 
         tf.get_logger().setLevel("ERROR")
         has_gpu = bool(tf.config.list_physical_devices("GPU"))
-    if launch.size > 1:
-        for name, value in ({} if has_gpu else _CPU_DEFAULTS).items():
+    if not has_gpu:
+        _keep_freed_memory()
+        for name, value in _CPU_DEFAULTS.items():
             os.environ.setdefault(name, value)
+    if launch.size > 1:
         from hvd_detect.distributed.horovod_world import HorovodWorld
 
         return HorovodWorld(launch)
     from hvd_detect.distributed.world import World
 
     return World()
+
+
+def _keep_freed_memory() -> None:
+    """Otherwise glibc returns each step's tensors to the kernel, and the next faults them in."""
+    trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+    for parameter, megabytes in ((trim_threshold, 1024), (top_pad, 128), (mmap_threshold, 32)):
+        ctypes.CDLL(None).mallopt(parameter, megabytes << 20)
 
 
 @contextmanager

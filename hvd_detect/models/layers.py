@@ -43,9 +43,11 @@ class Conv:
             # Folded into the kernel, it costs no pass over the activations.
             scale = self._scale * tf.math.rsqrt(self._variance + _EPSILON)
             kernel, bias = kernel * scale, bias - self._mean * scale
-        if stride > 1:
+        # On a map smaller than the kernel, oneDNN's gradient falls back to a slow plain loop.
+        padded = stride > 1 or min(x.shape[1:3]) < kernel.shape[0]
+        if padded:
             x = pad_evenly(x, kernel.shape[0] // 2)
-        x = tf.nn.conv2d(x, tf.cast(kernel, x.dtype), stride, "VALID" if stride > 1 else "SAME")
+        x = tf.nn.conv2d(x, tf.cast(kernel, x.dtype), stride, "VALID" if padded else "SAME")
         if self._norm == "group":
             return group_norm(x, self._scale, bias)
         return tf.nn.bias_add(x, tf.cast(bias, x.dtype))

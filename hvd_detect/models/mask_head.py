@@ -65,4 +65,5 @@ def mask_targets(regions: Regions, batch: Batch, size: int) -> tuple[tf.Tensor, 
     sides = tf.maximum(tf.tile(frames[..., 2:], [1, 1, 2]) - corner, 1e-3)
     within = (regions.boxes - corner) / sides * batch.masks.shape[-1]
     cropped = crop_masks(batch.masks, regions.slots, within, size)
-    return tf.cast(cropped >= 127.5, tf.float32), area(frames) > 0
+    # Not rounded to 0 or 1: on an edge, the last bit of a box would decide.
+    return cropped / 255, area(frames) > 0

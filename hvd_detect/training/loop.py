@@ -169,7 +169,7 @@ class _Run:
         folder, output = self._folder, self._plan.output
         folder.close()
         lines = [f"checkpoint  {checkpoints.checkpoint_path(output, done.step)}"]
-        if folder.evaluations and (best := folder.best):
+        if (best := folder.best) and folder.evaluations[-1]["step"] == done.step:
             console.say(f"\n{score_table(folder.evaluations[-1])}")
             if best["step"] != done.step:
                 path = checkpoints.checkpoint_path(output, best["step"])

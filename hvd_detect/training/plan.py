@@ -44,7 +44,7 @@ def make_plan(request: Request, placements: Sequence[Placement]) -> Plan:
     output, old = request.output, None
     if steps := checkpoints.saved_steps(output):
         old = checkpoints.read_state(checkpoints.checkpoint_path(output, steps[-1]))
-    asked = make_config(_all_settings(request, resuming=old is not None))
+    asked = make_config(_all_settings(request, old))
     if asked.data.path is None:
         raise InputError("no data. Add --data FOLDER, or --data shapes for a generated set.")
     config = _resolve(asked, placements, old)
@@ -74,18 +74,21 @@ def make_plan(request: Request, placements: Sequence[Placement]) -> Plan:
     return Plan(config, output, dataset, shares, per_rank, start, end)
 
 
-def _all_settings(request: Request, resuming: bool) -> Settings:
+def _all_settings(request: Request, old: State | None) -> Settings:
     """Without --config, the base is the run's own config, or for `shapes` the demo's."""
     stored = stored_config(request.output)
     data = request.overrides.get("data.path")
     if request.from_file is not None:
         return request.settings
-    if stored and (resuming or data is None):
-        settings = read_settings(str(stored))
-        # The ring was asked for, or not, before any rank could read the run's folder.
-        settings.pop("train.allreduce", None)
-        return settings | request.overrides
-    return (read_settings("demo") if data in (None, SHAPES) else {}) | request.overrides
+    if stored and (old or data is None):
+        base = read_settings(str(stored))
+    elif old:
+        base = flatten(old.config)
+    else:
+        base = read_settings("demo") if data in (None, SHAPES) else {}
+    # The ring was asked for, or not, before any rank could read the run's folder.
+    base.pop("train.allreduce", None)
+    return base | request.overrides
 
 
 def _resolve(config: Config, placements: Sequence[Placement], old: State | None) -> Config:

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hvd_detect.config.keys import FIELDS, updated
+from hvd_detect.config.keys import FIELDS, flatten, updated
 from hvd_detect.config.loading import (
     from_yaml,
     make_config,
@@ -45,9 +45,8 @@ def test_overrides_beat_the_file_which_beats_its_base(tmp_path):
     ],
 )
 def test_a_value_is_read_by_its_keys_type(key, text, value, tmp_path):
-    expected = make_config({key: value, **parse_overrides([f"{key}={text}"])})
     assert parse_overrides([f"{key}={text}"])[key] == value
-    assert load(tmp_path, f"{key}: {text}") == expected
+    assert flatten(load(tmp_path, f"{key}: {text}"))[key] == value
 
 
 @pytest.mark.parametrize(

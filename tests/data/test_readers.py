@@ -91,6 +91,7 @@ def test_a_class_that_only_validation_has_is_pointed_out(tmp_path, capsys):
         ("annotations", {"segmentation": [1, 2]}, "must be a list of polygons"),
         ("annotations", {"segmentation": {"size": SIZE, "counts": [9]}}, "do not add up"),
         ("annotations", {"segmentation": {"size": [9, 9], "counts": "0"}}, "the mask's size"),
+        ("categories", {"name": None}, "category 1: its name is empty"),
         ("images", {"id": 1}, "image 2: id 1 belongs to an earlier image"),
         ("images", {"file_name": "gone.png"}, "1 of 3 images are missing"),
         ("images", {"width": 128}, "0.png is 64 x 48 px, but was annotated at 128 x 48"),
@@ -102,7 +103,9 @@ def test_a_fault_in_a_coco_file_is_named(section, change, message, tmp_path):
     content = json.loads(path.read_text())
     content[section][0] |= change
     with pytest.raises(InputError, match=re.escape(message)):
-        load(write_json(path, content))
+        load(write_json(path, content), masks=True)
+    if "segmentation" in change:
+        assert load(path).train.examples[1].boxes.shape == (1, 4)
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,8 @@ def test_the_oldest_gpu_decides_the_precision(capabilities, precision):
 
 
 @pytest.mark.parametrize(
-    ("own", "launcher", "ranks", "threads"), [(16, 16, 4, 4), (2, 2, 4, 1), (4, 16, 4, 4)]
+    ("own", "launcher", "ranks", "threads"),
+    [(16, 16, 4, 4), (2, 2, 4, 1), (2, 16, 4, 2), (8, 16, 4, 4)],
 )
 def test_ranks_share_out_the_cores(own, launcher, ranks, threads):
     assert share_cores(own, launcher, ranks) == threads
