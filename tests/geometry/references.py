@@ -53,7 +53,7 @@ def numeric_gradient(function, point, step=1e-5):
 
 
 def roi_align_weights(shape, region, size):
-    """[size, size, rows, columns]: RoIAlign is linear, so these give its values and its gradient."""
+    """[size, size, rows, columns]: RoIAlign is linear, so these give values and gradients."""
     weights = np.zeros((size, size, *shape))
     x0, y0, x1, y1 = map(float, region)
     for row, column, down, across in np.ndindex(size, size, 2, 2):
