@@ -4,6 +4,7 @@ model:
   backbone: resnet18
   pyramid: {channels: 64}
   anchors: {size: 2}
+  detections: {nms_iou: 0.6}
 data:
   size: 320
   augment: {scale: [0.9, 1.1], colour: 0.1}

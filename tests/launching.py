@@ -45,7 +45,7 @@ def run(command, status=0, **options):
         **options,
     ) as process:
         try:
-            output = process.communicate(timeout=600)[0]
+            output = process.communicate(timeout=400)[0]
         except BaseException:
             os.killpg(process.pid, signal.SIGTERM)
             raise

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -61,7 +62,12 @@ class HorovodWorld(World):
 
     def distribute(self, optimizer: tf.compat.v1.train.Optimizer) -> tf.compat.v1.train.Optimizer:
         # One group: what gets fused, and so the order of each sum, does not depend on timing.
-        return hvd.DistributedOptimizer(optimizer, name="Distributed", op=hvd.Sum, groups=1)
+        wrapped = hvd.DistributedOptimizer(optimizer, op=hvd.Sum, groups=1)
+        # Horovod pairs tensors by their nodes' names, which hold a count of the graph's other
+        # nodes: ranks that traced differently would wait for each other for ever. It can use
+        # fixed names, but does not offer that for this kind of optimizer.
+        wrapped._allreduce_grads = partial(wrapped._allreduce_grads, use_generic_names=True)
+        return wrapped
 
     def _describe_backend(self) -> str:
         if self.placement.gpu and self.with_nccl:

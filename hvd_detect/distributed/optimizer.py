@@ -5,8 +5,6 @@ optimizer, whose `compute_gradients` it wraps. Ours hands back what the step has
 under XLA or not, so that the all-reduce stays outside XLA.
 """
 
-from collections.abc import Mapping
-
 import tensorflow as tf
 
 from hvd_detect.distributed.world import World
@@ -25,19 +23,14 @@ class _FinishedGradients(tf.compat.v1.train.Optimizer):
 class GradientSum:
     """Sums gradients over the ranks. A vector of totals, such as the loss, travels with them."""
 
-    def __init__(self, world: World, variables: Mapping[str, tf.Variable]) -> None:
+    def __init__(self, world: World, variables: list[tf.Variable]) -> None:
         self._optimizer = world.distribute(_FinishedGradients())
-        self._names = [*variables, "totals"]
         # Horovod wants a variable for each tensor, if only to tell them apart.
-        self._variables = [*variables.values(), tf.Variable(0.0, trainable=False)]
+        self._variables = [*variables, tf.Variable(0.0, trainable=False)]
 
     def __call__(
         self, gradients: list[tf.Tensor], totals: tf.Tensor
     ) -> tuple[list[tf.Tensor], tf.Tensor]:
-        # Horovod pairs tensors by name, and automatic names depend on how a rank traced its step.
-        named = [
-            tf.identity(tensor, name=f"summed/{name}")
-            for name, tensor in zip(self._names, [*gradients, totals], strict=True)
-        ]
-        summed = [tensor for tensor, _ in self._optimizer.compute_gradients(named, self._variables)]
+        pairs = self._optimizer.compute_gradients([*gradients, totals], self._variables)
+        summed = [tensor for tensor, _ in pairs]
         return summed[:-1], summed[-1]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from hvd_detect.models.parameters import Initializer, Scope, by_fan_in
+from hvd_detect.models.parameters import Initializer, Scope, by_fan_in, normal
 
 Layer = Callable[[tf.Tensor], tf.Tensor]
 
@@ -72,9 +72,11 @@ class Tower:
     def __init__(self, scope: Scope, channels: tuple[int, int], depth: int, normed: bool) -> None:
         widths = [channels[0], *[channels[1]] * depth]
         norm = "group" if normed else None
+        # A norm undoes the kernel's size, and small kernels turn faster at the same rate.
+        initial = normal(0.01) if normed else _BEFORE_RELU
         self.channels = widths[-1]
         self._convs = [
-            Conv(scope.child(f"conv{n}"), (widths[n - 1], widths[n]), norm=norm)
+            Conv(scope.child(f"conv{n}"), (widths[n - 1], widths[n]), norm=norm, initial=initial)
             for n in range(1, depth + 1)
         ]
 

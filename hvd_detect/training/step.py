@@ -36,7 +36,7 @@ class TrainStep:
         trainable = {name: each for name, each in model.variables.items() if each.trainable}
         self._trainable = list(trainable.values())
         self.optimizer = Optimizer(config.optimizer, trainable, model.precision == "float16")
-        self._sum = GradientSum(world, trainable)
+        self._sum = GradientSum(world, self._trainable)
         self._compiled = tf.function(self._step, autograph=False)
         self._pass = self._one_pass
         if config.train.xla or self._passes > 1:

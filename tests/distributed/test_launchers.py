@@ -30,7 +30,15 @@ def four_ranks(tmp_path_factory, dataset):
     flags = [word for key in monitor for word in ("--mca", f"pml_monitoring_{key}", monitor[key])]
     own_folder = 'mkdir "rank$OMPI_COMM_WORLD_RANK" && cd "rank$OMPI_COMM_WORLD_RANK" && exec "$@"'
     # Enough steps that gradients outweigh the initial broadcast.
-    arguments = train_arguments(dataset, "run", *SCALED, "train.steps=40", "train.eval_every=40")
+    arguments = train_arguments(
+        dataset,
+        "run",
+        *SCALED,
+        "train.steps=40",
+        "train.eval_every=40",
+        "train.checkpoint_every=0",
+        "train.log_every=40",
+    )
     command = [*mpirun(4), *flags, "sh", "-c", own_folder, "sh", *TRAIN, *arguments]
     return folder, run(command, cwd=folder)
 
