@@ -30,6 +30,18 @@ def world():
 def dataset(tmp_path_factory):
     """A COCO folder of wide images, a third of them without objects."""
     folder = tmp_path_factory.mktemp("dataset")
-    write_coco(folder / "train", [(48, 64)] * 21, seed=0)
-    write_coco(folder / "val", [(48, 64)] * 19, seed=1)
+    write_coco(folder / "train", [(48, 64)] * 150, seed=0)
+    write_coco(folder / "val", [(48, 64)] * 18, seed=1)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def finished(tmp_path_factory, dataset, world):
+    """A run that has learnt that dataset."""
+    # These import TensorFlow, which must come after start_world.
+    from hvd_detect.training.loop import train
+    from tests.launching import LEARN, tiny_request
+
+    folder = tmp_path_factory.mktemp("finished")
+    train(tiny_request(dataset, folder, *LEARN), world)
     return folder

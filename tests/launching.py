@@ -23,6 +23,12 @@ PYTHON = sys.executable
 TRAIN = [PYTHON, "-m", "hvd_detect.train"]
 EVALUATE = [PYTHON, "-m", "hvd_detect.evaluate"]
 JOBS = [PYTHON, "-m", "tests.jobs"]
+# What it takes for the tiny Mask R-CNN to learn the rectangles.
+LEARN = ["optimizer.type=adamw", "train.steps=150", "train.batch_per_rank=4", "train.log_every=50"]
+LEARN += ["train.eval_every=75", "train.checkpoint_every=25", "train.keep_checkpoints=2"]
+LEARN += ["optimizer.learning_rate=0.01", "model.type=mask_rcnn", "model.pyramid.min_level=3"]
+LEARN += ["model.box_head.samples=16", "model.box_head.width=64", "model.anchors.size=2.5"]
+LEARN += ["model.box_head.stride_16_size=64"]
 
 
 def run(command, status=0, **options):

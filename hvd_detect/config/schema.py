@@ -75,6 +75,7 @@ class MaskHeadConfig:
     convolutions: int = setting(4, "depth of the head", least=0)
     pool_size: int = setting(14, "side of a pooled region; masks have twice that", least=1)
     group_norm: bool = setting(False, "group norm in the head")
+    samples: int = setting(128, "most of the box head's objects that train this one", least=1)
 
 
 @dataclass(frozen=True)

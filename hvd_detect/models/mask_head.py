@@ -35,7 +35,7 @@ class MaskHead:
     def loss(self, maps: Mapping[int, tf.Tensor], regions: Regions, batch: Batch) -> tf.Tensor:
         """The mean over each image's own objects: [images]."""
         objects = most_objects(self._box_head.samples, self._box_head.object_share)
-        regions = Regions(*(each[:, :objects] for each in regions))
+        regions = Regions(*(each[:, : min(objects, self._config.samples)] for each in regions))
         logits = self.logits(maps, regions.boxes, regions.labels)
         targets, has_mask = mask_targets(regions, batch, logits.shape[-1])
         losses = tf.reduce_mean(binary_loss(logits, targets), [2, 3])

@@ -1,6 +1,7 @@
 """The promise: at the same global batch, ranks change how long a run takes, not what it learns."""
 
 import json
+import re
 import shutil
 from types import SimpleNamespace
 
@@ -25,24 +26,29 @@ from tests.launching import (
     weights,
 )
 
-MODELS = ["retinanet", "faster_rcnn", "mask_rcnn"]
+# RetinaNet's normaliser starts at 100 matches and these images have a few, hence its rate.
+MODELS = {
+    "retinanet": ["optimizer.learning_rate=0.2"],
+    "faster_rcnn": ["model.type=faster_rcnn"],
+    "mask_rcnn": ["model.type=mask_rcnn"],
+}
 UNEQUAL = "train.batch_per_rank=[3,2,1]"
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory, dataset, world):
+def runs(tmp_path_factory, dataset, finished, world):
     """Each model, trained for ten steps of six images in each of five ways."""
     folder = tmp_path_factory.mktemp("runs")
 
     def jobs(way, *overrides):
         arguments = (
-            train_arguments(dataset, folder / model / way, f"model.type={model}", *overrides)
+            train_arguments(dataset, folder / model / way, *MODELS[model], *overrides)
             for model in MODELS
         )
         return [["train", *each] for each in arguments]
 
     def here(model, way, *overrides):
-        train(tiny_request(dataset, folder / model / way, f"model.type={model}", *overrides), world)
+        train(tiny_request(dataset, folder / model / way, *MODELS[model], *overrides), world)
 
     for model in MODELS:
         here(model, "one")
@@ -54,7 +60,7 @@ def runs(tmp_path_factory, dataset, world):
 
     # The ranks trace different graphs: one loops over two passes, with a place to fill.
     three = jobs("three", UNEQUAL, "train.micro_batch=2")
-    three.append(["evaluate", str(folder / "mask_rcnn" / "one"), str(folder / "scores.json")])
+    three.append(["evaluate", str(finished), str(folder / "scores.json")])
     run([*horovodrun(3), *JOBS, json.dumps(three)])
 
     for model in MODELS:
@@ -75,7 +81,7 @@ def distance(first, second):
 @pytest.mark.parametrize("model", MODELS)
 def test_every_way_learns_what_one_rank_learns(runs, model, way):
     reference, other = runs.folder / model / "one", runs.folder / model / way
-    start = values_of(build_model(tiny_config(f"model.type={model}").model, 2).variables)
+    start = values_of(build_model(tiny_config(*MODELS[model]).model, 2).variables)
     expected, losses = ([line["loss"] for line in records(each)] for each in (reference, other))
 
     def error(step):
@@ -113,8 +119,8 @@ def test_those_runs_gave_one_rank_only_background_at_times(dataset, world, tmp_p
     assert any(len(order.example.labels) == 0 for order in orders)
 
 
-def test_scores_are_the_same_on_one_rank_and_on_three(runs, world):
-    alone = score_run(runs.folder / "mask_rcnn" / "one", None, False, {}, world)
+def test_scores_are_the_same_on_one_rank_and_on_three(runs, finished, world):
+    alone = score_run(finished, None, False, {}, world)
     assert alone["bbox/AP"] > 0
     assert json.loads((runs.folder / "scores.json").read_text()) == alone
 
@@ -125,6 +131,6 @@ def test_a_drift_within_rounding_is_mended(runs):
 
 
 def test_only_rank_zero_prints_and_tensorflow_stays_quiet(runs):
-    lines = runs.printed.splitlines()
-    assert [line for line in lines if not line.startswith("[0]<stdout>:")] == []
+    # Untagged lines are horovodrun's own.
+    assert set(re.findall(r"\[\d\]<\w+>:", runs.printed)) == {"[0]<stdout>:"}
     assert "2 ranks on 1 host, Gloo ring" in runs.printed

@@ -19,30 +19,8 @@ from hvd_detect.training.plan import make_plan
 from hvd_detect.training.request import make_request
 from hvd_detect.training.run_folder import RunFolder
 from hvd_detect.training.schedule import Progress
-from tests.launching import EVALUATE, records, run, tiny_request, weights
+from tests.launching import EVALUATE, LEARN, records, run, tiny_request, weights
 from tests.sample_data import write_coco
-
-LEARN = ["optimizer.type=adamw", "train.steps=150", "train.batch_per_rank=4", "train.log_every=50"]
-LEARN += ["train.eval_every=75", "train.checkpoint_every=25", "train.keep_checkpoints=2"]
-LEARN += ["optimizer.learning_rate=0.01", "model.type=mask_rcnn", "model.pyramid.min_level=3"]
-LEARN += ["model.box_head.samples=16", "model.box_head.width=64", "model.anchors.size=2.5"]
-LEARN += ["model.box_head.stride_16_size=64"]
-
-
-@pytest.fixture(scope="module")
-def dataset(tmp_path_factory):
-    """Enough images to generalise from."""
-    folder = tmp_path_factory.mktemp("dataset")
-    write_coco(folder / "train", [(48, 64)] * 150, seed=0)
-    write_coco(folder / "val", [(48, 64)] * 18, seed=1)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def finished(tmp_path_factory, dataset, world):
-    folder = tmp_path_factory.mktemp("finished")
-    train(tiny_request(dataset, folder, *LEARN), world)
-    return folder
 
 
 @pytest.fixture
