@@ -5,6 +5,8 @@ BUILD_FLAGS ?=
 BIN := $(CURDIR)/.venv/bin
 GPUS := $(shell nvidia-smi --list-gpus 2>/dev/null | grep -c '^GPU')
 EXTRAS := $(if $(filter 0,$(GPUS)),test,test,cuda)
+# The demo and the tests need no NCCL, so a GPU machine without a matching nvcc can still run them.
+OR_WITHOUT_NCCL := || { echo "Building without NCCL instead."; "$(BIN)/python" -m hvd_detect.build_horovod $(BUILD_FLAGS) --no-nccl; }
 export PATH := $(BIN):$(PATH)
 
 .PHONY: install demo test lint
@@ -14,7 +16,7 @@ install: .venv/.installed
 	test -x "$(BIN)/python" || $(PYTHON) -m venv .venv
 	@echo "Installing TensorFlow and the rest into .venv ..."
 	"$(BIN)/python" -m pip install --quiet --disable-pip-version-check --editable ".[$(EXTRAS)]"
-	"$(BIN)/python" -m hvd_detect.build_horovod $(BUILD_FLAGS)
+	"$(BIN)/python" -m hvd_detect.build_horovod $(BUILD_FLAGS) $(if $(filter 0,$(GPUS)),,$(OR_WITHOUT_NCCL))
 	touch $@
 
 # Gloo works whatever MPI the machine has. Two ranks cannot share one GPU, so they leave it alone.

@@ -56,6 +56,10 @@ def parse_overrides(overrides: Iterable[str]) -> Settings:
                 f'"{override}" is not a setting. Write key=value, without spaces: train.epochs=20.'
             )
         key, text = key.strip(), text.strip()
+        if not text:
+            raise InputError(
+                f"{key}= has no value. Is a shell variable unset? For none, write none."
+            )
         is_list = text.startswith("[") and text.endswith("]")
         items = [item for item in text[1:-1].split(",") if item.strip()]
         # The last one wins, so that a script can append its own.

@@ -114,6 +114,11 @@ class ModelConfig:
     def has_masks(self) -> bool:
         return self.type == "mask_rcnn"
 
+    @property
+    def most_detections(self) -> int:
+        limit = self.detections.limit
+        return limit if self.type == "retinanet" else min(limit, self.rpn.proposals)
+
 
 @dataclass(frozen=True)
 class AugmentConfig:

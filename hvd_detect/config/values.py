@@ -63,7 +63,7 @@ def _convert(text: Text, kind: Any) -> Any:
         return word
     if kind is bool:
         return _BOOLEANS[word]
-    if kind is str:
+    if kind is str and word:
         return "none" if word in _NOTHING else text.strip()
     if kind in (int, float):
         number = float(word)

@@ -28,13 +28,13 @@ def upright_size(file: Path) -> tuple[int, int]:
 
 def check_header(example: Example) -> None:
     with _opened(example.image, example.name) as image:
-        _needs_turning(image, example)
+        _check(image, example)
 
 
 def encoded_image(example: Example) -> bytes:
     """A JPEG or PNG with the size and the orientation that its boxes were drawn on."""
     with _opened(example.image, example.name) as image:
-        turn = _needs_turning(image, example)
+        turn = _check(image, example)
         if not turn and image.format in _DECODED_BY_TENSORFLOW:
             return example.image.read_bytes() if isinstance(example.image, Path) else example.image
         encoded = io.BytesIO()
@@ -69,8 +69,13 @@ def _upright_size(image: Image.Image) -> tuple[int, int]:
     return image.size if _orientation(image) in _SIDEWAYS else (image.height, image.width)
 
 
-def _needs_turning(image: Image.Image, example: Example) -> bool:
-    """The annotated size shows whether the labelling tool obeyed the EXIF rotation."""
+def _check(image: Image.Image, example: Example) -> bool:
+    """Returns whether to obey the EXIF rotation: the annotated size shows if the labeller did."""
+    if image.mode.startswith(("I", "F")):
+        raise InputError(
+            f"{example.name} has more than 8 bits a pixel, and which of its values are black and "
+            "white is not known. Convert it to an 8-bit image."
+        )
     if _orientation(image) != 1 and _upright_size(image) == example.size:
         return True
     if (image.height, image.width) == example.size:

@@ -20,10 +20,11 @@ def read_outline(segmentation: Any, size: tuple[int, int]) -> Outline | None:
         counts = segmentation["counts"]
         if tuple(segmentation["size"]) != size:
             raise ValueError(f"the mask's size is {segmentation['size']}, its image's {list(size)}")
+        runs = _run_lengths(counts) if isinstance(counts, str) else np.array(counts)
+        if runs.min(initial=0) < 0 or runs.sum() != size[0] * size[1]:
+            raise ValueError(f"the mask's counts do not add up to {size[0]} x {size[1]} pixels")
         if isinstance(counts, str):
             return {"size": list(size), "counts": counts.encode()}
-        if min(counts) < 0 or sum(counts) != size[0] * size[1]:
-            raise ValueError(f"the mask's counts do not add up to {size[0]} x {size[1]} pixels")
         return coco_mask.frPyObjects(segmentation, *size)
     # In float32, a third of COCO's polygons would be drawn differently from the official scorer's.
     polygons = [np.array(points, np.float64) for points in segmentation]
@@ -51,3 +52,22 @@ def box_bitmap(outline: Outline, box: np.ndarray) -> np.ndarray:
     reach = 100 * BITMAP_SIZE
     moved = [((each.reshape(-1, 2) - box[:2]) * scale).clip(-reach, reach) for each in outline]
     return coco_mask.decode(to_rle([each.ravel() for each in moved], square)) * 255
+
+
+def _run_lengths(text: str) -> np.ndarray:
+    """Unpacks COCO's string of counts, which pycocotools can check only by drawing the mask.
+
+    A count is a signed number in groups of five bits. From the fourth on, it is the difference
+    from the count two before.
+    """
+    groups = np.frombuffer(text.encode(), np.uint8).astype(np.int64) - 48
+    ends = np.flatnonzero(groups & 0x20 == 0)
+    if ends.size == 0 or ends[-1] != groups.size - 1:
+        raise ValueError("the mask's counts are cut short")
+    lengths = np.diff(ends, prepend=-1)
+    starts = ends + 1 - lengths
+    shifts = 5 * (np.arange(groups.size) - np.repeat(starts, lengths))
+    runs = np.add.reduceat((groups & 0x1F) << shifts, starts)
+    runs -= (groups[ends] & 0x10 > 0).astype(np.int64) << (5 * lengths)
+    runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
+    return runs

@@ -50,9 +50,11 @@ def read_voc(files: Sequence[Path], source: Path) -> Split:
 
 
 def _images_near(folder: Path) -> dict[str, Path]:
+    """By name, with and without the suffix."""
     folder = folder.absolute()
     places = (folder.parent / "images", folder.parent / "JPEGImages", folder)
-    return {file.stem: file for place in places for file in files_in(place, IMAGE_SUFFIXES)}
+    files = [file for place in places for file in files_in(place, IMAGE_SUFFIXES)]
+    return {file.stem: file for file in files} | {file.name: file for file in files}
 
 
 def _read_file(
@@ -66,7 +68,8 @@ def _read_file(
         raise InputError(f"{file} is not Pascal VOC: it holds <{root.tag}>, not <annotation>.")
     # The file's own name comes first: <filename> goes stale when files are renamed.
     named = PureWindowsPath(root.findtext("filename", "").strip())
-    image = images.get(file.stem) or images.get(named.stem)
+    exact = images.get(named.name) if named.stem == file.stem else None
+    image = exact or images.get(file.stem) or images.get(named.name) or images.get(named.stem)
     if image is None:
         raise InputError(
             f"{file}: no image named {file.stem} lies beside it, in ../JPEGImages or in "

@@ -38,7 +38,7 @@ def score_run(
         found = read_for_scoring(data) if data else load_validation(config.data)
         split = with_classes(found, state.classes)
         check_split(split, config.model.has_masks)
-        if warning := limit_warning(split, config.model.detections.limit):
+        if warning := limit_warning(split, config.model.most_detections):
             console.warn(warning)
         return split
 

@@ -44,7 +44,8 @@ def limit_warning(split: Split, limit: int, per_class: bool = False) -> str | No
     return (
         f"{np.count_nonzero(beyond)} of {len(labels)} images in {split.source} hold more objects "
         f"than the limit of {limit} detections, so {beyond.sum()} of {total} objects cannot be "
-        f"found, which caps the score. To lift it, set model.detections.limit={2 * most}."
+        f"found, which caps the score. To lift it, set model.detections.limit={2 * most}"
+        + ("." if per_class else ", and for a two-stage model model.rpn.proposals no lower.")
     )
 
 

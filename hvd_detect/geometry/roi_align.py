@@ -39,14 +39,16 @@ def pool_regions(
     level = tf.clip_by_value(level, levels[0], levels[-1])
     choice = tf.cast(level, tf.int32) - levels[0]
     first_cell = tf.gather(starts, choice) + tf.range(images)[:, None] * starts[-1]
-    return _resample(
-        tf.reshape(cells, [-1, channels]),
+    pooled = _resample(
+        # The gradient adds hundreds of taps into one cell, which 16 bits cannot count.
+        tf.cast(tf.reshape(cells, [-1, channels]), tf.float32),
         first_cell,
         tf.gather(shapes, choice),
         boxes / tf.pow(2.0, level)[..., None],
         size,
         pooling,
     )
+    return tf.cast(pooled, cells.dtype)
 
 
 def crop_masks(masks: tf.Tensor, slots: tf.Tensor, boxes: tf.Tensor, size: int) -> tf.Tensor:
@@ -86,7 +88,7 @@ def _resample(
     index, weight = tf.add(*outer(y_index, x_index)), tf.multiply(*outer(y_weight, x_weight))
     side, taps, channels = index.shape[2], index.shape[-1], cells.shape[-1]
     values = tf.gather(cells, tf.reshape(index, [-1, taps]))
-    pooled = tf.matmul(tf.cast(tf.reshape(weight, [-1, 1, taps]), cells.dtype), values)
+    pooled = tf.matmul(tf.reshape(weight, [-1, 1, taps]), values)
     pooled = tf.reshape(pooled, [-1, side, side, channels])
     if pooling == "crop":
         pooled = tf.nn.max_pool2d(pooled, _SAMPLES, _SAMPLES, "VALID")

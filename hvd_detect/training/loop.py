@@ -96,11 +96,12 @@ class _Run:
         plan, world = self._plan, self._world
         console.say(reporting.opening_summary(plan, describe(world.placements, world.backend)))
         load_initial_weights(plan, self._model, self._step.optimizer)
-        limit = self._config.model.detections.limit
+        limit = self._config.model.most_detections
         if self._inference and (warning := limit_warning(self._inference.split, limit)):
             console.warn(warning)
-        self._folder = RunFolder(plan.output, self._config, plan.start.step + 1)
-        if plan.start.step >= plan.last_step:
+        finished = plan.start.step >= plan.last_step
+        self._folder = RunFolder(plan.output, self._config, plan.start.step + 1, finished)
+        if finished:
             console.say(
                 f"This run finished at step {plan.start.step}. Raise train.epochs or train.steps "
                 "to go on, or use another --output to start afresh."

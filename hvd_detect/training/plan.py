@@ -52,6 +52,12 @@ def make_plan(request: Request, placements: Sequence[Placement]) -> Plan:
     per_rank, kept_batch = asked.train.batch_per_rank, None
     if old:
         _refuse_other_model(old.config, config, output)
+        for key, suited in automatic_settings(placements).items():
+            if key not in request.settings and flatten(config)[key] != suited:
+                console.warn(
+                    f"the run keeps {key}={flatten(config)[key]}, though {suited} suits these "
+                    f"devices. To change it, add {key}=auto."
+                )
         if per_rank is not None and per_rank == old.batch_per_rank:
             kept_batch = old.config.train.global_batch
         elif asked.train.global_batch == old.config.train.global_batch:

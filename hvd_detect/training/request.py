@@ -39,5 +39,7 @@ def make_request(
     settings |= parse_overrides(overrides)
     if output is None:
         source = Path(((from_file or {}) | settings).get("data.path") or "shapes").resolve()
-        output = "runs/" + "-".join(Path(part).stem for part in (source, config) if part)
+        # Many sets have a train.json; their folders tell them apart.
+        parts = (source.parent if source.is_file() else None, source, config)
+        output = "runs/" + "-".join(Path(part).stem for part in parts if part)
     return Request(from_file, settings, Path(output).expanduser())

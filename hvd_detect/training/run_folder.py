@@ -25,11 +25,15 @@ def stored_config(run: Path) -> Path | None:
     path = run / "config.yaml"
     if run.exists() and not run.is_dir():
         raise InputError(f"--output {run} is a file. Give a folder.")
-    if not path.exists():
-        return None
-    if not checkpoints.saved_steps(run) and _CONFIG_HEADER.encode() not in path.read_bytes():
-        raise InputError(f"{path} is not a run's, and would be overwritten. Use another --output.")
-    return path
+    ours = checkpoints.saved_steps(run) or (
+        path.exists() and _CONFIG_HEADER.encode() in path.read_bytes()
+    )
+    for file in () if ours else (path, run / "metrics.jsonl"):
+        if file.exists():
+            raise InputError(
+                f"{file} is not a run's, and would be overwritten. Use another --output."
+            )
+    return path if path.exists() else None
 
 
 def read_records(run: Path) -> list[Record]:
@@ -54,7 +58,7 @@ def best_record(records: list[Record], saved_steps: list[int]) -> Record | None:
 
 
 class RunFolder:
-    def __init__(self, path: Path, config: Config, first_step: int) -> None:
+    def __init__(self, path: Path, config: Config, first_step: int, finished: bool = False) -> None:
         """Forgets what was logged from `first_step` on: those steps are about to be redone."""
         self.path, self._keep = path, config.train.keep_checkpoints
         self.pictures = path / "pictures"
@@ -62,7 +66,8 @@ class RunFolder:
         self.evaluations = [record for record in records if record["kind"] == "val"]
         with self._writing(InputError):
             path.mkdir(parents=True, exist_ok=True)
-            write_durably(path / "config.yaml", (_CONFIG_HEADER + to_yaml(config)).encode())
+            if not finished:
+                write_durably(path / "config.yaml", (_CONFIG_HEADER + to_yaml(config)).encode())
             write_durably(path / "metrics.jsonl", b"".join(map(_line, records)))
             self._summaries = Summaries(path / "tensorboard", first_step)
 

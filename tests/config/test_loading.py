@@ -64,6 +64,7 @@ def test_a_value_is_read_by_its_keys_type(key, text, value, tmp_path):
         ("data.augment.scale: [2, 1]", "smaller zoom first"),
         ("train: {steps: 1, epochs: 1}", "not both"),
         ("train: {seed: 1, seed: 2}", "set twice"),
+        ("model.weights:", 'model.weights must be text, not ""'),
         ("train: 3", "train is a section"),
         ("train:\n\tseed: 1", "line 2: not valid YAML"),
         ("base: my.yaml", "leads back"),

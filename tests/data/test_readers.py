@@ -3,12 +3,16 @@ import re
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import ExifTags, Image
+from pycocotools import mask as coco_mask
 
 from hvd_detect.config.schema import DataConfig
 from hvd_detect.data.dataset import load_dataset, load_validation
 from hvd_detect.data.images import load_picture
 from hvd_detect.data.layouts import find_splits
+from hvd_detect.data.outlines import read_outline
 from hvd_detect.data.shapes import generate_shapes
 from hvd_detect.errors import InputError
 from tests.sample_data import SHARED, needs_shared, write_coco, write_image, write_json, write_voc
@@ -91,6 +95,7 @@ def test_a_class_that_only_validation_has_is_pointed_out(tmp_path, capsys):
         ("annotations", {"segmentation": [1, 2]}, "must be a list of polygons"),
         ("annotations", {"segmentation": {"size": SIZE, "counts": [9]}}, "do not add up"),
         ("annotations", {"segmentation": {"size": [9, 9], "counts": "0"}}, "the mask's size"),
+        ("annotations", {"segmentation": {"size": SIZE, "counts": "09"}}, "do not add up"),
         ("categories", {"name": None}, "category 1: its name is empty"),
         ("images", {"id": 1}, "image 2: id 1 belongs to an earlier image"),
         ("images", {"file_name": "gone.png"}, "1 of 3 images are missing"),
@@ -163,3 +168,23 @@ def test_real_sets_have_their_published_counts(name, classes, counts):
         split: (len(each.examples), sum(len(example.labels) for example in each.examples))
         for split, each in splits.items()
     }
+
+
+def test_voc_takes_the_named_image_among_those_of_one_stem(tmp_path):
+    voc_folder(tmp_path, {"a": [CAT]})
+    write_image(tmp_path / "JPEGImages" / "a.webp", SIZE)
+    assert load(tmp_path).train.examples[0].image.name == "a.png"
+
+
+def test_a_16_bit_image_is_refused_instead_of_read_as_white(tmp_path):
+    voc_folder(tmp_path, {"a": [CAT]})
+    Image.fromarray(np.full(SIZE, 999, np.uint16)).save(tmp_path / "JPEGImages" / "a.png")
+    with pytest.raises(InputError, match="more than 8 bits"):
+        load(tmp_path)
+
+
+@given(st.integers(1, 300), st.floats(0, 1), st.integers(0, 99))
+def test_any_sound_rle_is_taken(height, density, seed):
+    mask = np.random.default_rng(seed).random((height, 40)) < density**4
+    rle = coco_mask.encode(np.asfortranarray(mask, np.uint8))
+    assert read_outline(rle | {"counts": rle["counts"].decode()}, mask.shape) == rle

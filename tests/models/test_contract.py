@@ -51,9 +51,9 @@ def losses_and_gradients(model, batch):
 def test_xla_gives_the_same_losses_and_gradients(model, batch):
     terms, gradients = losses_and_gradients(model, batch)
     compiled = tf.function(
-        lambda: losses_and_gradients(model, batch), jit_compile=True, autograph=False
+        lambda batch: losses_and_gradients(model, batch), jit_compile=True, autograph=False
     )
-    xla_terms, xla_gradients = compiled()
+    xla_terms, xla_gradients = compiled(batch)
     for name in terms:
         np.testing.assert_allclose(xla_terms[name], terms[name], rtol=1e-4, atol=1e-6)
     for name, gradient in gradients.items():

@@ -74,8 +74,10 @@ def test_the_best_checkpoint_outlives_the_newer_ones(dataset, world, tmp_path):
 def test_a_job_killed_before_its_last_evaluation_makes_up_for_it(copy, world):
     expected, metrics = records(copy, "val"), copy / "metrics.jsonl"
     metrics.write_text(metrics.read_text()[:-20])
-    train(make_request(None, None, None, str(copy), []), world)
+    config = (copy / "config.yaml").read_text()
+    train(make_request(None, None, None, str(copy), ["train.seed=9"]), world)
     assert records(copy, "val") == expected
+    assert (copy / "config.yaml").read_text() == config
 
 
 @pytest.mark.parametrize(
@@ -109,8 +111,9 @@ def test_a_damaged_checkpoint_is_named(copy, dataset, world):
         train(tiny_request(dataset, copy, *LEARN), world)
 
 
-def test_a_users_own_config_is_not_overwritten(dataset, world, tmp_path):
-    (tmp_path / "config.yaml").write_text("train: {seed: 1}  # mine")
+@pytest.mark.parametrize("name", ["config.yaml", "metrics.jsonl"])
+def test_a_users_own_file_is_not_overwritten(name, dataset, world, tmp_path):
+    (tmp_path / name).write_text("train: {seed: 1}  # mine")
     with pytest.raises(InputError, match="would be overwritten"):
         train(tiny_request(dataset, tmp_path), world)
 
@@ -148,8 +151,10 @@ def test_precision_and_xla_change_only_the_rounding(dataset, world, tmp_path):
     np.testing.assert_allclose(
         losses("xla", "train.xla=true", "train.micro_batch=4"), expected, 1e-3
     )
-    for precision in ("bfloat16", "float16"):
-        np.testing.assert_allclose(losses(precision, f"train.precision={precision}"), expected, 0.2)
+    # What a recent GPU gets by default, and loss scaling.
+    for name, xla in (("bfloat16", True), ("float16", False)):
+        found = losses(name, f"train.precision={name}", f"train.xla={xla}")
+        np.testing.assert_allclose(found, expected, 0.2)
 
 
 def test_all_ranks_take_the_canvas_of_the_whole_step(world, tmp_path):
