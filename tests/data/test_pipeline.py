@@ -47,7 +47,7 @@ def test_boxes_and_masks_follow_every_augmentation(example):
         height, width = batch.sizes[row].numpy()
         white = batch.images[row, :height, :width, 0].numpy() > 128
         box = batch.boxes[row, 0].numpy()
-        mask = paste_mask(targets[row], box, (height, width))
+        mask = paste_mask(targets[row] >= 0.5, box, (height, width))
         assert (mask & white).sum() / (mask | white).sum() > 0.9
         if (box == batch.mask_boxes[row, 0]).numpy().all():
             y, x = np.nonzero(white)
