@@ -43,11 +43,7 @@ class Conv:
             # Folded into the kernel, it costs no pass over the activations.
             scale = self._scale * tf.math.rsqrt(self._variance + _EPSILON)
             kernel, bias = kernel * scale, bias - self._mean * scale
-        # On a map smaller than the kernel, oneDNN's gradient falls back to a slow plain loop.
-        padded = stride > 1 or min(x.shape[1:3]) < kernel.shape[0]
-        if padded:
-            x = pad_evenly(x, kernel.shape[0] // 2)
-        x = tf.nn.conv2d(x, tf.cast(kernel, x.dtype), stride, "VALID" if padded else "SAME")
+        x = convolve(x, tf.cast(kernel, x.dtype), stride)
         if self._norm == "group":
             return group_norm(x, self._scale, bias)
         return tf.nn.bias_add(x, tf.cast(bias, x.dtype))
@@ -84,6 +80,30 @@ class Tower:
         for conv in self._convs:
             x = tf.nn.relu(conv(x))
         return x
+
+
+def convolve(x: tf.Tensor, kernel: tf.Tensor, stride: int) -> tf.Tensor:
+    """With symmetric padding, and round two cases that oneDNN leaves to a slow plain loop."""
+    size = kernel.shape[0]
+    if x.shape[0] == 1 and not tf.config.get_visible_devices("GPU"):
+        return _convolve_in_halves(x, kernel, stride)
+    # The other is the gradient on a map smaller than the kernel.
+    if stride > 1 or min(x.shape[1:3]) < size:
+        return tf.nn.conv2d(pad_evenly(x, size // 2), kernel, stride, "VALID")
+    return tf.nn.conv2d(x, kernel, 1, "SAME")
+
+
+def _convolve_in_halves(x: tf.Tensor, kernel: tf.Tensor, stride: int) -> tf.Tensor:
+    """One image as a batch of two: on AVX2, a batch of one is hundreds of times slower."""
+    size, margin = kernel.shape[0], kernel.shape[0] // 2
+    rows = math.ceil(x.shape[1] / stride)
+    half = math.ceil(rows / 2)
+    start, span = half * stride, (half - 1) * stride + size
+    below = max(start + span - margin - x.shape[1], 0)
+    x = tf.pad(x, [[0, 0], [margin, below], [margin, margin], [0, 0]])
+    halves = tf.concat([x[:, :span], x[:, start : start + span]], 0)
+    y = tf.nn.conv2d(halves, kernel, stride, "VALID")
+    return tf.reshape(y, [1, 2 * half, *y.shape[2:]])[:, :rows]
 
 
 def pad_evenly(x: tf.Tensor, margin: int) -> tf.Tensor:
