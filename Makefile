@@ -4,12 +4,12 @@ BUILD_FLAGS ?=
 
 BIN := $(CURDIR)/.venv/bin
 GPUS := $(shell nvidia-smi --list-gpus 2>/dev/null | grep -c '^GPU')
-EXTRAS := $(if $(filter 0,$(GPUS)),test,test,cuda)
+EXTRAS ?= $(if $(filter 0,$(GPUS)),test,test,cuda)
 # The demo and the tests need no NCCL, so a GPU machine without a matching nvcc can still run them.
 OR_WITHOUT_NCCL := || { echo "Building without NCCL instead."; "$(BIN)/python" -m hvd_detect.build_horovod $(BUILD_FLAGS) --no-nccl; }
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-cluster lint
 install: .venv/.installed
 
 .venv/.installed: setup.py $(wildcard hvd_detect/horovod_build/*.c*)
@@ -26,6 +26,10 @@ demo: install
 
 test: install
 	"$(BIN)/python" -m pytest
+
+# As root, with the packages that .ci/run installs. ONLY=... goes to pytest.
+test-cluster: install
+	"$(BIN)/python" -m pytest tests/cluster $(ONLY)
 
 lint: install
 	"$(BIN)/ruff" check .

@@ -20,6 +20,7 @@ setup(
         "numpy",
         "pillow>=10.1",
         "platformdirs",
+        "psutil",
         "pycocotools>=2.0.8",
         "PyYAML>=6",
         "safetensors",
@@ -35,6 +36,6 @@ setup(
         # pip cannot build this by itself: python -m hvd_detect.build_horovod does.
         "horovod": ["horovod[tensorflow]==0.28.1"],
         "cuda": [f"tensorflow[and-cuda]{TENSORFLOW}"],
-        "test": ["hypothesis", "mypy", "pytest", "ruff", "types-PyYAML"],
+        "test": ["hypothesis", "jsonschema", "mypy", "pytest", "ruff", "types-PyYAML"],
     },
 )

@@ -1,6 +1,7 @@
 """Console output: whole lines, so that they read well under a launcher's tags and in a log."""
 
 import sys
+from contextlib import suppress
 from typing import TextIO
 
 
@@ -21,6 +22,8 @@ def _labelled(label: str, text: str) -> str:
 
 
 def _write(stream: TextIO, text: str) -> None:
-    # horovodrun tags each write, and print() writes the line's end separately.
-    stream.write(text + "\n")
-    stream.flush()
+    # A launcher that has gone, or a full disk under the log, must not stop a checkpoint.
+    with suppress(OSError):
+        # horovodrun tags each write, and print() writes the line's end separately.
+        stream.write(text + "\n")
+        stream.flush()

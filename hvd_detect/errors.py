@@ -1,4 +1,4 @@
-"""The two kinds of failure that are explained in words instead of a traceback."""
+"""The kinds of failure that are explained in words instead of a traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -18,6 +18,10 @@ class InputError(ExplainedError):
 
 class RunError(ExplainedError):
     """The work cannot go on, though the input looked right."""
+
+
+class RankError(RunError):
+    """Something befell this one rank, so the message names it and its host."""
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

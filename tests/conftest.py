@@ -39,7 +39,7 @@ def dataset(tmp_path_factory):
 def finished(tmp_path_factory, dataset, world):
     """A run that has learnt that dataset."""
     # These import TensorFlow, which must come after start_world.
-    from hvd_detect.training.loop import train
+    from hvd_detect.training.job import train
     from tests.launching import LEARN, tiny_request
 
     folder = tmp_path_factory.mktemp("finished")

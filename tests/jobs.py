@@ -14,9 +14,9 @@ from hvd_detect.training.request import make_request
 
 
 def train(world, *arguments):
-    from hvd_detect.training import loop
+    from hvd_detect.training import job
 
-    loop.train(make_request(**vars(train_command.parser().parse_intermixed_args(arguments))), world)
+    job.train(make_request(**vars(train_command.parser().parse_intermixed_args(arguments))), world)
 
 
 def evaluate(world, run, output):
@@ -32,10 +32,10 @@ def remove_all_reduce(world):
 
 def seed_each_rank_differently(world):
     """From here on, only the initial broadcast can make the replicas agree."""
-    from hvd_detect.training import loop
+    from hvd_detect.training import replica
 
-    build = loop.build_model
-    loop.build_model = lambda *given: build(*given[:3], seed=given[3] + world.rank)
+    build = replica.build_model
+    replica.build_model = lambda *given: build(*given[:3], seed=given[3] + world.rank)
 
 
 def drift_by_rounding(world, output):

@@ -157,9 +157,19 @@ class TrainConfig:
     allreduce: Literal["ring", "auto"] = setting("ring", "auto leaves it to MPI or NCCL")
     log_every: int = setting(20, "steps between progress lines", least=1)
     checkpoint_every: int = setting(1000, "steps between checkpoints; 0: only the last", least=0)
+    checkpoint_seconds: float = setting(
+        600.0, "longest time between checkpoints; 0 turns it off", least=0
+    )
     keep_checkpoints: int = setting(3, "newest checkpoints kept, besides the best", least=1)
     eval_every: int = setting(1000, "steps between evaluations; 0 turns them off", least=0)
     check_every: int = setting(500, "steps between comparisons of the replicas", least=1)
+    balance: bool = setting(False, "divide the global batch by each rank's measured speed")
+    stall_seconds: float = setting(
+        300.0, "how long a collective may wait for a frozen or stuck rank", least=2, most=1e6
+    )
+    slow_work_seconds: float = setting(
+        3600.0, "limit on one download, indexing, compilation, save or scoring", least=2
+    )
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,8 @@ def take_devices(rank: int, local_rank: int, local_size: int) -> Placement:
     tf.config.experimental.set_memory_growth(gpus[gpu.index], True)
     details = tf.config.experimental.get_device_details(gpus[gpu.index])
     uuids = tuple(_uuid(index) for index in range(len(gpus)))
-    return replace(placement, gpu=gpu, visible=uuids, capability=details["compute_capability"][0])
+    capability, model = details["compute_capability"][0], details["device_name"]
+    return replace(placement, gpu=gpu, visible=uuids, capability=capability, gpu_model=model)
 
 
 def _uuid(index: int) -> str:

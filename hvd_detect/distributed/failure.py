@@ -1,46 +1,95 @@
 """Ends the whole job when one rank fails, with the cause shown once."""
 
 import os
+import signal
 import socket
-import sys
+import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
 from hvd_detect import console
 from hvd_detect.distributed.launch import read_launch
-from hvd_detect.errors import ExplainedError
+from hvd_detect.errors import ExplainedError, RankError
 
 # Time for the rank that should speak to do so, and for the launcher to end the rest.
-_GRACE_SECONDS = 10
+GRACE_SECONDS = 10
 
-_job_enders: list[Callable[[int], None]] = []
+Reporter = Callable[[str, int], None]
+
+_ending = threading.Lock()
+_aborts: list[Callable[[int], None]] = []
+_reporter: Reporter | None = None
 
 
-def end_job_with(ender: Callable[[int], None]) -> None:
-    _job_enders.append(ender)
+def abort_with(abort: Callable[[int], None]) -> None:
+    """How to end ranks that cannot be told to."""
+    _aborts.append(abort)
+
+
+def report_through(reporter: Reporter | None) -> None:
+    global _reporter
+    _reporter = reporter
+
+
+def is_broken_collective(error: BaseException) -> bool:
+    return not isinstance(error, ExplainedError) and "Horovod" in str(error)
 
 
 def fail(error: BaseException) -> NoReturn:
-    launch = read_launch()
-    explained = isinstance(error, ExplainedError)
-    status = error.exit_status if isinstance(error, ExplainedError) else 1
-    # An explained error is mostly rank 0's too, and a broken collective is another rank's doing.
-    lost_peer = launch.size > 1 and "Horovod" in str(error) and not explained
-    if lost_peer or (explained and launch.rank > 0):
-        time.sleep(_GRACE_SECONDS)
+    """Any thread may call this."""
+    launch, reporter = read_launch(), _reporter
     where = f"rank {launch.rank} on {socket.gethostname()}: " if launch.size > 1 else ""
-    if explained:
-        console.error(f"{where if launch.rank else ''}{error}")
+    status = error.exit_status if isinstance(error, ExplainedError) else 1
+    if isinstance(error, ExplainedError):
+        own = isinstance(error, RankError)
+        text = f"{where if own or launch.rank else ''}{error}"
+        # Other explained errors are mostly rank 0's too, and it is the one to tell them.
+        if launch.rank > 0 and not (own and reporter):
+            time.sleep(GRACE_SECONDS)
     elif isinstance(error, KeyboardInterrupt):
-        console.error(f"{where}interrupted")
+        text = f"{where}interrupted"
     else:
-        console.error(where + "".join(traceback.format_exception(error)).rstrip())
-    sys.stdout.flush()
+        text = where + "".join(traceback.format_exception(error)).rstrip()
+        # That is another rank's doing, which the heartbeat is about to name.
+        if launch.size > 1 and is_broken_collective(error):
+            time.sleep(GRACE_SECONDS * (2 if launch.rank else 1))
+    if reporter:
+        reporter(text, status)
+    end(text, status, force=True)
+
+
+def end(
+    text: str | None,
+    status: int,
+    tell_others: Callable[[], None] | None = None,
+    force: bool = False,
+) -> NoReturn:
+    """Of several threads, the first has the last word."""
+    _ending.acquire()
+    # A log on dead storage, or an abort over a cut link, must not keep the process.
+    signal.alarm(GRACE_SECONDS)
     try:
-        for ender in _job_enders:
-            ender(status)
+        if text:
+            console.error(text)
+        if tell_others:
+            tell_others()
+        for abort in _aborts if force else ():
+            abort(status)
     finally:
         # A normal exit would wait in Horovod's shutdown for ranks that wait for this one.
         os._exit(status)
+
+
+@contextmanager
+def deadline(seconds: float, message: str) -> Iterator[None]:
+    """For waits that the heartbeat does not cover."""
+    timer = threading.Timer(seconds, fail, [RankError(message)])
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()

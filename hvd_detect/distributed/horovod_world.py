@@ -1,15 +1,25 @@
 """Several ranks, joined by Horovod."""
 
+import atexit
 import os
 import pickle
+import signal
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
+from importlib import metadata
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from hvd_detect.distributed import failure
+from hvd_detect.distributed.dead_man import die_if_frozen
+from hvd_detect.distributed.devices import take_devices
+from hvd_detect.distributed.heartbeat import Heartbeat
 from hvd_detect.distributed.launch import Launch
+from hvd_detect.distributed.links import connect_ranks
+from hvd_detect.distributed.stalls import Limits
 from hvd_detect.distributed.world import Value, World
 from hvd_detect.errors import InputError
 
@@ -23,39 +33,48 @@ except Exception as error:  # a stale build fails in the dynamic loader, in seve
 
 
 class HorovodWorld(World):
-    def __init__(self, launch: Launch) -> None:
-        hvd.init()
-        if hvd.size() != launch.size:
-            cause = (
-                f"{launch.launcher} does not match the MPI that Horovod was built with (srun "
-                "needs --mpi=pmix)"
-                if hvd.mpi_built()
-                else "Horovod was built without MPI"
-            )
-            raise InputError(
-                f"{launch.launcher} started {launch.size} processes, but Horovod sees "
-                f"{hvd.size()}: they would be {launch.size} separate trainings.\n{cause}.\n"
-                "Use horovodrun --gloo, or put your MPI on PATH and run: "
-                "python -m hvd_detect.build_horovod --mpi"
-            )
+    def __init__(self, launch: Launch, limits: Limits) -> None:
+        if launch.launcher == "horovodrun":
+            die_if_frozen(limits)
+        with _start_deadline(limits):
+            hvd.init()
+        if not launch.elastic:
+            _refuse_separate_worlds(launch)
         if hvd.mpi_enabled():
-            failure.end_job_with(_abort_mpi)
-        super().__init__(hvd.rank(), hvd.size(), (hvd.local_rank(), hvd.local_size()))
+            failure.abort_with(_abort_mpi)
+        super().__init__(take_devices(hvd.rank(), hvd.local_rank(), hvd.local_size()), limits)
         self.with_nccl = bool(hvd.nccl_built())
-        self.backend = self._describe_backend()
+        self.backend, self.build = self._describe_backend(), _describe_build()
+        self._meet()
+        atexit.register(self._leave)
 
-    def broadcast(self, value: Value) -> Value:
+    def _meet(self) -> None:
+        self.rank, self.size = hvd.rank(), hvd.size()
+        self.local_rank, self.local_size = hvd.local_rank(), hvd.local_size()
+        self.placement = replace(self.placement, rank=self.rank)
+        with _start_deadline(self.limits, margin=5):
+            self.placements = self.gather(self.placement)
+            links = connect_ranks(self, self.limits.join)
+        self._heartbeat = Heartbeat(self, links, elastic=self.elastic_job is not None)
+
+    def _leave(self) -> None:
+        self._heartbeat.close()
+        # Horovod's shutdown comes next, and waits for every rank.
+        signal.alarm(round(self.limits.join))
+
+    def broadcast(self, value: Value, root: int = 0) -> Value:
         # hvd.broadcast_object converts its bytes one at a time: minutes for a model's weights.
-        data = _pickled(value if self.is_chief else None)
-        with tf.device("CPU"):
-            size = hvd.broadcast(tf.constant([data.size], tf.int64), 0, name="object_size")
-            data = data if self.is_chief else np.zeros(size.numpy(), np.uint8)
-            received = hvd.broadcast(tf.constant(data), 0, name="object")
-        return value if self.is_chief else pickle.loads(received.numpy())
+        sending = self.rank == root
+        data = _pickled(value if sending else None)
+        with tf.device("CPU"), self.doing("a broadcast", "waiting"):
+            size = hvd.broadcast(tf.constant([data.size], tf.int64), root, name="object_size")
+            data = data if sending else np.zeros(size.numpy(), np.uint8)
+            received = hvd.broadcast(tf.constant(data), root, name="object")
+        return value if sending else pickle.loads(received.numpy())
 
     def gather(self, value: Value) -> list[Value]:
         data = _pickled(value)
-        with tf.device("CPU"):
+        with tf.device("CPU"), self.doing("a gather", "waiting"):
             sizes = hvd.allgather(tf.constant([data.size], tf.int64), name="object_sizes").numpy()
             joined = hvd.allgather(tf.constant(data), name="objects").numpy()
         return [pickle.loads(part.data) for part in np.split(joined, sizes.cumsum()[:-1])]
@@ -78,6 +97,36 @@ class HorovodWorld(World):
         else:
             name, ring = "Gloo", True
         return f"{name} ring" if ring else name
+
+
+def _start_deadline(limits: Limits, margin: float = 0) -> AbstractContextManager[None]:
+    return failure.deadline(
+        limits.join + margin,
+        f"the other ranks did not all join in {limits.join:g} s. One has not started, or the "
+        "hosts cannot reach each other on the chosen interface (docs/clusters.md). If they are "
+        "only slow to start, raise train.stall_seconds.",
+    )
+
+
+def _refuse_separate_worlds(launch: Launch) -> None:
+    if hvd.size() != launch.size:
+        cause = (
+            f"{launch.launcher} does not match the MPI that Horovod was built with (srun "
+            "needs --mpi=pmix)"
+            if hvd.mpi_built()
+            else "Horovod was built without MPI"
+        )
+        raise InputError(
+            f"{launch.launcher} started {launch.size} processes, but Horovod sees "
+            f"{hvd.size()}: they would be {launch.size} separate trainings.\n{cause}.\n"
+            "Use horovodrun --gloo, or put your MPI on PATH and run: "
+            "python -m hvd_detect.build_horovod --mpi"
+        )
+
+
+def _describe_build() -> str:
+    built = {"Gloo": hvd.gloo_built(), "MPI": hvd.mpi_built(), "NCCL": hvd.nccl_built()}
+    return f"{metadata.version('horovod')} with {', '.join(name for name in built if built[name])}"
 
 
 def _pickled(value: Any) -> np.ndarray:

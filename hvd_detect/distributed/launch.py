@@ -21,12 +21,18 @@ class Launch:
     launcher: str = "python"
     size: int = 1
     rank: int = 0
+    elastic: bool = False
+
+    @property
+    def needs_horovod(self) -> bool:
+        return self.size > 1 or self.elastic
 
 
 def read_launch(environment: Mapping[str, str] = os.environ) -> Launch:
     for launcher, size, rank in _LAUNCHERS:
         if size in environment and rank in environment:
-            return Launch(launcher, int(environment[size]), int(environment[rank]))
+            elastic = launcher == "horovodrun" and environment.get("HOROVOD_ELASTIC") == "1"
+            return Launch(launcher, int(environment[size]), int(environment[rank]), elastic)
     return Launch()
 
 

@@ -22,6 +22,7 @@ class Placement:
     # The UUIDs of the GPUs that the rank sees. A scheduler may show each rank its own "GPU 0".
     visible: tuple[str, ...] = ()
     capability: int = 0
+    gpu_model: str = ""
     # The host has a GPU that the user has not hidden, yet TensorFlow sees none.
     unusable_gpu: bool = False
 

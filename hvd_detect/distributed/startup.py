@@ -8,29 +8,34 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from hvd_detect.distributed.launch import read_launch, ring_variables
+from hvd_detect.distributed.launch import Launch, read_launch, ring_variables
+from hvd_detect.distributed.stalls import Limits
 from hvd_detect.errors import InputError
 
 if TYPE_CHECKING:
     from hvd_detect.distributed.world import World
 
+_NEVER = 2_000_000  # seconds; in milliseconds, it still fits 32 bits
 _DEFAULTS = {
     "TF_ENABLE_ONEDNN_OPTS": "1",  # off by default on some CPUs, and a third faster
     "TF_CPP_MIN_LOG_LEVEL": "3",
-    # Rank 0 may download or score for minutes while the others wait.
-    "HOROVOD_STALL_CHECK_TIME_SECONDS": "1800",
+    # It takes rank 0's honest work for a stall. The heartbeat knows the difference.
+    "HOROVOD_STALL_CHECK_DISABLE": "1",
 }
 # Horovod's thread polls its peers every millisecond, and Open MPI spins while it waits for them.
 # Where the cores do the training, that takes half of them.
 _CPU_DEFAULTS = {"HOROVOD_CYCLE_TIME": "20", "OMPI_MCA_mpi_yield_when_idle": "1"}
 
 
-def start_world(ring: bool = True) -> "World":
+def start_world(ring: bool = True, stall_seconds: float | None = None) -> "World":
     """Call this before importing anything that imports TensorFlow."""
-    launch = read_launch()
+    launch, limits = read_launch(), Limits(stall_seconds or Limits.stall)
+    # Gloo's timeout names no rank. Only an elastic job needs it, to break off from a silent host.
+    gloo_seconds = limits.join + 5 if launch.elastic else _NEVER
+    os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(round(gloo_seconds)))
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
-    if launch.size > 1 and importlib.util.find_spec("horovod") is None:
+    if launch.needs_horovod and importlib.util.find_spec("horovod") is None:
         raise InputError(
             f"{launch.launcher} started {launch.size} processes, but Horovod is not installed.\n"
             "Run: python -m hvd_detect.build_horovod"
@@ -46,13 +51,22 @@ def start_world(ring: bool = True) -> "World":
         _keep_freed_memory()
         for name, value in _CPU_DEFAULTS.items():
             os.environ.setdefault(name, value)
-    if launch.size > 1:
+    return _make_world(launch, limits)
+
+
+def _make_world(launch: Launch, limits: Limits) -> "World":
+    if launch.elastic:
+        from hvd_detect.distributed.elastic import ElasticWorld
+
+        return ElasticWorld(launch, limits)
+    if launch.needs_horovod:
         from hvd_detect.distributed.horovod_world import HorovodWorld
 
-        return HorovodWorld(launch)
+        return HorovodWorld(launch, limits)
+    from hvd_detect.distributed.devices import take_devices
     from hvd_detect.distributed.world import World
 
-    return World()
+    return World(take_devices(rank=0, local_rank=0, local_size=1), limits)
 
 
 def _keep_freed_memory() -> None:

@@ -1,14 +1,15 @@
 """The ranks of a job, as the rest of the package sees them."""
 
-from collections.abc import Callable
-from functools import cached_property
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import tensorflow as tf
 
 from hvd_detect import console
 from hvd_detect.distributed import placement
-from hvd_detect.distributed.devices import take_devices
+from hvd_detect.distributed.stalls import Activity, Kind, Limits
 from hvd_detect.errors import ExplainedError
 
 Value = TypeVar("Value")
@@ -18,22 +19,30 @@ class World:
     """A single process, which needs no Horovod. Every rank must make the same calls, in order."""
 
     backend = "no all-reduce"
+    build = "not in use"
     with_nccl = False
+    # Names an elastic job, whose ranks come and go.
+    elastic_job: str | None = None
+    # Whether the launcher has offered more hosts, or wants some back. Only rank 0 is told.
+    hosts_changed = False
 
-    def __init__(self, rank: int = 0, size: int = 1, local: tuple[int, int] = (0, 1)) -> None:
-        self.rank, self.size = rank, size
-        self.placement = take_devices(rank, *local)
+    def __init__(self, own: placement.Placement, limits: Limits) -> None:
+        self.rank, self.size, self.local_rank, self.local_size = 0, 1, 0, 1
+        self.placement, self.placements, self.limits = own, [own], limits
+        self._serials = itertools.count()
+        self.activity = Activity("setting up", "slow", next(self._serials))
 
     @property
     def is_chief(self) -> bool:
         return self.rank == 0
 
-    @cached_property
-    def placements(self) -> list[placement.Placement]:
-        return self.gather(self.placement)
+    @property
+    def hosts(self) -> list[str]:
+        """Each rank's."""
+        return [each.host for each in self.placements]
 
-    def broadcast(self, value: Value) -> Value:
-        """Rank 0's value, on every rank."""
+    def broadcast(self, value: Value, root: int = 0) -> Value:
+        """The root's value, on every rank."""
         return value
 
     def gather(self, value: Value) -> list[Value]:
@@ -44,12 +53,29 @@ class World:
         """An optimizer whose `compute_gradients` gives the sum over the ranks."""
         return optimizer
 
-    def from_chief(self, work: Callable[[], Value]) -> Value:
+    def survives(self, error: Exception) -> bool:
+        """Whether that was the loss of a rank, after which `regroup` lets the rest go on."""
+        return False
+
+    def regroup(self) -> None:
+        """Meet the ranks that the job has now. This one's number may change."""
+
+    @contextmanager
+    def doing(self, label: str, kind: Kind = "slow") -> Iterator[None]:
+        """Tells the heartbeat what to expect of this rank, and what to say if it is stuck."""
+        outer, self.activity = self.activity, Activity(label, kind, next(self._serials))
+        try:
+            yield
+        finally:
+            self.activity = outer._replace(serial=next(self._serials))
+
+    def from_chief(self, work: Callable[[], Value], label: str = "setting up") -> Value:
         """Do the work on rank 0 alone; every rank gets its result, or its explained error."""
         outcome: Value | ExplainedError | None = None
         if self.is_chief:
             try:
-                outcome = work()
+                with self.doing(label):
+                    outcome = work()
             except ExplainedError as error:
                 outcome = error
         outcome = self.broadcast(outcome)

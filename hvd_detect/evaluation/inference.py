@@ -44,7 +44,8 @@ class Inference:
         )
         own = {}
         for indices, batch in zip(self._batches, loaded, strict=True):
-            found = self._predict(batch.images, batch.sizes)
+            with self._world.doing("predicting"):
+                found = self._predict(batch.images, batch.sizes)
             for row, index in enumerate(indices.tolist()):
                 detections = Detections(*(x if x is None else x.numpy()[row] for x in found))
                 size = self.split.examples[index].size

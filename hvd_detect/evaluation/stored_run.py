@@ -7,6 +7,7 @@ from hvd_detect import console
 from hvd_detect.config.loading import Settings, make_config
 from hvd_detect.data.dataset import check_split, load_validation, read_for_scoring, with_classes
 from hvd_detect.data.example import Split
+from hvd_detect.distributed.agreement import require_same_software
 from hvd_detect.distributed.placement import automatic_settings
 from hvd_detect.distributed.world import World
 from hvd_detect.errors import InputError
@@ -24,6 +25,7 @@ def score_run(
     run: Path, data: str | None, best: bool, overrides: Settings, world: World
 ) -> dict[str, Any] | None:
     """A `val` record on rank 0, and None on the others."""
+    require_same_software(world)
     world.check_devices()
     checkpoint = world.from_chief(lambda: _best(run) if best else checkpoints.find_checkpoint(run))
     state = world.from_chief(lambda: checkpoints.read_state(checkpoint))
@@ -42,11 +44,11 @@ def score_run(
             console.warn(warning)
         return split
 
-    split = world.from_chief(load)
+    split = world.from_chief(load, "reading the data")
     assign(model.variables, world.from_chief(lambda: values_of(model.variables)))
     predictions = Inference(model, split, config, world).predict()
     limit, masks = config.model.detections.limit, config.model.has_masks
-    scores = world.from_chief(lambda: score(split, predictions, limit, masks=masks))
+    scores = world.from_chief(lambda: score(split, predictions, limit, masks=masks), "scoring")
     step, images = state.progress.step, state.progress.position
     record = {"kind": "val", "step": step, "images": images, "data": split.source, **scores}
     return record if world.is_chief else None

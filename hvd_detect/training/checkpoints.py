@@ -4,13 +4,17 @@ import json
 import os
 import re
 import shutil
+import tempfile
+import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError
-from safetensors.numpy import load_file, save
+from safetensors.numpy import load, save
 
 from hvd_detect.config.loading import from_yaml
 from hvd_detect.config.schema import Config
@@ -21,7 +25,16 @@ from hvd_detect.training.schedule import PerRank, Progress
 FORMAT_VERSION = 1
 Tensors = Mapping[str, np.ndarray]
 
-_WAY_OUT = "Move that checkpoint's folder away, and the one before it will be used."
+_PARTS = ("weights", "optimizer")
+
+
+class DamagedError(InputError):
+    @property
+    def damage(self) -> str:
+        return "{} is damaged: {}.".format(*self.args)
+
+    def __str__(self) -> str:
+        return f"{self.damage} Name an earlier checkpoint's folder instead."
 
 
 @dataclass(frozen=True)
@@ -59,7 +72,6 @@ def write_checkpoint(run: Path, state: State, weights: Tensors, optimizer: Tenso
     final = checkpoint_path(run, state.progress.step)
     partial = final.with_name(".partial")
     shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
     description = {
         "format_version": FORMAT_VERSION,
         **asdict(state.progress),
@@ -68,10 +80,48 @@ def write_checkpoint(run: Path, state: State, weights: Tensors, optimizer: Tenso
         "batch_per_rank": state.batch_per_rank,
         "config": asdict(state.config),
     }
-    write_durably(partial / "weights.safetensors", save(dict(weights)))
-    write_durably(partial / "optimizer.safetensors", save(dict(optimizer)))
-    write_durably(partial / "state.json", json.dumps(description, indent=1).encode())
-    partial.rename(final)
+    try:
+        partial.mkdir(parents=True)
+        checksums = {}
+        for part, tensors in zip(_PARTS, (weights, optimizer), strict=True):
+            content = save(dict(tensors))
+            checksums[part] = zlib.crc32(content)
+            write_durably(partial / f"{part}.safetensors", content)
+        text = json.dumps(description | {"crc32": checksums}, indent=1)
+        write_durably(partial / "state.json", text.encode())
+        _sync_names(partial)
+        partial.rename(final)
+        _sync_names(final.parent)
+    finally:
+        # On a full disk, the room is needed.
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def last_good_state(run: Path) -> tuple[State | None, dict[int, str]]:
+    """The newest checkpoint that reads whole, and what is wrong with each after it."""
+    damaged: dict[int, str] = {}
+    for step in reversed(saved_steps(run)):
+        checkpoint = checkpoint_path(run, step)
+        try:
+            state = read_state(checkpoint)
+            for part in _PARTS:
+                read_tensors(checkpoint, part)
+            return state, damaged
+        except DamagedError as error:
+            damaged[step] = error.damage
+    if damaged:
+        raise InputError(
+            f"{run} has no good checkpoint, and is left untouched:\n  "
+            + "\n  ".join(damaged.values())
+            + "\nRestore one from a backup, or use another --output to start afresh."
+        )
+    return None, damaged
+
+
+def set_aside(run: Path, step: int) -> Path:
+    checkpoint = checkpoint_path(run, step)
+    unused = tempfile.mkdtemp(prefix=f"damaged-{checkpoint.name}-", dir=checkpoint.parent)
+    return checkpoint.rename(unused)
 
 
 def remove_checkpoint(run: Path, step: int) -> None:
@@ -82,11 +132,7 @@ def remove_checkpoint(run: Path, step: int) -> None:
 
 
 def read_state(checkpoint: Path) -> State:
-    path = checkpoint / "state.json"
-    try:
-        stored = read_json(path)
-    except InputError as error:
-        raise InputError(f"{path} is damaged: {error.__cause__}. {_WAY_OUT}") from error
+    path, stored = checkpoint / "state.json", _read_description(checkpoint)
     try:
         if stored["format_version"] > FORMAT_VERSION:
             raise InputError(f"{checkpoint} was written by a newer hvd_detect. Upgrade to read it.")
@@ -99,16 +145,37 @@ def read_state(checkpoint: Path) -> State:
             tuple(per_rank) if isinstance(per_rank, list) else per_rank,
         )
     except (KeyError, TypeError) as error:
-        raise InputError(f"{path} is damaged: {error!r}. {_WAY_OUT}") from error
+        raise DamagedError(path, repr(error)) from error
 
 
 def read_tensors(checkpoint: Path, part: str) -> dict[str, np.ndarray]:
     """`part` is "weights" or "optimizer"."""
     path = checkpoint / f"{part}.safetensors"
     try:
-        return load_file(path)
+        content = path.read_bytes()
+        # Older checkpoints have no checksums.
+        expected = _read_description(checkpoint).get("crc32", {}).get(part)
+        if expected not in (None, zlib.crc32(content)):
+            raise DamagedError(path, "its checksum is not the one in state.json")
+        return load(content)
     except (SafetensorError, OSError) as error:
-        raise InputError(f"{path} is damaged: {error}. {_WAY_OUT}") from error
+        raise DamagedError(path, str(error)) from error
+
+
+def _read_description(checkpoint: Path) -> Any:
+    path = checkpoint / "state.json"
+    try:
+        return read_json(path)
+    except InputError as error:
+        raise DamagedError(path, str(error.__cause__)) from error
+
+
+def _sync_names(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    # Some network and object stores cannot sync a folder, and do not need to.
+    with suppress(OSError):
+        os.fsync(descriptor)
+    os.close(descriptor)
 
 
 def write_durably(path: Path, content: bytes) -> None:

@@ -1,185 +1,163 @@
-"""A training run, from top to bottom. Every rank runs this; `_folder` exists on rank 0 alone."""
+"""A training run, from top to bottom. Every rank runs this; `_recorder` is rank 0's alone."""
 
-import math
+import time
+from typing import NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from hvd_detect import console
-from hvd_detect.data.layouts import SHAPES
 from hvd_detect.distributed.placement import describe
+from hvd_detect.distributed.preemption import stop_cause, stops_held
 from hvd_detect.distributed.replicas import check_replicas
+from hvd_detect.distributed.stalls import name_ranks
 from hvd_detect.distributed.world import World
 from hvd_detect.errors import RunError
-from hvd_detect.evaluation.coco_scores import score
 from hvd_detect.evaluation.inference import Inference
-from hvd_detect.evaluation.tables import headline, limit_warning, score_table
-from hvd_detect.models.building import build_model
 from hvd_detect.models.parameters import assign, values_of
-from hvd_detect.serving.drawing import sample_pictures
-from hvd_detect.training import checkpoints, reporting
-from hvd_detect.training.feed import Feed
+from hvd_detect.training import balance, reporting
+from hvd_detect.training.checkpoints import State, Tensors
 from hvd_detect.training.initial_weights import load_initial_weights
-from hvd_detect.training.plan import Plan, make_plan
-from hvd_detect.training.request import Request
-from hvd_detect.training.run_folder import RunFolder
-from hvd_detect.training.schedule import Progress, learning_rate
-from hvd_detect.training.step import Outcome, TrainStep
-
-_MOST_IMAGES_NAMED = 64
+from hvd_detect.training.lock import RunLock
+from hvd_detect.training.plan import KeptBatch, Plan
+from hvd_detect.training.preflight import check_shared_folder
+from hvd_detect.training.recorder import Recorder
+from hvd_detect.training.replica import Replica, Step
 
 
-def train(request: Request, world: World) -> None:
-    world.check_devices()
-    placements = world.placements
-    plan = world.from_chief(lambda: make_plan(request, placements))
-    _Run(plan, world).run()
+class Snapshot(NamedTuple):
+    """What a rank knows of a run that broke off."""
+
+    state: State
+    weights: Tensors
+    optimizer: Tensors
+    batch: KeptBatch
 
 
-class _Run:
-    def __init__(self, plan: Plan, world: World) -> None:
-        self._plan, self._world, self._config = plan, world, plan.config
-        config, classes, val = plan.config, len(plan.dataset.train.classes), plan.dataset.val
-        self._model = build_model(config.model, classes, config.train.precision, config.train.seed)
-        self._step = TrainStep(self._model, config, plan.shares[world.rank], world)
-        self._replicated = self._model.variables | self._step.optimizer.variables
-        self._feed = Feed(plan, world.rank)
+class Run:
+    def __init__(self, plan: Plan, world: World, lock: RunLock) -> None:
+        self._plan, self._world, self._lock = plan, world, lock
+        self._config, self._hosts = plan.config.train, world.hosts
+        self._replica = Replica(plan, world)
         self._inference = None
-        if val and config.train.eval_every:
-            self._inference = Inference(self._model, val, config, world)
-        self._folder: RunFolder | None = None
+        if plan.dataset.val and self._config.eval_every:
+            self._inference = Inference(self._replica.model, plan.dataset.val, plan.config, world)
+        self._recorder: Recorder | None = None
+        self._has_weights = False
+        self._pace, self._times = reporting.Pace(), balance.StepTimes()
+        self._stragglers: set[int] = set()
 
-    def run(self) -> None:
-        plan, world, every = self._plan, self._world, self._config.train
-        world.from_chief(self._open)
-        assign(self._replicated, world.from_chief(lambda: values_of(self._replicated)))
+    def train(self) -> bool:
+        """Returns whether the run is finished. If not, an elastic job's hosts have changed."""
+        world, replica, config = self._world, self._replica, self._config
+        self._start()
+        saved_at = time.monotonic()
+        with stops_held():
+            while replica.done.step < self._plan.last_step:
+                overdue = 0 < config.checkpoint_seconds < time.monotonic() - saved_at
+                step = replica.step(wants_save=overdue and world.is_chief)
+                self._pace.add(step.seconds, step.data_seconds)
 
-        done, pace = plan.start, reporting.Pace()
-        if world.from_chief(self._owes_evaluation):
-            self._evaluate(done)
-        batches = self._feed.batches(self._step.places, world.placement.threads)
-        while done.step < plan.last_step:
-            rate = learning_rate(self._config.optimizer, plan.global_batch, done, plan.last_step)
-            with pace.step():
-                with pace.waiting_for_data():
-                    batch = next(batches)
-                try:
-                    outcome = self._step(batch, rate)
-                except tf.errors.ResourceExhaustedError as error:
-                    raise RunError(
-                        f"step {done.step + 1}: out of memory. Set train.micro_batch=1, which "
-                        "leaves the result as it is, or lower data.size."
-                    ) from error
-                self._stop_unless_finite(outcome, done)
-            done = Progress(done.step + 1, done.position + plan.global_batch)
+                wishes, first = step.outcome.wishes, replica.done.step == self._plan.start.step + 1
+                evaluating = self._inference is not None and self._due(config.eval_every)
+                saving = evaluating or any(wishes) or self._due(config.checkpoint_every)
+                if first or self._due(config.log_every):
+                    self._log(step)
+                if first or saving or self._due(config.check_every):
+                    check_replicas(world, replica.variables, replica.done.step)
+                if saving:
+                    world.from_chief(self._save, f"saving step {replica.done.step}")
+                    saved_at = time.monotonic()
+                unfinished = replica.done.step < self._plan.last_step
+                if wishes.stop and (unfinished or evaluating):
+                    raise self._stopped()
+                if evaluating:
+                    self._evaluate()
+                if saving and self._recorder:
+                    self._recorder.folder.prune()
+                if wishes.regroup and unfinished:
+                    return False
+                if (seconds := self._times.add(step.outcome.seconds)) is not None:
+                    self._review_speeds(seconds)
+        world.from_chief(lambda: self._recorder.finish(replica.done) if self._recorder else None)
+        return True
 
-            first = done.step == plan.start.step + 1
-            evaluating = self._inference is not None and self._due(done, every.eval_every)
-            saving = evaluating or self._due(done, every.checkpoint_every)
-            if first or self._due(done, every.log_every):
-                self._log(done, outcome, rate, pace)
-            if first or saving or self._due(done, every.check_every):
-                check_replicas(world, self._replicated, done.step)
-            if saving and self._folder:
-                weights, optimizer = self._model.variables, self._step.optimizer.variables
-                self._folder.save(plan.state_at(done), values_of(weights), values_of(optimizer))
-            if evaluating:
-                self._evaluate(done)
-            if saving and self._folder:
-                self._folder.prune()
-        world.from_chief(lambda: self._close(done))
+    def snapshot(self) -> Snapshot | None:
+        if not self._has_weights:
+            return None
+        plan, replica = self._plan, self._replica
+        tensors = values_of(replica.model.variables), values_of(replica.optimizer.variables)
+        batch = KeptBatch(plan.global_batch, plan.largest_pass)
+        return Snapshot(plan.state_at(replica.done), *tensors, batch)
 
-    def _due(self, done: Progress, every: int) -> bool:
-        return done.step >= self._plan.last_step or (every > 0 and done.step % every == 0)
+    def _due(self, every: int) -> bool:
+        step = self._replica.done.step
+        return step >= self._plan.last_step or (every > 0 and step % every == 0)
 
-    def _open(self) -> None:
+    def _start(self) -> None:
+        plan, world, replica = self._plan, self._world, self._replica
+        owes_scores = world.from_chief(self._open, "loading the weights")
+        if world.elastic_job:
+            check_shared_folder(plan.output, world)
+        if world.size > 1:
+            # A new run's optimizer is all zeros.
+            sent = replica.variables if plan.start.step else replica.model.variables
+            assign(sent, world.from_chief(lambda: values_of(sent)))
+        self._has_weights = True
+        if owes_scores and self._inference and self._due(self._config.eval_every):
+            self._evaluate()
+
+    def _open(self) -> bool:
+        """Returns whether the checkpoint lacks scores: a job can end between the two."""
         plan, world = self._plan, self._world
         console.say(reporting.opening_summary(plan, describe(world.placements, world.backend)))
-        load_initial_weights(plan, self._model, self._step.optimizer)
-        limit = self._config.model.most_detections
-        if self._inference and (warning := limit_warning(self._inference.split, limit)):
-            console.warn(warning)
-        finished = plan.start.step >= plan.last_step
-        self._folder = RunFolder(plan.output, self._config, plan.start.step + 1, finished)
-        if finished:
-            console.say(
-                f"This run finished at step {plan.start.step}. Raise train.epochs or train.steps "
-                "to go on, or use another --output to start afresh."
-            )
+        load_initial_weights(plan, self._replica.model, self._replica.optimizer)
+        self._lock.take()
+        self._recorder = Recorder(plan, world.size)
+        scored = [record["step"] for record in self._recorder.folder.evaluations]
+        return plan.start.step > 0 and plan.start.step not in scored
 
-    def _owes_evaluation(self) -> bool:
-        """Whether the job was killed between a checkpoint and its evaluation."""
-        assert self._folder
-        start, scored = self._plan.start, [record["step"] for record in self._folder.evaluations]
-        due = start.step > 0 and self._due(start, self._config.train.eval_every)
-        return self._inference is not None and due and start.step not in scored
+    def _log(self, step: Step) -> None:
+        steps_per_second, own_wait = self._pace.take()
+        data_wait = max(self._world.gather(own_wait))
+        if self._recorder:
+            self._recorder.log_step(self._replica.done, step, steps_per_second, data_wait)
 
-    def _stop_unless_finite(self, outcome: Outcome, done: Progress) -> None:
-        if math.isfinite(outcome.loss):
-            if math.isfinite(outcome.gradient_norm):
-                return
-            # In float16, an overflow only means that the loss scale was too high.
-            if self._model.precision == "float16" and self._step.optimizer.loss_scale() >= 1:
-                return
-        losses = np.concatenate(self._world.gather(outcome.image_losses.numpy()))
-        examples = self._feed.step_examples(done.position)
-        worst_first = np.argsort(-np.nan_to_num(losses, nan=np.inf), kind="stable")
-        lines = [f"  {examples[i].name}: {losses[i]:.4g}" for i in worst_first[:_MOST_IMAGES_NAMED]]
-        raise RunError(
-            f"step {done.step + 1}: the {'gradient' if math.isfinite(outcome.loss) else 'loss'} "
-            "is not finite. The step's images, with their losses:\n" + "\n".join(lines) + "\n"
-            "If one stands out, check its boxes. Otherwise lower optimizer.learning_rate, raise "
-            "optimizer.warmup_steps or set optimizer.clip_norm."
+    def _save(self) -> None:
+        snapshot = self.snapshot()
+        assert self._recorder and snapshot
+        self._recorder.folder.save(snapshot.state, snapshot.weights, snapshot.optimizer)
+
+    def _evaluate(self) -> None:
+        assert self._inference
+        # A checkpoint comes before each evaluation, so a stop need not wait for its end.
+        with stops_held(False), self._world.doing("scoring"):
+            predictions = self._inference.predict()
+            if self._recorder:
+                self._recorder.log_scores(self._replica.done, predictions)
+
+    def _stopped(self) -> RunError:
+        causes = self._world.gather(stop_cause())
+        ranks = [rank for rank, cause in enumerate(causes) if cause]
+        where = f" at {name_ranks(ranks, self._hosts)}" * (len(ranks) < len(causes))
+        return RunError(
+            f"stopped by {causes[ranks[0]]}{where}. Step {self._replica.done.step} is saved; "
+            "run the same command to resume."
         )
 
-    def _log(self, done: Progress, outcome: Outcome, rate: float, pace: reporting.Pace) -> None:
-        steps_per_second, own_wait = pace.take()
-        data_wait = max(self._world.gather(own_wait))
-        if self._folder is None:
-            return
-        norm = float(outcome.gradient_norm)
-        record = {
-            "kind": "train",
-            "step": done.step,
-            "images": done.position,
-            "loss": float(outcome.loss),
-            "learning_rate": rate,
-            "images_per_second": steps_per_second * self._plan.global_batch,
-            "data_wait": data_wait,
-            "world_size": self._world.size,
-            "global_batch": self._plan.global_batch,
-            "gradient_norm": norm if math.isfinite(norm) else None,
-            **{f"loss/{name}": float(value) for name, value in outcome.terms.items()},
-        }
-        self._folder.log(record)
-        console.say(reporting.progress_line(record, self._plan))
-
-    def _evaluate(self, done: Progress) -> None:
-        assert self._inference
-        split, predictions = self._inference.split, self._inference.predict()
-        if self._folder is None:
-            return
-        model = self._config.model
-        scores = score(split, predictions, model.detections.limit, masks=model.has_masks)
-        self._folder.log({"kind": "val", "step": done.step, "images": done.position, **scores})
-        self._folder.show(sample_pictures(split, predictions), done.step)
-        console.say(f"step {done.step}: {headline(scores)}")
-
-    def _close(self, done: Progress) -> None:
-        assert self._folder
-        folder, output = self._folder, self._plan.output
-        folder.close()
-        lines = [f"checkpoint  {checkpoints.checkpoint_path(output, done.step)}"]
-        if (best := folder.best) and folder.evaluations[-1]["step"] == done.step:
-            console.say(f"\n{score_table(folder.evaluations[-1])}")
-            if best["step"] != done.step:
-                path = checkpoints.checkpoint_path(output, best["step"])
-                lines.append(f"best        {path} ({headline(best)})")
-            lines.append(f"pictures    {folder.pictures}")
-        lines.append(f"curves      tensorboard --logdir {output / 'tensorboard'}")
-        if self._config.data.path == SHAPES:
+    def _review_speeds(self, seconds: np.ndarray) -> None:
+        shares, largest_pass, lines = self._replica.plan.shares, self._plan.largest_pass, []
+        better = balance.better_shares(shares, seconds.tolist(), largest_pass)
+        straggler = balance.find_straggler(seconds)
+        if straggler and straggler[0] not in self._stragglers:
+            self._stragglers.add(straggler[0])
             lines.append(
-                "\nThat was generated data. For your own COCO or Pascal VOC set, add:\n"
-                "  --config retinanet_r18_small --data FOLDER --output runs/mine"
+                f"{name_ranks(straggler[:1], self._hosts)} is a straggler: its share takes "
+                f"{straggler[1]:.1f} times as long as the others'."
+                + " train.balance=true would make it smaller."
+                * (bool(better) and not self._config.balance)
             )
-        console.say("\n" + "\n".join(lines))
+        if better and self._config.balance:
+            self._replica.divide(better, largest_pass)
+            lines.append(f"balanced by speed: {reporting.batch_sum(self._replica.plan)}")
+        for line in lines if self._world.is_chief else ():
+            console.say(f"step {self._replica.done.step}: {line}")

@@ -21,6 +21,7 @@ class Optimizer:
         self, config: OptimizerConfig, weights: Mapping[str, tf.Variable], scale_loss: bool
     ) -> None:
         self._config, self._weights, self._scale_loss = config, weights, scale_loss
+        self.weights = list(weights.values())
         slots = ("momentum",) if config.type == "sgd" else ("momentum", "second_moment")
         self.variables = {
             f"{name}/{slot}": tf.Variable(tf.zeros(weight.shape), trainable=False)

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from hvd_detect import console
 from hvd_detect.config.keys import differences, flatten, updated
 from hvd_detect.config.loading import Settings, make_config, read_settings
-from hvd_detect.config.schema import Config, ModelConfig
+from hvd_detect.config.schema import Config, ModelConfig, TrainConfig
 from hvd_detect.data.dataset import Dataset, load_dataset
 from hvd_detect.data.layouts import SHAPES
 from hvd_detect.distributed.placement import Placement, automatic_settings
@@ -21,15 +22,29 @@ from hvd_detect.training.schedule import PerRank, Progress, divide_batch, last_s
 _PATH_KEYS = ("data.path", "data.val", "model.weights", "model.init_from")
 
 
+class KeptBatch(NamedTuple):
+    """What an elastic job carries from one set of ranks to the next."""
+
+    global_batch: int
+    largest_pass: int
+
+
 @dataclass(frozen=True)
 class Plan:
     config: Config  # with nothing left `auto`, and with `global_batch` set
     output: Path
     dataset: Dataset
     shares: tuple[int, ...]
+    micro_batch: int | None
     batch_per_rank: PerRank
     start: Progress
     last_step: int
+    damaged: tuple[int, ...] = ()  # the steps of checkpoints that were passed over
+
+    @property
+    def largest_pass(self) -> int:
+        """The most images that the user has shown to fit a device."""
+        return self.micro_batch or max(self.shares)
 
     @property
     def global_batch(self) -> int:
@@ -40,35 +55,23 @@ class Plan:
         return State(progress, self.config, train.classes, train.label_of_id, self.batch_per_rank)
 
 
-def make_plan(request: Request, placements: Sequence[Placement]) -> Plan:
-    output, old = request.output, None
-    if steps := checkpoints.saved_steps(output):
-        old = checkpoints.read_state(checkpoints.checkpoint_path(output, steps[-1]))
+def make_plan(
+    request: Request, placements: Sequence[Placement], kept: KeptBatch | None = None
+) -> Plan:
+    output = request.output
+    old, damaged = checkpoints.last_good_state(output)
+    for damage in damaged.values():
+        assert old
+        console.warn(f"{damage} Going back to step {old.progress.step}.")
     asked = make_config(_all_settings(request, old))
     if asked.data.path is None:
         raise InputError("no data. Add --data FOLDER, or --data shapes for a generated set.")
     config = _resolve(asked, placements, old)
-
-    per_rank, kept_batch = asked.train.batch_per_rank, None
     if old:
         _refuse_other_model(old.config, config, output)
-        for key, suited in automatic_settings(placements).items():
-            if key not in request.settings and flatten(config)[key] != suited:
-                console.warn(
-                    f"the run keeps {key}={flatten(config)[key]}, though {suited} suits these "
-                    f"devices. To change it, add {key}=auto."
-                )
-        if per_rank is not None and per_rank == old.batch_per_rank:
-            kept_batch = old.config.train.global_batch
-        elif asked.train.global_batch == old.config.train.global_batch:
-            per_rank = old.batch_per_rank
-    shares = divide_batch(asked.train, len(placements), kept_batch)
+        _warn_of_other_devices(config, request, placements)
+    shares, micro_batch, per_rank = _divide(asked.train, len(placements), old, kept)
     config = updated(config, {"train.global_batch": sum(shares), "train.batch_per_rank": None})
-    if idle := shares.count(0):
-        console.warn(
-            f"a global batch of {sum(shares)} leaves {idle} of {len(shares)} ranks idle. "
-            "Raise train.global_batch, or start fewer ranks."
-        )
 
     dataset = load_dataset(config.data, config.model.has_masks)
     if old:
@@ -77,7 +80,41 @@ def make_plan(request: Request, placements: Sequence[Placement]) -> Plan:
             console.say(f"changed since the checkpoint: {change}")
     start = old.progress if old else Progress()
     end = last_step(config.train, len(dataset.train.examples), sum(shares), start)
-    return Plan(config, output, dataset, shares, per_rank, start, end)
+    return Plan(config, output, dataset, shares, micro_batch, per_rank, start, end, tuple(damaged))
+
+
+def _divide(
+    asked: TrainConfig, ranks: int, old: State | None, kept: KeptBatch | None
+) -> tuple[tuple[int, ...], int | None, PerRank]:
+    """The shares, the most images in a pass, and the `batch_per_rank` to remember."""
+    per_rank = asked.batch_per_rank
+    if old and old.config.train.global_batch:
+        total = old.config.train.global_batch
+        if asked.global_batch == total:
+            per_rank = old.batch_per_rank
+        elif per_rank is not None and per_rank == old.batch_per_rank:
+            # On fewer ranks, the shares outgrow what the user chose to fit a GPU.
+            kept = kept or KeptBatch(
+                total, per_rank if isinstance(per_rank, int) else max(per_rank)
+            )
+    shares = divide_batch(asked, ranks, kept.global_batch if kept else None)
+    if idle := shares.count(0):
+        console.warn(
+            f"a global batch of {sum(shares)} leaves {idle} of {len(shares)} ranks idle. "
+            "Raise train.global_batch, or start fewer ranks."
+        )
+    return shares, asked.micro_batch or (kept.largest_pass if kept else None), per_rank
+
+
+def _warn_of_other_devices(
+    config: Config, request: Request, placements: Sequence[Placement]
+) -> None:
+    for key, suited in automatic_settings(placements).items():
+        if key not in request.settings and flatten(config)[key] != suited:
+            console.warn(
+                f"the run keeps {key}={flatten(config)[key]}, though {suited} suits these "
+                f"devices. To change it, add {key}=auto."
+            )
 
 
 def _all_settings(request: Request, old: State | None) -> Settings:

@@ -1,8 +1,5 @@
 """The words and numbers that a run reports."""
 
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import timedelta
 
 from hvd_detect.training.plan import Plan
@@ -18,18 +15,10 @@ class Pace:
     def __init__(self) -> None:
         self._steps, self._seconds, self._waiting = 0, 0.0, 0.0
 
-    @contextmanager
-    def step(self) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
+    def add(self, seconds: float, waiting_for_data: float) -> None:
         self._steps += 1
-        self._seconds += time.perf_counter() - started
-
-    @contextmanager
-    def waiting_for_data(self) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        self._waiting += time.perf_counter() - started
+        self._seconds += seconds
+        self._waiting += waiting_for_data
 
     def take(self) -> tuple[float, float]:
         """Steps per second and the share spent waiting, since the last call."""
@@ -48,7 +37,7 @@ def opening_summary(plan: Plan, ranks: str) -> str:
             f"{_TITLES[model.type]}, {model.backbone} ({origin}), {len(train.classes)} classes, "
             f"{len(train.examples)} train / {len(val.examples) if val else 0} val images",
             ranks,
-            f"{_batch(plan)}    {_rate(plan)}",
+            f"{batch_sum(plan)}    {_rate(plan)}",
             f"{plan.last_step} steps ({epochs / len(train.examples):.1f} epochs) at "
             f"{plan.config.data.size} px in {plan.config.train.precision}"
             f"{' under XLA' * bool(plan.config.train.xla)}, into {plan.output}{resumed}",
@@ -69,11 +58,11 @@ def progress_line(record: Record, plan: Plan) -> str:
     return f"{line}  {speed:5.1f} images/s  data wait {record['data_wait']:3.0%}  {left} left"
 
 
-def _batch(plan: Plan) -> str:
+def batch_sum(plan: Plan) -> str:
     shares = plan.shares
     even = len(set(shares)) == 1
     parts = f"{shares[0]} per rank x {len(shares)}" if even else " + ".join(map(str, shares))
-    passes, size = divide_share(max(shares), plan.config.train.micro_batch)
+    passes, size = divide_share(max(shares), plan.micro_batch)
     return f"batch {parts} = {plan.global_batch}" + f", {size} per pass" * (passes > 1)
 
 

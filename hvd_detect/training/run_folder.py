@@ -8,6 +8,7 @@ from typing import Any
 
 from PIL.Image import Image
 
+from hvd_detect import console
 from hvd_detect.config.loading import to_yaml
 from hvd_detect.config.schema import Config
 from hvd_detect.errors import ExplainedError, InputError, RunError
@@ -62,9 +63,15 @@ class RunFolder:
         """Forgets what was logged from `first_step` on: those steps are about to be redone."""
         self.path, self._keep = path, config.train.keep_checkpoints
         self.pictures = path / "pictures"
-        records = [record for record in read_records(path) if record["step"] < first_step]
+        logged = read_records(path)
+        records = [record for record in logged if record["step"] < first_step]
+        if len(records) < len(logged):
+            console.say(
+                f"the last job got to step {logged[-1]['step']}, but left no good checkpoint after "
+                f"step {first_step - 1}: the steps between are redone"
+            )
         self.evaluations = [record for record in records if record["kind"] == "val"]
-        with self._writing(InputError):
+        with writing_to(path, InputError):
             path.mkdir(parents=True, exist_ok=True)
             if not finished:
                 write_durably(path / "config.yaml", (_CONFIG_HEADER + to_yaml(config)).encode())
@@ -76,21 +83,21 @@ class RunFolder:
         return best_record(self.evaluations, checkpoints.saved_steps(self.path))
 
     def log(self, record: Record) -> None:
-        with self._writing(), (self.path / "metrics.jsonl").open("ab") as file:
+        with writing_to(self.path), (self.path / "metrics.jsonl").open("ab") as file:
             file.write(_line(record))
             self._summaries.add_record(record)
         if record["kind"] == "val":
             self.evaluations.append(record)
 
     def show(self, pictures: list[Image], step: int) -> None:
-        with self._writing():
+        with writing_to(self.path):
             self.pictures.mkdir(exist_ok=True)
             for number, picture in enumerate(pictures, 1):
                 picture.save(self.pictures / f"val-{number}.jpg", quality=90)
             self._summaries.add_pictures(pictures, step)
 
     def save(self, state: State, weights: Tensors, optimizer: Tensors) -> None:
-        with self._writing():
+        with writing_to(self.path):
             checkpoints.write_checkpoint(self.path, state, weights, optimizer)
 
     def prune(self) -> None:
@@ -98,20 +105,23 @@ class RunFolder:
         best = self.best
         for step in checkpoints.saved_steps(self.path)[: -self._keep]:
             if best is None or step != best["step"]:
-                checkpoints.remove_checkpoint(self.path, step)
+                with writing_to(self.path):
+                    checkpoints.remove_checkpoint(self.path, step)
 
-    def close(self) -> None:
-        self._summaries.close()
 
-    @contextmanager
-    def _writing(self, kind: type[ExplainedError] = RunError) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise kind(
-                f"cannot write to {self.path}: {error.strerror or error}. Earlier checkpoints are "
-                "unharmed. Make room or allow writing, then run the same command."
-            ) from error
+@contextmanager
+def writing_to(run: Path, kind: type[ExplainedError] = RunError) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        steps = checkpoints.saved_steps(run)
+        then = (
+            f"it resumes after step {steps[-1]}, which is unharmed" if steps else "it starts anew"
+        )
+        raise kind(
+            f"cannot write to {run}: {error.strerror or error}. Make room or allow writing, then "
+            f"run the same command: {then}."
+        ) from error
 
 
 def _line(record: Record) -> bytes:

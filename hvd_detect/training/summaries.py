@@ -1,6 +1,7 @@
 """TensorBoard summaries."""
 
 import io
+import socket
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,12 +10,15 @@ from typing import Any
 from PIL.Image import Image
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.event_file_writer import EventFileWriter
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 
 class Summaries:
     def __init__(self, folder: Path, first_step: int) -> None:
-        self._writer = EventFileWriter(str(folder))
+        folder.mkdir(exist_ok=True)
+        # TensorBoard reads the files in order of name.
+        self._path = folder / f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}"
+        self._add(0, file_version="brain.Event:2")
         # This tells TensorBoard to drop what a killed job logged after its last checkpoint.
         self._add(first_step, session_log=SessionLog(status=SessionLog.START))
 
@@ -41,9 +45,8 @@ class Summaries:
             values.append(Summary.Value(tag=f"detections/{number}", image=image))
         self._add(step, summary=Summary(value=values))
 
-    def close(self) -> None:
-        self._writer.close()
-
     def _add(self, step: int, **content: Any) -> None:
-        self._writer.add_event(Event(wall_time=time.time(), step=step, **content))
-        self._writer.flush()
+        # Not TensorBoard's own writer, on whose thread a full disk would go unseen.
+        event = Event(wall_time=time.time(), step=step, **content)
+        with self._path.open("ab") as file:
+            RecordWriter(file).write(event.SerializeToString())

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from hvd_detect.training.loop import train
+from hvd_detect.training.job import train
 from tests.launching import (
     JOBS,
     TRAIN,

@@ -12,7 +12,7 @@ from hvd_detect.evaluation.stored_run import score_run
 from hvd_detect.models.building import build_model
 from hvd_detect.models.parameters import values_of
 from hvd_detect.training.feed import Feed
-from hvd_detect.training.loop import train
+from hvd_detect.training.job import train
 from hvd_detect.training.plan import make_plan
 from tests.launching import (
     JOBS,

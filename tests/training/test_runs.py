@@ -14,7 +14,7 @@ from hvd_detect.models.parameters import values_of
 from hvd_detect.training import checkpoints
 from hvd_detect.training.feed import Feed
 from hvd_detect.training.initial_weights import load_initial_weights
-from hvd_detect.training.loop import train
+from hvd_detect.training.job import train
 from hvd_detect.training.plan import make_plan
 from hvd_detect.training.request import make_request
 from hvd_detect.training.run_folder import RunFolder
@@ -67,7 +67,6 @@ def test_the_best_checkpoint_outlives_the_newer_ones(dataset, world, tmp_path):
         folder.save(plan.state_at(Progress(step, step)), {"w": np.zeros(1)}, {})
         folder.log({"kind": "val", "step": step, "bbox/AP": score})
         folder.prune()
-    folder.close()
     assert checkpoints.saved_steps(tmp_path) == [2, 4, 5]
 
 

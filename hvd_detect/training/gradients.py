@@ -1,23 +1,22 @@
-"""One training step, as one graph: forward, backward, all-reduce, update."""
+"""One rank's part of a step: the forward and backward pass over its share, as one graph."""
 
 from typing import NamedTuple
 
 import tensorflow as tf
 
-from hvd_detect.config.schema import Config
 from hvd_detect.data.batch import Batch
-from hvd_detect.distributed.optimizer import GradientSum
-from hvd_detect.distributed.world import World
 from hvd_detect.models.detector import Detector, Losses
 from hvd_detect.training.optimizers import Optimizer
+from hvd_detect.training.plan import Plan
 from hvd_detect.training.schedule import divide_share
 
 
-class Outcome(NamedTuple):
-    loss: tf.Tensor  # the mean over the global batch, like each of its terms
-    terms: dict[str, tf.Tensor]
-    gradient_norm: tf.Tensor
-    image_losses: tf.Tensor  # [share], this rank's own
+class Contribution(NamedTuple):
+    """Divided by the global batch, so that the sum over the ranks is a mean."""
+
+    gradients: list[tf.Tensor]
+    losses: Losses  # scalars
+    image_losses: tf.Tensor  # [share], undivided
 
 
 class _Work(NamedTuple):
@@ -25,38 +24,37 @@ class _Work(NamedTuple):
     losses: Losses
 
 
-class TrainStep:
-    """Takes batches of `places` images, of which the first `share` count."""
+class Gradients:
+    """Takes batches of `places` images, of which the rank's share count."""
 
-    def __init__(self, model: Detector, config: Config, share: int, world: World) -> None:
-        assert config.train.global_batch is not None
-        self._model, self._share, self._global_batch = model, share, config.train.global_batch
-        self._passes, self._pass_size = divide_share(share, config.train.micro_batch)
+    def __init__(self, model: Detector, optimizer: Optimizer, plan: Plan, rank: int) -> None:
+        self._model, self._optimizer, self._trainable = model, optimizer, optimizer.weights
+        self._share, self._global_batch = plan.shares[rank], plan.global_batch
+        self._passes, self._pass_size = divide_share(self._share, plan.micro_batch)
         self.places = self._passes * self._pass_size
-        trainable = {name: each for name, each in model.variables.items() if each.trainable}
-        self._trainable = list(trainable.values())
-        self.optimizer = Optimizer(config.optimizer, trainable, model.precision == "float16")
-        self._sum = GradientSum(world, self._trainable)
-        self._compiled = tf.function(self._step, autograph=False)
-        self._pass = self._one_pass
-        if config.train.xla or self._passes > 1:
-            self._pass = tf.function(self._one_pass, autograph=False, jit_compile=config.train.xla)
+        self._compiled = tf.function(self._contribution, autograph=False)
+        self._shapes_seen: set[tuple[int, ...]] = set()
+        self._pass, xla = self._one_pass, plan.config.train.xla
+        if xla or self._passes > 1:
+            self._pass = tf.function(self._one_pass, autograph=False, jit_compile=xla)
 
-    def __call__(self, batch: Batch, learning_rate: float) -> Outcome:
-        return self._compiled(batch, tf.constant(learning_rate, tf.float32))
+    def __call__(self, batch: Batch) -> Contribution:
+        """Returns once the device has finished, so that the call can be timed."""
+        contribution = self._compiled(batch)
+        contribution.image_losses.numpy()
+        self._shapes_seen.add(_shapes(batch))
+        return contribution
 
-    def _step(self, batch: Batch, learning_rate: tf.Tensor) -> Outcome:
+    def must_compile(self, batch: Batch) -> bool:
+        return _shapes(batch) not in self._shapes_seen
+
+    def _contribution(self, batch: Batch) -> Contribution:
         weights = tf.cast(tf.range(self.places) < self._share, tf.float32) / self._global_batch
-        gradients, losses = self._all_passes(batch, weights * self.optimizer.loss_scale())
-        totals = tf.reduce_sum(tf.stack(tf.nest.flatten(losses)) * weights, axis=1)
-        gradients, totals = self._sum(gradients, totals)
-
-        means = tf.nest.pack_sequence_as(losses, tf.unstack(totals))
-        loss = tf.add_n(list(means.terms.values()))
-        norm = self.optimizer.apply(gradients, learning_rate, allowed=tf.math.is_finite(loss))
-        self._model.observe(means.statistics)
-        image_losses = tf.add_n(list(losses.terms.values()))[: self._share]
-        return Outcome(loss, means.terms, norm, image_losses)
+        gradients, losses = self._all_passes(batch, weights * self._optimizer.loss_scale())
+        sums = tf.nest.map_structure(lambda each: tf.reduce_sum(each * weights), losses)
+        with tf.control_dependencies(gradients):
+            image_losses = tf.add_n(list(losses.terms.values()))[: self._share]
+        return Contribution(gradients, sums, image_losses)
 
     def _one_pass(self, batch: Batch, weights: tf.Tensor) -> _Work:
         with tf.GradientTape() as tape:
@@ -93,3 +91,7 @@ class TrainStep:
         )
         flat = tf.nest.map_structure(lambda x: tf.reshape(x, [-1]), total.losses)
         return _Work(total.gradients, flat)
+
+
+def _shapes(batch: Batch) -> tuple[int, ...]:
+    return (*batch.images.shape, *batch.labels.shape)

@@ -1,0 +1,55 @@
+"""Refuses ranks that would not train the same thing, before they start."""
+
+import hashlib
+import platform
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+
+import tensorflow as tf
+
+import hvd_detect
+from hvd_detect.distributed.stalls import name_ranks
+from hvd_detect.distributed.world import World
+from hvd_detect.errors import InputError
+
+_MOST_NAMED = 5
+
+
+def versions() -> dict[str, str]:
+    """Of whatever decides a gradient. Two checkouts differ in code, though not in number."""
+    code = hashlib.sha256()
+    for path in sorted(Path(hvd_detect.__file__).parent.rglob("*.py")):
+        code.update(path.read_bytes())
+    return {
+        "hvd_detect": f"{hvd_detect.__version__}+{code.hexdigest()[:8]}",
+        "Python": ".".join(platform.python_version_tuple()[:2]),
+        "TensorFlow": tf.__version__,
+        **{name: metadata.version(name) for name in ("NumPy", "Pillow", "pycocotools")},
+    }
+
+
+def require_same(world: World, what: str, facts: Mapping[str, object], fix: str) -> None:
+    """Raises on every rank unless all hold the facts that rank 0 holds."""
+    own = {name: str(value) for name, value in facts.items()}
+    expected = world.broadcast(own)
+    differing = [
+        f"  {name}: {own.get(name, 'not set')}, but {expected.get(name, 'not set')} on rank 0"
+        for name in expected | own
+        if own.get(name) != expected.get(name)
+    ]
+    if len(differing) > _MOST_NAMED:
+        differing[_MOST_NAMED:] = [f"  and {len(differing) - _MOST_NAMED} more"]
+    found = world.gather(differing)
+    if ranks := [rank for rank, lines in enumerate(found) if lines]:
+        hosts = world.hosts
+        raise InputError(
+            f"the ranks see different {what}: {name_ranks(ranks, hosts)} against rank 0 on "
+            f"{hosts[0]}. On rank {ranks[0]}:\n" + "\n".join(found[ranks[0]]) + f"\n{fix}"
+        )
+
+
+def require_same_software(world: World) -> None:
+    if world.size > 1:
+        facts = versions() | {"Horovod": world.build}
+        require_same(world, "versions", facts, "Install the same on every host.")

@@ -1,0 +1,54 @@
+"""A job under `horovodrun --min-np`, whose ranks come and go.
+
+`hvd.elastic.run` is not used: it does not know a failed grouped all-reduce, and swallows it.
+"""
+
+import os
+
+from hvd_detect import console
+from hvd_detect.distributed import failure
+from hvd_detect.distributed.horovod_world import HorovodWorld, hvd
+from hvd_detect.distributed.launch import Launch
+from hvd_detect.distributed.stalls import Limits
+from hvd_detect.errors import ExplainedError
+
+_HOROVODS_WAIT_FOR_HOSTS = 600
+
+
+class ElasticWorld(HorovodWorld):
+    def __init__(self, launch: Launch, limits: Limits) -> None:
+        from horovod.common.elastic import notification_manager
+
+        notification_manager.register_listener(self)
+        notification_manager.init()
+        meeting = (os.environ[f"HOROVOD_GLOO_RENDEZVOUS_{part}"] for part in ("ADDR", "PORT"))
+        self.elastic_job = "elastic job at " + ":".join(meeting)
+        super().__init__(launch, limits)
+
+    def on_hosts_updated(self, *_: object) -> None:
+        """Horovod calls this, on a thread of its own."""
+        self.hosts_changed = True
+
+    def survives(self, error: Exception) -> bool:
+        lost = self._heartbeat.lost_a_rank and not isinstance(error, ExplainedError)
+        return lost or failure.is_broken_collective(error)
+
+    def regroup(self) -> None:
+        self._heartbeat.close()
+        self.hosts_changed = False
+        for_hosts = int(os.environ.get("HOROVOD_ELASTIC_TIMEOUT", _HOROVODS_WAIT_FOR_HOSTS))
+        seconds = for_hosts + self.limits.join
+        with failure.deadline(
+            seconds,
+            f"the job did not regroup in {seconds:g} s: there are too few hosts, or the launcher "
+            "waits for a lost one. Run the same command to resume from the last checkpoint.",
+        ):
+            hvd.shutdown()
+            try:
+                hvd.init()
+            except ValueError:
+                # Horovod has logged which: the host was taken away, or the others are out of reach.
+                console.say(f"rank {self.rank} on {self.placement.host} leaves the job")
+                failure.end(None, 1)
+        os.environ.update(HOROVOD_RANK=str(hvd.rank()), HOROVOD_SIZE=str(hvd.size()))
+        self._meet()

@@ -1,0 +1,96 @@
+"""Keeps two jobs out of one run folder.
+
+The lock is the kernel's, so it ends with its process, however that dies. Network storage may keep
+a crashed host's lock for longer: a later attempt of the same job takes that over.
+"""
+
+import errno
+import fcntl
+import json
+import os
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from hvd_detect import console
+from hvd_detect.errors import InputError
+
+LOCK_NAME = ".lock"
+
+_UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+
+
+class RunLock:
+    def __init__(self, run: Path, elastic_job: str | None = None) -> None:
+        self._path = run / LOCK_NAME
+        self._file: BinaryIO | None = None
+        self._own: dict[str, Any] = {"host": socket.gethostname(), "process": os.getpid()}
+        if elastic_job:
+            self._own |= {"job": elastic_job, "attempt": time.time()}
+        elif number := os.environ.get("SLURM_JOB_ID"):
+            attempt = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+            self._own |= {"job": f"SLURM job {number}", "attempt": attempt}
+
+    def take(self) -> None:
+        """Makes the folder, if need be. Does nothing the second time."""
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            while self._file is None:
+                self._file = self._try()
+        except OSError as error:
+            raise InputError(
+                f"cannot write to {self._path.parent}: {error.strerror}. Make room or allow "
+                "writing, or use another --output."
+            ) from error
+
+    def close(self) -> None:
+        if self._file:
+            with suppress(OSError), self._file:
+                if self._is_current(self._file):
+                    self._path.unlink()
+            self._file = None
+
+    def _try(self) -> BinaryIO | None:
+        file = self._path.open("a+b", buffering=0)
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.close()
+            self._displace_or_refuse()
+            return None
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+            console.warn(
+                f"the storage under {self._path.parent} has no file locks, so nothing stops a "
+                "second job from writing there. On Lustre, mount it with -o flock."
+            )
+        # Its holder may have removed the file between our opening and our locking it.
+        if not self._is_current(file):
+            file.close()
+            return None
+        file.truncate(0)
+        file.write(json.dumps(self._own).encode())
+        return file
+
+    def _displace_or_refuse(self) -> None:
+        holder, who = {}, "another job"
+        # The holder may not have signed yet.
+        with suppress(OSError, ValueError, KeyError):
+            holder = json.loads(self._path.read_bytes())
+            who = f"process {holder['process']} on {holder['host']}"
+        if "job" in holder:
+            who += f" ({holder['job']})"
+            if holder["job"] == self._own.get("job") and holder["attempt"] < self._own["attempt"]:
+                console.say(f"taking {self._path.parent} over from an earlier attempt, {who}")
+                self._path.unlink(missing_ok=True)
+                return
+        raise InputError(
+            f"{self._path.parent} is in use by {who}, and is left untouched. Wait for that job, "
+            "end it, or use another --output."
+        )
+
+    def _is_current(self, file: BinaryIO) -> bool:
+        return self._path.exists() and os.path.samestat(os.fstat(file.fileno()), self._path.stat())

@@ -1,0 +1,49 @@
+"""Checks that every rank sees the settings, the images and the folder that rank 0 sees."""
+
+import zlib
+from pathlib import Path
+
+from hvd_detect.data.dataset import Dataset
+from hvd_detect.distributed.agreement import require_same, require_same_software
+from hvd_detect.distributed.world import World
+from hvd_detect.training.lock import LOCK_NAME
+from hvd_detect.training.request import Request
+
+_IMAGES_COMPARED = 32
+
+
+def check_ranks(request: Request, world: World) -> None:
+    require_same_software(world)
+    fix = "Give every rank the same command line, and the same config file."
+    require_same(world, "settings", request.settings, fix)
+    world.check_devices()
+
+
+def check_images(dataset: Dataset, world: World) -> None:
+    """Each rank reads a sample, and one rank of each further host looks for all."""
+    if world.size == 1:
+        return
+    splits = [split for split in (dataset.train, dataset.val) if split]
+    images = (example.image for split in splits for example in split.examples)
+    files = [image for image in images if isinstance(image, Path)]
+    with world.doing("looking for the images"):
+        facts = {
+            str(file): _checksum(file) for file in files[:: 1 + len(files) // _IMAGES_COMPARED]
+        }
+        to_find = files if world.local_rank == 0 and not world.is_chief else []
+        missing = [file for file in to_find if not file.is_file()]
+    facts["missing images"] = f"{len(missing)}, the first at {missing[0]}" if missing else "none"
+    require_same(world, "data", facts, "Put the same images at the same path on every host.")
+
+
+def check_shared_folder(run: Path, world: World) -> None:
+    """Rank 0 has just signed the lock."""
+    fix = "In an elastic job rank 0 can move, so --output must be on storage that all hosts share."
+    require_same(world, "output folders", {str(run / LOCK_NAME): _checksum(run / LOCK_NAME)}, fix)
+
+
+def _checksum(file: Path) -> str:
+    try:
+        return f"checksum {zlib.crc32(file.read_bytes()):08x}"
+    except OSError as error:
+        return str(error.strerror).lower()

@@ -1,0 +1,85 @@
+"""What rank 0 writes and says as a run goes on."""
+
+import math
+
+from hvd_detect import console
+from hvd_detect.data.layouts import SHAPES
+from hvd_detect.errors import InputError
+from hvd_detect.evaluation.coco_scores import score
+from hvd_detect.evaluation.predictions import Prediction
+from hvd_detect.evaluation.tables import headline, limit_warning, score_table
+from hvd_detect.serving.drawing import sample_pictures
+from hvd_detect.training import checkpoints, reporting
+from hvd_detect.training.plan import Plan
+from hvd_detect.training.replica import Step
+from hvd_detect.training.run_folder import RunFolder, writing_to
+from hvd_detect.training.schedule import Progress
+
+
+class Recorder:
+    def __init__(self, plan: Plan, ranks: int) -> None:
+        self._plan, self._ranks, config, val = plan, ranks, plan.config, plan.dataset.val
+        later = {step for step in checkpoints.saved_steps(plan.output) if step > plan.start.step}
+        if later != set(plan.damaged):
+            raise InputError(
+                f"another job wrote to {plan.output} while this one started. Run the same command "
+                "to resume that run, or use another --output."
+            )
+        with writing_to(plan.output, InputError):
+            for step in plan.damaged:
+                console.say(
+                    f"the damaged checkpoint is now {checkpoints.set_aside(plan.output, step)}"
+                )
+        scored = val if config.train.eval_every else None
+        if scored and (warning := limit_warning(scored, config.model.most_detections)):
+            console.warn(warning)
+        finished = plan.start.step >= plan.last_step
+        self.folder = RunFolder(plan.output, config, plan.start.step + 1, finished)
+        if finished:
+            console.say(
+                f"This run finished at step {plan.start.step}. Raise train.epochs or train.steps "
+                "to go on, or use another --output to start afresh."
+            )
+
+    def log_step(self, done: Progress, step: Step, per_second: float, data_wait: float) -> None:
+        outcome, norm = step.outcome, step.outcome.gradient_norm
+        record = {
+            "kind": "train",
+            "step": done.step,
+            "images": done.position,
+            "loss": outcome.loss,
+            "learning_rate": step.rate,
+            "images_per_second": per_second * self._plan.global_batch,
+            "data_wait": data_wait,
+            "world_size": self._ranks,
+            "global_batch": self._plan.global_batch,
+            "gradient_norm": norm if math.isfinite(norm) else None,
+            **{f"loss/{name}": float(value) for name, value in outcome.terms.items()},
+        }
+        self.folder.log(record)
+        console.say(reporting.progress_line(record, self._plan))
+
+    def log_scores(self, done: Progress, predictions: list[Prediction]) -> None:
+        split, model = self._plan.dataset.val, self._plan.config.model
+        assert split
+        scores = score(split, predictions, model.detections.limit, masks=model.has_masks)
+        self.folder.log({"kind": "val", "step": done.step, "images": done.position, **scores})
+        self.folder.show(sample_pictures(split, predictions), done.step)
+        console.say(f"step {done.step}: {headline(scores)}")
+
+    def finish(self, done: Progress) -> None:
+        folder, output = self.folder, self._plan.output
+        lines = [f"checkpoint  {checkpoints.checkpoint_path(output, done.step)}"]
+        if (best := folder.best) and folder.evaluations[-1]["step"] == done.step:
+            console.say(f"\n{score_table(folder.evaluations[-1])}")
+            if best["step"] != done.step:
+                path = checkpoints.checkpoint_path(output, best["step"])
+                lines.append(f"best        {path} ({headline(best)})")
+            lines.append(f"pictures    {folder.pictures}")
+        lines.append(f"curves      tensorboard --logdir {output / 'tensorboard'}")
+        if self._plan.config.data.path == SHAPES:
+            lines.append(
+                "\nThat was generated data. For your own COCO or Pascal VOC set, add:\n"
+                "  --config retinanet_r18_small --data FOLDER --output runs/mine"
+            )
+        console.say("\n" + "\n".join(lines))

@@ -1,0 +1,99 @@
+"""One rank's copy of the model and the optimizer, which takes the steps of a plan."""
+
+import math
+import time
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from hvd_detect.distributed.preemption import stop_cause, stops_held
+from hvd_detect.distributed.world import World
+from hvd_detect.errors import RankError, RunError
+from hvd_detect.models.building import build_model
+from hvd_detect.training.feed import Feed
+from hvd_detect.training.gradients import Contribution, Gradients
+from hvd_detect.training.optimizers import Optimizer
+from hvd_detect.training.plan import Plan
+from hvd_detect.training.schedule import Progress, learning_rate
+from hvd_detect.training.update import Outcome, Update, Wishes
+
+_MOST_IMAGES_NAMED = 64
+
+
+class Step(NamedTuple):
+    outcome: Outcome
+    rate: float
+    seconds: float
+    data_seconds: float
+
+
+class Replica:
+    def __init__(self, plan: Plan, world: World) -> None:
+        self._world, self.plan, self.done = world, plan, plan.start
+        config, classes = plan.config, len(plan.dataset.train.classes)
+        self.model = build_model(config.model, classes, config.train.precision, config.train.seed)
+        trainable = {name: each for name, each in self.model.variables.items() if each.trainable}
+        self.optimizer = Optimizer(config.optimizer, trainable, self.model.precision == "float16")
+        self.variables = self.model.variables | self.optimizer.variables
+        self._update = Update(self.model, self.optimizer, world)
+        self.divide(plan.shares, plan.micro_batch)
+
+    def divide(self, shares: tuple[int, ...], micro_batch: int | None) -> None:
+        """From the next step on, slice the same stream this way."""
+        self.plan, rank = (
+            replace(self.plan, shares=shares, micro_batch=micro_batch),
+            self._world.rank,
+        )
+        self._gradients = Gradients(self.model, self.optimizer, self.plan, rank)
+        self._feed = Feed(replace(self.plan, start=self.done), rank)
+        self._batches = self._feed.batches(self._gradients.places, self._world.placement.threads)
+        self._warm = False
+
+    def step(self, wants_save: bool = False) -> Step:
+        plan, world, number = self.plan, self._world, self.done.step + 1
+        started = time.perf_counter()
+        # Before the first update there is nothing to save, and compiling can take minutes.
+        with stops_held(self.done != plan.start):
+            with world.doing(
+                f"reading images for step {number}", "quick" if self._warm else "slow"
+            ):
+                batch = next(self._batches)
+            loaded, compiling = time.perf_counter(), self._gradients.must_compile(batch)
+            verb = "compiling" if compiling else "computing"
+            with world.doing(f"{verb} step {number}", "slow" if compiling else "quick"):
+                try:
+                    own = self._gradients(batch)
+                except tf.errors.ResourceExhaustedError as error:
+                    raise RankError(
+                        f"step {number}: out of memory. Set train.micro_batch=1, which leaves the "
+                        "result as it is, or lower data.size."
+                    ) from error
+        busy, self._warm = 0.0 if compiling else time.perf_counter() - started, True
+
+        rate = learning_rate(plan.config.optimizer, plan.global_batch, self.done, plan.last_step)
+        wishes = Wishes(stop_cause() is not None, wants_save, world.hosts_changed)
+        outcome = self._update(own, rate, wishes, busy)
+        self._stop_unless_finite(outcome, own)
+        self.done = Progress(number, self.done.position + plan.global_batch)
+        return Step(outcome, rate, time.perf_counter() - started, loaded - started)
+
+    def _stop_unless_finite(self, outcome: Outcome, own: Contribution) -> None:
+        if math.isfinite(outcome.loss):
+            if math.isfinite(outcome.gradient_norm):
+                return
+            # In float16, an overflow only means that the loss scale was too high.
+            if self.model.precision == "float16" and self.optimizer.loss_scale() >= 1:
+                return
+        losses = np.concatenate(self._world.gather(own.image_losses.numpy()))
+        examples = self._feed.step_examples(self.done.position)
+        worst_first = np.argsort(-np.nan_to_num(losses, nan=np.inf), kind="stable")
+        lines = [f"  {examples[i].name}: {losses[i]:.4g}" for i in worst_first[:_MOST_IMAGES_NAMED]]
+        culprit = "gradient" if math.isfinite(outcome.loss) else "loss"
+        raise RunError(
+            f"step {self.done.step + 1}: the {culprit} is not finite. "
+            "The step's images, with their losses:\n" + "\n".join(lines) + "\n"
+            "If one stands out, check its boxes. Otherwise lower optimizer.learning_rate, raise "
+            "optimizer.warmup_steps or set optimizer.clip_norm."
+        )

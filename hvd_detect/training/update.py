@@ -1,0 +1,64 @@
+"""The common part of a step: the all-reduce and the update, as one graph."""
+
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from hvd_detect.distributed.optimizer import GradientSum
+from hvd_detect.distributed.world import World
+from hvd_detect.models.detector import Detector, Losses
+from hvd_detect.training.gradients import Contribution
+from hvd_detect.training.optimizers import Optimizer
+
+
+class Wishes(NamedTuple):
+    """They travel with the gradients. If one rank has a wish, all act on it after the same step."""
+
+    stop: bool = False
+    save: bool = False
+    regroup: bool = False
+
+
+class Outcome(NamedTuple):
+    """The same on every rank."""
+
+    loss: float  # the mean over the global batch, like each of its terms
+    terms: dict[str, tf.Tensor]
+    gradient_norm: float
+    wishes: Wishes
+    seconds: np.ndarray  # [ranks], as each gave them
+
+
+class Update:
+    def __init__(self, model: Detector, optimizer: Optimizer, world: World) -> None:
+        self._model, self._optimizer, self._world = model, optimizer, world
+        self._sum = GradientSum(world, optimizer.weights)
+        self._compiled = tf.function(self._update, autograph=False)
+        self._connected = False
+
+    def __call__(self, own: Contribution, rate: float, wishes: Wishes, seconds: float) -> Outcome:
+        world, notes = self._world, np.zeros(len(wishes) + self._world.size, np.float32)
+        notes[: len(wishes)], notes[len(wishes) + world.rank] = wishes, seconds
+        inputs = own.gradients, own.losses, tf.constant(notes), tf.constant(rate, tf.float32)
+        # The first one also builds its graph, and NCCL's connections.
+        label = "the all-reduce" if self._connected else "the first all-reduce"
+        with world.doing(label, "waiting" if self._connected else "connecting"):
+            terms, results = self._compiled(*inputs)
+            (loss, norm), wished, times = np.split(results.numpy(), [2, 2 + len(wishes)])
+        self._connected = True
+        return Outcome(float(loss), terms, float(norm), Wishes(*map(bool, wished)), times)
+
+    def _update(
+        self, gradients: list[tf.Tensor], losses: Losses, notes: tf.Tensor, rate: tf.Tensor
+    ) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
+        sums = tf.stack(tf.nest.flatten(losses))
+        gradients, totals = self._sum(gradients, tf.concat([sums, notes], 0))
+        sums, notes = tf.split(totals, [sums.shape[0], -1])
+        means = tf.nest.pack_sequence_as(losses, tf.unstack(sums))
+        loss = tf.add_n(list(means.terms.values()))
+        norm = self._optimizer.apply(gradients, rate, allowed=tf.math.is_finite(loss))
+        # If the all-reduce breaks off halfway, no variable may have changed.
+        with tf.control_dependencies([norm]):
+            self._model.observe(tf.nest.map_structure(tf.identity, means.statistics))
+        return means.terms, tf.concat([[loss, norm], notes], 0)

@@ -1,0 +1,39 @@
+#!/usr/bin/env bash
+# Trains on several hosts under Open MPI, with one rank for each slot. With the environment active:
+#
+#   NIC=eth0 launch/mpi.sh HOSTFILE --config retinanet_r50_coco --data /data/coco
+#
+# HOSTFILE has a line such as "node1 slots=4" for each host. NIC names the interface between them.
+# The other arguments go to hvd_detect.train, or with COMMAND=doctor to that.
+set -euo pipefail
+hosts=$(HOSTFILE=${1:-} "$(dirname "$0")/discover_hosts.sh" | paste -sd,)
+if [[ -z $hosts ]]; then
+    echo "error: $1 lists no host. Add a line such as: node1 slots=4" >&2
+    exit 2
+fi
+shift
+
+options=(--host "$hosts" --map-by slot --bind-to none)
+if [[ -n ${NIC:-} ]]; then
+    options+=(--mca btl_tcp_if_include "$NIC" --mca oob_tcp_if_include "$NIC")
+    export NCCL_SOCKET_IFNAME=${NCCL_SOCKET_IFNAME:-$NIC}
+fi
+# ssh starts the other hosts' ranks with a bare environment.
+for name in $(compgen -e); do
+    case $name in
+    PATH | LD_LIBRARY_PATH | PYTHONPATH | XDG_CACHE_HOME | CUDA_VISIBLE_DEVICES | \
+        HOROVOD_* | NCCL_* | TF_* | XLA_* | HF_*) options+=(-x "$name") ;;
+    esac
+done
+
+# mpirun kills its ranks a second after SIGTERM or Ctrl-C, but passes SIGUSR1 on and lets them save.
+# So it runs out of the terminal's reach, though not beyond this script's life.
+setpriv --pdeathsig TERM setsid mpirun "${options[@]}" \
+    "$(command -v python)" -m "hvd_detect.${COMMAND:-train}" "$@" </dev/null &
+launcher=$!
+trap 'kill -USR1 "$launcher"' TERM USR1
+trap 'kill -USR1 "$launcher"; trap "kill $launcher" INT' INT
+# A trap cuts a wait short.
+set +e
+while wait "$launcher"; status=$?; kill -0 "$launcher" 2>/dev/null; do :; done
+exit "$status"
