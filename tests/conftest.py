@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -45,3 +46,8 @@ def finished(tmp_path_factory, dataset, world):
     folder = tmp_path_factory.mktemp("finished")
     train(tiny_request(dataset, folder, *LEARN), world)
     return folder
+
+
+@pytest.fixture
+def copy(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "run")

@@ -31,19 +31,23 @@ LEARN += ["model.box_head.samples=16", "model.box_head.width=64", "model.anchors
 LEARN += ["model.box_head.stride_16_size=64"]
 
 
-def run(command, status=0, **options):
-    """Returns everything printed. `status=None` stands for any failure."""
-    environment = os.environ | {
+def environment(interface="lo"):
+    variables = {
         "PATH": f"{Path(PYTHON).parent}{os.pathsep}{os.environ['PATH']}",
         "PYTHONPATH": str(ROOT),
         "OMPI_ALLOW_RUN_AS_ROOT": "1",
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-        "OMPI_MCA_btl_tcp_if_include": "lo",
-        "OMPI_MCA_oob_tcp_if_include": "lo",
     }
+    for layer in ("btl", "oob") if interface else ():
+        variables[f"OMPI_MCA_{layer}_tcp_if_include"] = interface
+    return os.environ | variables
+
+
+def run(command, status=0, seconds=400, **options):
+    """Returns everything printed. `status=None` stands for any failure."""
     with subprocess.Popen(
         [str(word) for word in command],
-        env=environment,
+        env=environment(),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -51,7 +55,7 @@ def run(command, status=0, **options):
         **options,
     ) as process:
         try:
-            output = process.communicate(timeout=400)[0]
+            output = process.communicate(timeout=seconds)[0]
         except BaseException:
             os.killpg(process.pid, signal.SIGTERM)
             raise

@@ -1,7 +1,6 @@
 """A run's folder, resuming and fine-tuning, in one process."""
 
 import json
-import shutil
 
 import numpy as np
 import pytest
@@ -21,11 +20,6 @@ from hvd_detect.training.run_folder import RunFolder
 from hvd_detect.training.schedule import Progress
 from tests.launching import EVALUATE, LEARN, records, run, tiny_request, weights
 from tests.sample_data import write_coco
-
-
-@pytest.fixture
-def copy(finished, tmp_path):
-    return shutil.copytree(finished, tmp_path / "run")
 
 
 def contents(folder):
@@ -102,12 +96,6 @@ def test_a_changed_model_or_class_list_is_refused(change, message, copy, dataset
 def test_a_resumed_run_keeps_its_batch_unless_told(change, shares, finished, dataset, world):
     request = tiny_request(dataset, finished, *LEARN, *change)
     assert make_plan(request, world.placements * 3).shares == shares
-
-
-def test_a_damaged_checkpoint_is_named(copy, dataset, world):
-    (checkpoints.checkpoint_path(copy, 150) / "weights.safetensors").write_bytes(b"cut")
-    with pytest.raises(InputError, match=r"step-00000150/weights.safetensors is damaged"):
-        train(tiny_request(dataset, copy, *LEARN), world)
 
 
 @pytest.mark.parametrize("name", ["config.yaml", "metrics.jsonl"])

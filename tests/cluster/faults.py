@@ -1,0 +1,128 @@
+"""Runs train with a fault planted in one rank: python -m tests.cluster.faults FAULT ARGUMENTS..."""
+
+import os
+import signal
+import sys
+import time
+from itertools import count
+
+from hvd_detect import train
+from hvd_detect.command import run_command
+from hvd_detect.distributed.launch import read_launch
+from hvd_detect.errors import InputError
+
+RANK = read_launch().rank
+
+
+def before(owner, name, action, rank, call=1):
+    """Do `action` on that rank before that call of `owner.name`; with `call=None`, before each."""
+    original, calls = getattr(owner, name), count(1)
+
+    def planted(*arguments, **options):
+        if rank == RANK and call in (None, next(calls)):
+            action()
+        return original(*arguments, **options)
+
+    setattr(owner, name, planted)
+
+
+def hang():
+    time.sleep(10_000)
+
+
+def out_of_memory(_):
+    import tensorflow as tf
+
+    from hvd_detect.training.gradients import Gradients
+
+    before(Gradients, "__call__", lambda: tf.ones([1 << 23, 1 << 23]), rank=1, call=8)
+
+
+def bug_on_every_rank(_):
+    from hvd_detect.training.gradients import Gradients
+
+    before(Gradients, "__call__", lambda: 1 / 0, RANK, call=8)
+
+
+def stuck_reading(_):
+    from hvd_detect.data import pipeline
+
+    before(pipeline, "encoded_image", hang, rank=1, call=40)
+
+
+def endless_download(_):
+    from hvd_detect.training import loop
+
+    before(loop, "load_initial_weights", hang, rank=0)
+
+
+def first_all_reduce_hangs(world):
+    """As when NCCL cannot connect: each rank is in the all-reduce, and they never meet."""
+    from hvd_detect.distributed.horovod_world import hvd
+
+    if RANK == 1:
+        world.distribute = lambda optimizer: hvd.DistributedOptimizer(optimizer, op=hvd.Sum)
+
+
+def slow_honest_work(_):
+    from hvd_detect.training import checkpoints, loop, plan, recorder
+
+    for owner, name in (
+        (plan, "load_dataset"),
+        (loop, "load_initial_weights"),
+        (checkpoints, "write_checkpoint"),
+        (recorder, "score"),
+    ):
+        before(owner, name, lambda: time.sleep(6), rank=0)
+
+
+def killed_while_saving(_):
+    from hvd_detect.training import checkpoints
+
+    # Three files a checkpoint: the third checkpoint has its weights, and no more.
+    before(checkpoints, "write_durably", lambda: os.kill(os.getpid(), signal.SIGKILL), 0, call=8)
+
+
+def slow_rank(_):
+    from hvd_detect.training.gradients import Gradients
+
+    compute = Gradients.__call__
+
+    def slowly(self, batch):
+        time.sleep(0.04 * self.places * RANK)
+        return compute(self, batch)
+
+    Gradients.__call__ = slowly
+
+
+def other_versions_then_settings(world):
+    """Both refusals in one launch."""
+    from hvd_detect.distributed import agreement
+
+    real = agreement.versions
+    agreement.versions = lambda: real() | ({"NumPy": "1.0"} if RANK else {})
+    try:
+        agreement.require_same_software(world)
+    except InputError as error:
+        print(error if world.is_chief else "", flush=True)
+    agreement.versions = real
+
+
+def main():
+    fault, start_world = sys.argv.pop(1), train.start_world
+    if fault == "never_starts" and RANK == 1:
+        hang()
+    if fault == "other_versions_then_settings" and RANK == 1:
+        sys.argv.append("train.seed=7")
+
+    def start_with_fault(*arguments):
+        world = start_world(*arguments)
+        globals()[fault](world)
+        return world
+
+    train.start_world = start_with_fault
+    train.main()
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,83 @@
+"""Our batch script, under a real SLURM on a host of its own."""
+
+import re
+import shlex
+import shutil
+
+import pytest
+
+from tests.cluster.hosts import Host, wait_until
+from tests.cluster.launchers import SCRIPTS, UNDER_WAY
+from tests.launching import records
+
+CONFIG = """
+ClusterName=test
+SlurmctldHost=localhost
+AuthInfo=socket={folder}/munge,cred_expire=5
+SlurmUser=root
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+SelectType=select/cons_tres
+SchedulerParameters=sched_interval=1,batch_sched_delay=0
+SlurmdParameters=config_overrides
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/slurmd.pid
+MailProg=/bin/true
+NodeName=localhost CPUs=2
+PartitionName=main Nodes=localhost Default=YES
+"""
+
+
+@pytest.fixture
+def slurm(tmp_path_factory):
+    """The host, and a function that runs a command there."""
+    if not all(map(shutil.which, ("sbatch", "slurmd", "munged"))):
+        pytest.fail("this test needs slurm-wlm and munge; see .ci/run")
+    folder, host = tmp_path_factory.mktemp("slurm"), Host("localhost")
+    (folder / "slurm.conf").write_text(CONFIG.format(folder=folder))
+    variables = {"SLURM_CONF": str(folder / "slurm.conf")}
+
+    def command(*words):
+        return host.shell(shlex.join(map(str, words)), **variables)
+
+    try:
+        # With loopback alone, the resolver returns no address.
+        host.shell("ip link add eth0 type bridge; ip address add 10.77.1.1/24 dev eth0")
+        command("mungekey", "--keyfile", folder / "key")
+        files = [f"--{name}-file={folder}/{name}" for name in ("key", "pid", "seed")]
+        host.serve(["munged", "-Ff", f"--socket={folder}/munge", *files], folder / "munged.log")
+        wait_until((folder / "munge").exists)
+        for daemon in ("slurmctld", "slurmd"):
+            host.serve([daemon, "-D"], folder / f"{daemon}.log", **variables)
+        wait_until(lambda: "idle" in command("sinfo"))
+        yield host, command
+    finally:
+        host.close()
+
+
+def test_a_requeued_job_ends_as_an_unbroken_one(slurm, tmp_path, run, unbroken):
+    (host, command), log = slurm, tmp_path / "slurm.log"
+    log.touch()
+
+    def wait_for(pattern, count=1):
+        wait_until(lambda: len(re.findall(pattern, log.read_text())) >= count, 240, log.read_text)
+
+    script = [SCRIPTS / "slurm.sbatch", *unbroken.arguments(run, "train.steps=150")]
+    job = command("sbatch", "--parsable", "--ntasks=2", f"--output={log}", *script).strip()
+    wait_for(UNDER_WAY)
+    command("scontrol", "requeue", job)
+    wait_for("compiled in", count=2)
+    # What SLURM sends before the time limit.
+    command("scancel", "--batch", "--signal=USR1", job)
+    wait_until(lambda: "JobState=COMPLETED" in command("scontrol", "show", "job", job), 240)
+
+    printed = log.read_text()
+    print(printed)
+    assert "Restarts=2" in command("scontrol", "show", "job", job)
+    assert len(re.findall(r"stopped by SIG(TERM|USR1).* is saved", printed)) == 2
+    assert "are redone" not in printed
+    assert {line["world_size"] for line in records(run)} == {2}
+    assert unbroken.check(run) == 150 == len(records(run))
+    wait_until(lambda: not host.processes(), 30)
