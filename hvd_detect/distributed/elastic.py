@@ -5,7 +5,6 @@
 
 import os
 
-from hvd_detect import console
 from hvd_detect.distributed import failure
 from hvd_detect.distributed.horovod_world import HorovodWorld, hvd
 from hvd_detect.distributed.launch import Launch
@@ -38,17 +37,13 @@ class ElasticWorld(HorovodWorld):
         self.hosts_changed = False
         for_hosts = int(os.environ.get("HOROVOD_ELASTIC_TIMEOUT", _HOROVODS_WAIT_FOR_HOSTS))
         seconds = for_hosts + self.limits.join
+        # Horovod aborts a rank whose host is no longer listed, here, and says so.
         with failure.deadline(
             seconds,
             f"the job did not regroup in {seconds:g} s: there are too few hosts, or the launcher "
             "waits for a lost one. Run the same command to resume from the last checkpoint.",
         ):
             hvd.shutdown()
-            try:
-                hvd.init()
-            except ValueError:
-                # Horovod has logged which: the host was taken away, or the others are out of reach.
-                console.say(f"rank {self.rank} on {self.placement.host} leaves the job")
-                failure.end(None, 1)
+            hvd.init()
         os.environ.update(HOROVOD_RANK=str(hvd.rank()), HOROVOD_SIZE=str(hvd.size()))
         self._meet()

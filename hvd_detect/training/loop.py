@@ -75,6 +75,7 @@ class Run:
                 if saving and self._recorder:
                     self._recorder.folder.prune()
                 if wishes.regroup and unfinished:
+                    self._say("saved, since the list of hosts has changed")
                     return False
                 if (seconds := self._times.add(step.outcome.seconds)) is not None:
                     self._review_speeds(seconds)
@@ -145,19 +146,21 @@ class Run:
         )
 
     def _review_speeds(self, seconds: np.ndarray) -> None:
-        shares, largest_pass, lines = self._replica.plan.shares, self._plan.largest_pass, []
-        better = balance.better_shares(shares, seconds.tolist(), largest_pass)
+        largest_pass = self._plan.largest_pass
+        better = balance.better_shares(self._replica.plan.shares, seconds.tolist(), largest_pass)
         straggler = balance.find_straggler(seconds)
         if straggler and straggler[0] not in self._stragglers:
             self._stragglers.add(straggler[0])
-            lines.append(
+            advise = better is not None and not self._config.balance
+            self._say(
                 f"{name_ranks(straggler[:1], self._hosts)} is a straggler: its share takes "
                 f"{straggler[1]:.1f} times as long as the others'."
-                + " train.balance=true would make it smaller."
-                * (bool(better) and not self._config.balance)
+                + " train.balance=true would make it smaller." * advise
             )
         if better and self._config.balance:
             self._replica.divide(better, largest_pass)
-            lines.append(f"balanced by speed: {reporting.batch_sum(self._replica.plan)}")
-        for line in lines if self._world.is_chief else ():
-            console.say(f"step {self._replica.done.step}: {line}")
+            self._say(f"balanced by speed: {reporting.batch_sum(self._replica.plan)}")
+
+    def _say(self, text: str) -> None:
+        if self._world.is_chief:
+            console.say(f"step {self._replica.done.step}: {text}")
