@@ -6,13 +6,14 @@
 # Edit HOSTFILE while the job runs to add or remove hosts. An executable HOSTFILE is run instead, as
 # Horovod's discovery script. The other arguments go to hvd_detect.train.
 #
-#   NIC        the interface between the hosts; without it, the start needs two hosts
-#   MIN_NP     the fewest ranks to go on with (1)
-#   MAX_NP     the most ranks (no limit)
-#   COOLDOWN   the shortest and longest time before a failed host is tried again ("30 600")
+#   NIC           the interface between the hosts; without it, the start needs two hosts
+#   MIN_NP        the fewest ranks to go on with (1)
+#   MAX_NP        the most ranks (no limit)
+#   COOLDOWN      the shortest and longest time before a failed host is tried again ("30 600")
+#   SSH_SECONDS   how long a host may be silent before it counts as lost (30)
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
-export HOSTFILE=${1:-}
+export HOSTFILE=${1:-} SSH_SECONDS=${SSH_SECONDS:-30}
 discovery=$here/discover_hosts.sh
 if [[ -f $HOSTFILE && -x $HOSTFILE ]]; then discovery=$(realpath "$HOSTFILE"); fi
 "$discovery" >/dev/null

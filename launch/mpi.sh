@@ -3,17 +3,22 @@
 #
 #   NIC=eth0 launch/mpi.sh HOSTFILE --config retinanet_r50_coco --data /data/coco
 #
-# HOSTFILE has a line such as "node1 slots=4" for each host. NIC names the interface between them.
-# The other arguments go to hvd_detect.train, or with COMMAND=doctor to that.
+# HOSTFILE has a line such as "node1 slots=4" for each host. The other arguments go to
+# hvd_detect.train, or with COMMAND=doctor to that.
+#
+#   NIC           the interface between the hosts
+#   SSH_SECONDS   how long mpirun waits for a silent host (330); keep it above train.stall_seconds
 set -euo pipefail
-hosts=$(HOSTFILE=${1:-} "$(dirname "$0")/discover_hosts.sh" | paste -sd,)
+here=$(cd "$(dirname "$0")" && pwd)
+hosts=$(HOSTFILE=${1:-} "$here/discover_hosts.sh" | paste -sd,)
 if [[ -z $hosts ]]; then
     echo "error: $1 lists no host. Add a line such as: node1 slots=4" >&2
     exit 2
 fi
 shift
 
-options=(--host "$hosts" --map-by slot --bind-to none)
+options=(--host "$hosts" --map-by slot --bind-to none --mca plm_rsh_no_tree_spawn 1)
+export PATH=$here/keepalive:$PATH SSH_SECONDS=${SSH_SECONDS:-330}
 if [[ -n ${NIC:-} ]]; then
     options+=(--mca btl_tcp_if_include "$NIC" --mca oob_tcp_if_include "$NIC")
     export NCCL_SOCKET_IFNAME=${NCCL_SOCKET_IFNAME:-$NIC}

@@ -9,7 +9,7 @@ from hvd_detect.training import checkpoints
 from hvd_detect.training.job import train
 from hvd_detect.training.request import make_request
 from tests.cluster.hosts import wait_until
-from tests.cluster.launchers import FAULT, GLOO, MPI, UNDER_WAY
+from tests.cluster.launchers import FAULT, GLOO, MPI, SCRIPTS, UNDER_WAY
 from tests.launching import TRAIN
 
 STALL, OFTEN = "train.stall_seconds=5", "train.checkpoint_every=3"
@@ -48,9 +48,10 @@ def test_a_frozen_rank_ends_the_job(launcher, rank, host, start, cluster, run, u
     assert unbroken.check(run) >= 6
 
 
-@pytest.mark.parametrize("launcher", [GLOO, MPI])
-def test_a_cut_link_ends_the_job_on_both_sides(launcher, start, cluster, run, unbroken):
-    job = start(*launcher, *TRAIN, *unbroken.arguments(run, STALL, OFTEN))
+@pytest.mark.parametrize("mpi", [False, True])
+def test_a_cut_link_ends_the_job_on_both_sides(mpi, start, cluster, hostfile, run, unbroken):
+    command = [SCRIPTS / "mpi.sh", hostfile] if mpi else [*GLOO, *TRAIN]
+    job = start(*command, *unbroken.arguments(run, STALL, OFTEN), SSH_SECONDS="10")
     job.wait_for(UNDER_WAY)
     cluster.set_link(cluster.beta, up=False)
     wait_until(lambda: job.process.poll() and not cluster.beta.ranks(), 90, lambda: job.printed)
