@@ -1,14 +1,21 @@
+# So short a schedule needs norm in the pyramid, and layers that all classes share.
 base: retinanet_r18_small
 model:
   type: faster_rcnn
-  pyramid: {max_level: 6}
-  anchors: {size: 3, scales: [1]}
-  rpn: {candidates: 750, proposals: 300}
+  pyramid: {max_level: 6, group_norm: true}
+  anchors: {size: 2, scales: [1, 1.5], ratios: [0.25, 0.5, 1, 2, 4]}
+  rpn: {object_iou: 0.6, candidates: 1000, proposals: 300}
   box_head:
     samples: 128
     object_share: 0.5
     width: 256
     stride_16_size: 112
+    jitter: 0.2
+    per_class: false
+    score_by_iou: true
     box_loss: giou
     box_weight: 5
-  detections: {nms_iou: 0.5}
+  detections: {nms_iou: 0.5, min_score: 0.01}
+optimizer:
+  # timm's ResNet kernels are about ten times the size of the new layers'.
+  backbone_factor: 3

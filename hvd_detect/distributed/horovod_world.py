@@ -93,7 +93,7 @@ class HorovodWorld(World):
             name, ring = "NCCL", os.environ.get("NCCL_ALGO", "").lower() == "ring"
         elif hvd.mpi_enabled():
             algorithm = os.environ.get("OMPI_MCA_coll_tuned_allreduce_algorithm")  # noqa: SIM112
-            name, ring = "MPI", algorithm == "4" and "OMPI_COMM_WORLD_SIZE" in os.environ
+            name, ring = "MPI", algorithm == "4" and _mpi_library().startswith("Open MPI")
         else:
             name, ring = "Gloo", True
         return f"{name} ring" if ring else name
@@ -126,18 +126,29 @@ def _refuse_separate_worlds(launch: Launch) -> None:
 
 def _describe_build() -> str:
     built = {"Gloo": hvd.gloo_built(), "MPI": hvd.mpi_built(), "NCCL": hvd.nccl_built()}
-    return f"{metadata.version('horovod')} with {', '.join(name for name in built if built[name])}"
+    names = ", ".join(name for name in built if built[name])
+    library = f" (running on {_mpi_library()})" if hvd.mpi_enabled() else ""
+    return f"{metadata.version('horovod')} with {names}{library}"
 
 
 def _pickled(value: Any) -> np.ndarray:
     return np.frombuffer(pickle.dumps(value, pickle.HIGHEST_PROTOCOL), np.uint8)
 
 
+def _mpi_library() -> str:
+    return _mpi().Get_library_version().strip().splitlines()[0].partition(",")[0]
+
+
 def _abort_mpi(status: int) -> None:
     """srun, unlike mpirun, leaves the other ranks running when one exits."""
+    _mpi().COMM_WORLD.Abort(status)
+
+
+def _mpi() -> Any:
     import mpi4py
 
-    mpi4py.rc.initialize = False
+    # Horovod starts and ends MPI.
+    mpi4py.rc.initialize = mpi4py.rc.finalize = False
     from mpi4py import MPI
 
-    MPI.COMM_WORLD.Abort(status)
+    return MPI

@@ -24,6 +24,11 @@ def random_priority(seeds: tf.Tensor, ids: tf.Tensor, purpose: int) -> tf.Tensor
     return tf.cast(bits % 2**_BITS, tf.int32)
 
 
+def random_fraction(seeds: tf.Tensor, ids: tf.Tensor, purpose: int) -> tf.Tensor:
+    """The same draw, from 0 to 1."""
+    return tf.cast(random_priority(seeds, ids, purpose), tf.float32) / 2**_BITS
+
+
 def most_objects(count: int, object_share: float) -> int:
     return max(1, int(count * object_share))
 

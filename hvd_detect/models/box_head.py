@@ -10,7 +10,7 @@ from hvd_detect.data.batch import Batch
 from hvd_detect.geometry import boxes as box_ops
 from hvd_detect.geometry.matching import Matches, match
 from hvd_detect.geometry.roi_align import pool_regions
-from hvd_detect.geometry.sampling import random_priority, sample
+from hvd_detect.geometry.sampling import random_fraction, random_priority, sample
 from hvd_detect.models.layers import Dense, Layer
 from hvd_detect.models.losses import box_loss, count, sum_where
 from hvd_detect.models.parameters import Scope, by_fan_in, normal
@@ -18,6 +18,7 @@ from hvd_detect.models.rpn import Proposals
 
 _CODER = (10.0, 10.0, 5.0, 5.0)
 _REGION_DRAW = 2
+_JITTER_DRAWS = (3, 4, 5, 6)
 
 
 class Regions(NamedTuple):
@@ -46,14 +47,15 @@ class BoxHead:
         self._body, self._classes, self._config = body, classes, config
         # The background is the last class.
         self._logits = Dense(scope.child("classes"), (width, classes + 1), normal(0.01))
-        self._codes = Dense(scope.child("boxes"), (width, classes * 4), normal(0.001))
+        outputs = 4 * (classes if config.per_class else 1)
+        self._codes = Dense(scope.child("boxes"), (width, outputs), normal(0.001))
 
     def sample_regions(self, proposals: Proposals, batch: Batch) -> Regions:
         """The true boxes are candidates too, so that the head learns before the RPN has."""
         config = self._config
-        boxes = tf.concat([proposals.boxes, batch.boxes], 1)
-        is_real = tf.concat([proposals.is_real, batch.is_object], 1)
         slot_ids = tf.broadcast_to(-1 - tf.range(batch.labels.shape[1]), batch.labels.shape)
+        boxes = tf.concat([proposals.boxes, _jittered(batch, slot_ids, config.jitter)], 1)
+        is_real = tf.concat([proposals.is_real, batch.is_object], 1)
         ids = tf.concat([proposals.anchor, slot_ids], 1)
         thresholds = config.object_iou, config.object_iou
         found = match(boxes, batch.boxes, batch.is_object, batch.is_ignored, thresholds, False)
@@ -71,9 +73,13 @@ class BoxHead:
         logits, codes = self._forward(maps, regions.boxes)
         labels = tf.where(regions.is_object, regions.labels, self._classes)
         chosen = tf.one_hot(labels, self._classes + 1)
-        class_losses = -tf.reduce_sum(chosen * tf.nn.log_softmax(logits), -1)
         codes = tf.reduce_sum(codes * chosen[..., :-1, None], 2)
         targets = tf.gather(batch.boxes, regions.slots, batch_dims=1)
+        if config.score_by_iou:
+            refined = box_ops.decode(tf.stop_gradient(codes), regions.boxes, _CODER)
+            quality = box_ops.iou(refined, targets)[..., None]
+            chosen = quality * chosen + (1 - quality) * tf.one_hot(self._classes, self._classes + 1)
+        class_losses = -tf.reduce_sum(chosen * tf.nn.log_softmax(logits), -1)
         box_losses = box_loss(config.box_loss, codes, regions.boxes, targets, _CODER)
         used = tf.maximum(count(regions.is_used), 1)
         return {
@@ -84,7 +90,7 @@ class BoxHead:
     def predict(
         self, maps: Mapping[int, tf.Tensor], proposals: Proposals
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Boxes [images, proposals, classes, 4] and scores [images, proposals, classes]."""
+        """Boxes [images, proposals, classes or 1, 4], and scores [images, proposals, classes]."""
         logits, codes = self._forward(maps, proposals.boxes)
         scores = tf.where(proposals.is_real[..., None], tf.nn.softmax(logits)[..., :-1], 0.0)
         return box_ops.decode(codes, proposals.boxes[:, :, None], _CODER), scores
@@ -98,3 +104,12 @@ class BoxHead:
         logits = tf.reshape(self._logits(x), [*boxes.shape[:2], -1])
         codes = tf.reshape(self._codes(x), [*boxes.shape[:2], -1, 4])
         return tf.cast(logits, tf.float32), tf.cast(codes, tf.float32)
+
+
+def _jittered(batch: Batch, ids: tf.Tensor, most: float) -> tf.Tensor:
+    """An exact box teaches nothing about refining, and in a crowd such boxes fill the sample."""
+    if not most:
+        return batch.boxes
+    draws = tf.stack([random_fraction(batch.seeds, ids, draw) for draw in _JITTER_DRAWS], -1)
+    sides = tf.tile(batch.boxes[..., 2:] - batch.boxes[..., :2], [1, 1, 2])
+    return box_ops.clip(batch.boxes + (2 * draws - 1) * most * sides, batch.sizes)

@@ -65,11 +65,13 @@ class Dense:
 class Tower:
     """3x3 convolutions of one width, each followed by a ReLU."""
 
-    def __init__(self, scope: Scope, channels: tuple[int, int], depth: int, normed: bool) -> None:
+    def __init__(
+        self, scope: Scope, channels: tuple[int, int], depth: int, normed: bool, small: bool = False
+    ) -> None:
         widths = [channels[0], *[channels[1]] * depth]
         norm = "group" if normed else None
         # A norm undoes the kernel's size, and small kernels turn faster at the same rate.
-        initial = normal(0.01) if normed else _BEFORE_RELU
+        initial = normal(0.01) if normed or small else _BEFORE_RELU
         self.channels = widths[-1]
         self._convs = [
             Conv(scope.child(f"conv{n}"), (widths[n - 1], widths[n]), norm=norm, initial=initial)

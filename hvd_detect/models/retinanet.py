@@ -36,8 +36,11 @@ class RetinaNet(Detector):
         )
         head, width = scope.child("head"), config.pyramid.channels
         depth, normed = self._config.convolutions, self._config.group_norm
-        self._class_tower = Tower(head.child("class_tower"), (width, width), depth, normed)
-        self._box_tower = Tower(head.child("box_tower"), (width, width), depth, normed)
+        # Without small kernels, pretrained features would drown the first score's bias.
+        self._class_tower, self._box_tower = (
+            Tower(head.child(name), (width, width), depth, normed, small=True)
+            for name in ("class_tower", "box_tower")
+        )
         per_cell = anchors_per_cell(config.anchors)
         self._class_output = Conv(
             head.child("classes"),

@@ -155,7 +155,8 @@ class Run:
             self._say(
                 f"{name_ranks(straggler[:1], self._hosts)} is a straggler: its share takes "
                 f"{straggler[1]:.1f} times as long as the others'."
-                + " train.balance=true would make it smaller." * advise
+                + " train.balance=true would make it smaller."
+                * advise
             )
         if better and self._config.balance:
             self._replica.divide(better, largest_pass)

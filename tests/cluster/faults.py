@@ -79,8 +79,8 @@ def slow_honest_work(_):
 def killed_while_saving(_):
     from hvd_detect.training import checkpoints
 
-    # Three files a checkpoint: the third checkpoint has its weights, and no more.
-    before(checkpoints, "write_durably", lambda: os.kill(os.getpid(), signal.SIGKILL), 0, call=8)
+    # Two calls a checkpoint: the third checkpoint has its weights, and no more.
+    before(checkpoints, "save", lambda: os.kill(os.getpid(), signal.SIGKILL), rank=0, call=6)
 
 
 def slow_rank(_):

@@ -85,7 +85,9 @@ def test_a_job_that_is_suspended_as_a_whole_goes_on(start, cluster, run, unbroke
     ],
 )
 def test_a_fault_within_a_rank_ends_the_job(fault, message, start, run, unbroken):
-    job = start(*MPI, *FAULT, fault, *unbroken.arguments(run, STALL, OFTEN))
+    # TensorFlow waits ten seconds for memory before it gives up.
+    stall = [] if fault == "out_of_memory" else [STALL]
+    job = start(*MPI, *FAULT, fault, *unbroken.arguments(run, OFTEN, *stall))
     (error,) = errors(job.finish(status=1))
     assert re.match(message, error)
     assert unbroken.check(run) >= 6

@@ -74,7 +74,7 @@ def test_a_requeued_job_ends_as_an_unbroken_one(slurm, tmp_path, run, unbroken):
     wait_until(lambda: "JobState=COMPLETED" in command("scontrol", "show", "job", job), 240)
 
     printed = log.read_text()
-    print(printed)
+    assert "2 ranks on 1 host, MPI ring" in printed
     assert "Restarts=2" in command("scontrol", "show", "job", job)
     assert len(re.findall(r"stopped by SIG(TERM|USR1).* is saved", printed)) == 2
     assert "are redone" not in printed
