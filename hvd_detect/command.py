@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
+from hvd_detect.config.schema import DataConfig
 from hvd_detect.distributed.failure import fail
 from hvd_detect.errors import InputError
 
@@ -19,6 +20,17 @@ class Parser(argparse.ArgumentParser):
             # A shortened flag would stop working when a later release adds its twin.
             allow_abbrev=False,
         )
+
+    def add_dataset(self) -> None:
+        self.add_argument("data", metavar="PATH", help="a dataset's folder or annotation file")
+        self.add_argument("--val", metavar="PATH", help="validation data, where PATH holds none")
+        self.add_argument("--label-map", metavar="FILE", help="for TFRecords with none near them")
+
+    @staticmethod
+    def dataset(arguments: argparse.Namespace) -> DataConfig:
+        if "" in (arguments.data, arguments.val, arguments.label_map):
+            raise InputError("a path is empty. Is a shell variable unset?")
+        return DataConfig(path=arguments.data, val=arguments.val, label_map=arguments.label_map)
 
     def error(self, message: str) -> NoReturn:
         """argparse's own would print once per rank."""

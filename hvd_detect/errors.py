@@ -24,8 +24,8 @@ class RankError(RunError):
     """Something befell this one rank, so the message names it and its host."""
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
+def suggestion(word: str, known: Iterable[str], closeness: float = 0.6) -> str:
     """A sentence that offers the nearest known word, with a leading space; or nothing."""
     by_lower_case = {name.lower(): name for name in known}
-    nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=closeness)
     return f' Did you mean "{by_lower_case[nearest[0]]}"?' if nearest else ""

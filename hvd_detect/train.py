@@ -17,7 +17,11 @@ def parser() -> Parser:
     arguments = Parser("train", __doc__)
     add = arguments.add_argument
     add("--config", metavar="NAME|FILE", help=f"a YAML file, or: {', '.join(shipped_names())}")
-    add("--data", metavar="PATH", help="a COCO or Pascal VOC folder, an annotation file, or shapes")
+    add(
+        "--data",
+        metavar="PATH",
+        help="COCO, VOC, YOLO, CSV or TFRecords, as a folder or a file; or shapes",
+    )
     add("--val", metavar="PATH", help="validation data, where --data holds none")
     add("--output", metavar="RUN", help="the run's folder (default: runs/DATA-CONFIG)")
     add("overrides", nargs="*", metavar="key=value", help="settings, such as train.epochs=20")

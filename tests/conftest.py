@@ -1,6 +1,7 @@
 import os
 import shutil
 
+import platformdirs
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -20,6 +21,13 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_cache(tmp_path_factory):
+    """Indexes go there. Downloaded weights stay where they are."""
+    os.environ.setdefault("HF_HOME", str(platformdirs.user_cache_path("huggingface")))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session")

@@ -50,6 +50,24 @@ def drift_by_rounding(world, output):
         Path(output).write_text(json.dumps(values))
 
 
+def damage_after_the_checks(world, *images):
+    """The first is cut short, and the rest go missing."""
+    from hvd_detect.training import job
+
+    check = job.check_images
+
+    def check_and_damage(*arguments):
+        job.check_images = check
+        check(*arguments)
+        if world.is_chief:
+            Path(images[0]).write_bytes(Path(images[0]).read_bytes()[:200])
+            for image in images[1:]:
+                Path(image).unlink()
+        world.gather("damaged")
+
+    job.check_images = check_and_damage
+
+
 def crash_last_rank(world):
     if world.rank == world.size - 1:
         raise ZeroDivisionError("a bug on one rank")

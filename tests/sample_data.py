@@ -7,9 +7,21 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from hvd_detect.data.builder import SplitBuilder
+
 COLOURS = {"cat": (250, 10, 10), "dog": (10, 10, 250)}
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared/data is absent")
+
+
+def make_split(image, size, objects):
+    """Of one image. objects: the arguments of `add_box`, with a plain `outline`."""
+    builder = SplitBuilder("val.json")
+    builder.add_image("a", str(image), size)
+    for each in objects:
+        outline = builder.outlines.add(each.get("outline"))
+        builder.add_box(0, 0, **{"label": 0} | each | {"outline": outline})
+    return builder.finish(("cat", "dog"), {}, lambda *_: ("val.json", ""))
 
 
 def write_image(path, size, objects=(), **options):

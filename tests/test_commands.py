@@ -3,7 +3,9 @@ import pytest
 from tests.launching import EVALUATE, PYTHON, run
 
 
-@pytest.mark.parametrize("command", ["train", "evaluate", "doctor", "build_horovod"])
+@pytest.mark.parametrize(
+    "command", ["train", "evaluate", "doctor", "check_data", "convert", "build_horovod"]
+)
 def test_help_loads_nothing_heavy(command):
     printed = run([PYTHON, "-X", "importtime", "-m", f"hvd_detect.{command}", "--help"])
     assert f"usage: python -m hvd_detect.{command}" in printed

@@ -10,6 +10,7 @@ import yaml
 from hvd_detect.config import values
 from hvd_detect.config.keys import FIELDS, updated
 from hvd_detect.config.schema import Config
+from hvd_detect.config.yaml_files import compose
 from hvd_detect.errors import InputError, suggestion
 
 Settings = dict[str, Any]
@@ -116,16 +117,7 @@ def _find(name: str, named_in: Path | None) -> Path:
 
 
 def _entries_of(content: bytes | str, source: str) -> list[_Entry]:
-    try:
-        root = yaml.compose(content, yaml.BaseLoader)
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise InputError(
-            f"{source}, line {line}: not valid YAML: {error.problem}. "
-            "Write `key: value`, indented with spaces."
-        ) from error
-    except yaml.reader.ReaderError as error:
-        raise InputError(f"{source}, byte {error.position}: save the file as UTF-8.") from error
+    root = compose(content, source)
     if root is not None and not isinstance(root, yaml.MappingNode):
         raise InputError(f"{source} must hold `key: value` lines, with a space after the colon.")
     return list(_walk(root, "", source)) if root else []

@@ -141,7 +141,9 @@ class AugmentConfig:
 class DataConfig:
     path: str | None = setting(None, "a dataset folder, an annotation file or shapes (--data)")
     val: str | None = setting(None, "validation data, if not found in path (--val)")
+    label_map: str | None = setting(None, "the .pbtxt of TFRecords, if it is not near them")
     holdout: float = setting(0.1, "share held out when there is no such data", least=0, most=0.9)
+    max_unreadable: float = share(0.05, "share of images that may fail in mid-run; 0: none")
     size: int = setting(640, "longer side, in pixels", least=32)
     short_side: int | None = setting(None, "shorter side; size then caps the longer", least=32)
     stretch: bool = setting(False, "resize to exactly size wide and short_side (or size) high")

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from hvd_detect.config.schema import DataConfig
-from hvd_detect.data.example import Example
 
 Size = tuple[int, int]
 
@@ -23,10 +22,10 @@ def fitted_size(size: Size, config: DataConfig) -> Size:
 
 
 class Canvases:
-    """Aspect-ratio buckets for a list of examples."""
+    """Aspect-ratio buckets for images of these sizes."""
 
-    def __init__(self, examples: Sequence[Example], config: DataConfig) -> None:
-        self.fitted = np.array([fitted_size(example.size, config) for example in examples])
+    def __init__(self, sizes: np.ndarray, config: DataConfig) -> None:
+        self.fitted = np.array([fitted_size(size, config) for size in sizes.tolist()])
         padded = [(h, w) for h, w in (-(-self.fitted // _MULTIPLE) * _MULTIPLE).tolist()]
         groups = _group_by_aspect(Counter(padded), config.buckets)
         bucket_of_shape = {shape: bucket for bucket, group in enumerate(groups) for shape in group}

@@ -1,22 +1,19 @@
 """The checked training and validation splits of a run, with one list of classes."""
 
+import shlex
 import zlib
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import compress
-from pathlib import Path
 
 import numpy as np
 
 from hvd_detect import console
 from hvd_detect.config.schema import DataConfig
-from hvd_detect.data.example import Example, Split
-from hvd_detect.data.images import check_header
-from hvd_detect.data.layouts import find_splits
-from hvd_detect.errors import InputError, suggestion
-
-_HEADERS_CHECKED = 1000
+from hvd_detect.data.checks import find_problems, unknown_classes
+from hvd_detect.data.example import Split
+from hvd_detect.data.layouts import Source, find_splits
+from hvd_detect.data.problems import Problem, stop_at_errors, warn_briefly
+from hvd_detect.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -26,139 +23,110 @@ class Dataset:
 
 
 def load_dataset(config: DataConfig, masks: bool) -> Dataset:
-    train, val = _read_splits(config)
-    assert train is not None
-    if not any((~example.ignored).any() for example in train.examples):
+    sources = sources_of(config)
+    if "train" not in sources:
+        raise InputError(f"{config.path} has {' and '.join(sources)} data, but no train split.")
+    splits = {name: source.read() for name, source in sources.items() if name != "test"}
+    arguments = [str(config.path), *(["--val", config.val] if config.val else [])]
+    splits = _accepted(splits, find_problems(splits, thorough=False), arguments, masks)
+    train, val = splits["train"], splits.get("val")
+    if train.examples.objects.ignored.all():
         raise InputError(f"{train.source} has no boxes to learn from.")
-    val = with_classes(val, train.classes) if val else None
-    for split in (train, val):
-        if split:
-            check_split(split, masks)
-    return Dataset(train, val)
+    if val:
+        return Dataset(train, with_classes(val, train.classes))
+    return Dataset(*_hold_out(train, config.holdout, sources.get("test")))
 
 
-def load_validation(config: DataConfig) -> Split:
-    """The split that a run with this config is scored on."""
-    _, val = _read_splits(config, need_train=False)
-    if val is None:
+def load_for_scoring(
+    config: DataConfig, data: str | None, classes: Sequence[str], masks: bool
+) -> Split:
+    """`data`, or else the split that a run with this config is scored on."""
+    path = data or config.val
+    source = scored_source(path, config.label_map) if path else sources_of(config).get("val")
+    split = source.read() if source else load_dataset(config, masks).val
+    if split is None:
         raise InputError(f"{config.path} has no validation split. Name one with --data.")
-    return val
+    problems = [*find_problems({"val": split}, thorough=False), *unknown_classes(split, classes)]
+    split = _accepted({"val": split}, problems, [path or str(config.path)], masks)["val"]
+    return with_classes(split, classes)
 
 
-def read_for_scoring(path: str) -> Split:
+def sources_of(config: DataConfig) -> dict[str, Source]:
+    assert config.path is not None
+    sources = find_splits(config.path, config.label_map)
+    return sources | {"val": scored_source(config.val, config.label_map)} if config.val else sources
+
+
+def scored_source(path: str, label_map: str | None = None) -> Source:
     """The `val` split of a dataset, or else its `test` split, or else all of it."""
-    readers = find_splits(path)
-    return next(readers[name] for name in ("val", "test", "train") if name in readers)()
+    sources = find_splits(path, label_map)
+    return next(sources[name] for name in ("val", "test", "train") if name in sources)
 
 
 def with_classes(split: Split, classes: Sequence[str]) -> Split:
-    """Renumber the labels to follow `classes`, matched by name."""
+    """Renumber the labels to follow `classes`, by name. Boxes of other classes are dropped."""
     if split.classes == tuple(classes):
         return split
-    new_label = np.array([classes.index(n) if n in classes else -1 for n in split.classes], int)
-    counts = Counter(label for example in split.examples for label in example.labels.tolist())
-    unknown = [label for label in counts if new_label[label] < 0]
-    if unknown and len(unknown) == len(counts):
-        raise InputError(
-            f"{split.source} has none of the model's classes ({', '.join(classes)}); "
-            f"it has {', '.join(split.classes)}. Classes are matched by name."
-        )
-    for label in unknown:
-        name = split.classes[label]
-        console.warn(
-            f'{split.source}: class "{name}" is not among those trained, so its '
-            f"{counts[label]} boxes are not scored.{suggestion(name, classes)}"
-        )
-    examples = [_relabelled(example, new_label) for example in split.examples]
+    label_of = {name: label for label, name in enumerate(classes)}
+    new_label = np.array([label_of.get(name, -1) for name in split.classes], np.int32)
+    objects = split.examples.objects._replace(labels=new_label[split.examples.objects.labels])
+    examples = split.examples.with_objects(objects.where(objects.labels >= 0))
     ids = {key: int(new_label[old]) for key, old in split.label_of_id.items()}
     known_ids = {key: label for key, label in ids.items() if label >= 0}
     return replace(split, examples=examples, classes=tuple(classes), label_of_id=known_ids)
 
 
-def check_split(split: Split, masks: bool) -> None:
-    """Find what would stop a run later, and say what the reader mended."""
-    if not split.examples:
-        raise InputError(f"{split.source} lists no images.")
-    files = [example.image for example in split.examples if isinstance(example.image, Path)]
-    if missing := [file for file in files if not file.is_file()]:
-        raise InputError(
-            f"{split.source}: {len(missing)} of {len(files)} images are missing, the first at "
-            f"{missing[0]}. Put them there, or correct their names."
-        )
-    for example in split.examples[:: 1 + len(split.examples) // _HEADERS_CHECKED]:
-        check_header(example)
-    if masks:
-        check_masks(split)
-    report_mended(split)
-
-
-def report_mended(split: Split) -> None:
-    for what, count in split.mended.items():
-        console.warn(f"{split.source}: {count} {'box' if count == 1 else 'boxes'} {what}")
-
-
 def check_masks(split: Split) -> None:
-    if faults := split.mask_faults:
+    objects = split.examples.objects
+    has_mask = objects.outline_keys.any(axis=1)
+    lacking = objects.image[~has_mask & ~objects.ignored]
+    if len(lacking) and not has_mask.any():
         raise InputError(
-            faults[0] + f" {len(faults) - 1} more masks are faulty." * (len(faults) > 1)
+            f"{split.source} has no masks. They come from COCO's `segmentation`, YOLO's polygons "
+            "or a record's image/object/mask; for boxes alone, use model.type=faster_rcnn."
         )
-    lacking = [
-        example.name
-        for example in split.examples
-        for outline in compress(example.outlines, ~example.ignored)
-        if outline is None
-    ]
-    if lacking and all(each is None for example in split.examples for each in example.outlines):
-        raise InputError(
-            f"{split.source} has no masks. They come from COCO's `segmentation`; "
-            "for boxes alone, use model.type=faster_rcnn."
-        )
-    if lacking:
+    if len(lacking):
         console.warn(
-            f"{split.source}: {len(lacking)} objects have no mask, the first in {lacking[0]}. "
-            "They count as boxes only."
+            f"{split.source}: {len(lacking)} objects have no mask, the first in "
+            f"{split.examples[lacking[0]].name}. They count as boxes only."
         )
 
 
-def _read_splits(config: DataConfig, need_train: bool = True) -> tuple[Split | None, Split | None]:
-    assert config.path is not None
-    readers = find_splits(config.path) if need_train or not config.val else {}
-    val = read_for_scoring(config.val) if config.val else None
-    if val is None and "val" in readers:
-        val = readers["val"]()
-    if val and not need_train:
-        return None, val
-    if "train" not in readers:
-        raise InputError(f"{config.path} has {' and '.join(readers)} data, but no train split.")
-    train = readers["train"]()
-    return (train, val) if val else _hold_out(train, config.holdout)
+def _accepted(
+    splits: Mapping[str, Split], problems: list[Problem], arguments: list[str], masks: bool
+) -> dict[str, Split]:
+    """Stops at any error, says what was mended, and drops what no rank needs."""
+    in_reading = [problem for split in splits.values() for problem in split.problems]
+    stop_at_errors([*in_reading, *problems], shlex.join(arguments), masks)
+    for split in splits.values():
+        warn_briefly(split.problems, split.source)
+        if masks:
+            check_masks(split)
+    warn_briefly(problems, arguments[0])
+    return {
+        name: replace(
+            split,
+            examples=split.examples if masks else split.examples.without_outlines(),
+            problems=(),
+            made_from=(),
+        )
+        for name, split in splits.items()
+    }
 
 
-def _hold_out(split: Split, share: float) -> tuple[Split, Split | None]:
-    count = min(round(share * len(split.examples)), len(split.examples) - 1)
+def _hold_out(split: Split, share: float, test: Source | None) -> tuple[Split, Split | None]:
+    ids = split.examples.ids
+    count = min(round(share * len(ids)), len(ids) - 1)
+    fix = f"To score on the test split, add --val {test.name}" if test else "Name one with --val."
     if count < 1:
-        console.warn(f"{split.source} has no validation split, so nothing is scored.")
+        console.warn(f"{split.source} has no validation split, so nothing is scored. {fix}")
         return split, None
     # By id and not by the run's seed, so that runs can be compared.
-    held = set(sorted(split.examples, key=lambda each: zlib.crc32(each.id.encode()))[:count])
+    draws = [zlib.crc32(id.encode(errors="surrogatepass")) for id in ids]
+    held = np.zeros(len(ids), bool)
+    held[np.argsort(draws, kind="stable")[:count]] = True
     console.warn(
         f"{split.source} has no validation split, so {count} of its images are held out "
-        "(data.holdout). Name one with --val."
+        f"(data.holdout). {fix}"
     )
-    train = [example for example in split.examples if example not in held]
-    val = [example for example in split.examples if example in held]
-    return replace(split, examples=train), replace(split, examples=val, mended=Counter())
-
-
-def _relabelled(example: Example, new_label: np.ndarray) -> Example:
-    labels = new_label[example.labels].astype(np.int32)
-    keep = labels >= 0
-    return replace(
-        example,
-        boxes=example.boxes[keep],
-        labels=labels[keep],
-        areas=example.areas[keep],
-        crowd=example.crowd[keep],
-        difficult=example.difficult[keep],
-        outlines=tuple(compress(example.outlines, keep)),
-    )
+    return split.where(~held), split.where(held)

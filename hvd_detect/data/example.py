@@ -1,15 +1,19 @@
-"""What every reader yields."""
+"""What every reader yields. A split keeps its examples in arrays, and makes each on demand."""
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-# Polygons as [x, y, x, y, ...] arrays, or a compressed COCO RLE.
-Outline = list[np.ndarray] | dict[str, Any]
+from hvd_detect.data.outline_store import OutlineStore
+from hvd_detect.data.outlines import Outline
+from hvd_detect.data.problems import Problem
+from hvd_detect.data.record_files import Record
+
+# A file's path, a record, or the encoded image itself.
+Picture = Path | Record | bytes
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -17,74 +21,118 @@ class Example:
     """One image and its objects, in the image's own pixels."""
 
     id: str  # how a results file refers to it
-    image: Path | bytes
+    image: Picture
     size: tuple[int, int]  # height, width
     boxes: np.ndarray  # [objects, 4]
     labels: np.ndarray  # [objects], indices into the split's classes
     areas: np.ndarray  # [objects]
     crowd: np.ndarray  # [objects]
     difficult: np.ndarray  # [objects]
-    outlines: tuple[Outline | None, ...]
+    outline_keys: np.ndarray  # [objects, 2]
+    outline_store: OutlineStore
+
+    @property
+    def place(self) -> tuple[str, str]:
+        """The file that holds the image, and where in it."""
+        if isinstance(self.image, Record):
+            return self.image.file, self.image.place
+        return str(self.image) if isinstance(self.image, Path) else self.id, ""
 
     @property
     def name(self) -> str:
-        return str(self.image) if isinstance(self.image, Path) else self.id
+        return ", ".join(filter(None, self.place))
 
     @property
     def ignored(self) -> np.ndarray:
         """Regions that count neither as objects nor as background."""
         return self.crowd | self.difficult
 
+    def outlines(self) -> list[Outline | None]:
+        return self.outline_store.get(self.outline_keys, self.size, self.image)
+
+
+class Objects(NamedTuple):
+    """Those of all images, in the images' order. The fields are an `Example`'s."""
+
+    image: np.ndarray  # its index
+    boxes: np.ndarray
+    labels: np.ndarray
+    areas: np.ndarray
+    crowd: np.ndarray
+    difficult: np.ndarray
+    outline_keys: np.ndarray
+
+    @property
+    def ignored(self) -> np.ndarray:
+        return self.crowd | self.difficult
+
+    def where(self, chosen: np.ndarray) -> "Objects":
+        return Objects(*(column[chosen] for column in self))
+
+
+class Examples:
+    def __init__(
+        self,
+        ids: Sequence[str],
+        images: Sequence[str | Record | bytes],
+        sizes: np.ndarray,
+        objects: Objects,
+        outline_store: OutlineStore,
+    ) -> None:
+        """A path is a `str` here, which takes a third of the memory."""
+        self.ids, self.images, self.sizes = ids, images, sizes
+        self.objects, self.outline_store = objects, outline_store
+        self._starts = np.searchsorted(objects.image, np.arange(len(ids) + 1))
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, index: int) -> Example:
+        own, image = slice(*self._starts[index : index + 2]), self.images[index]
+        _, boxes, labels, areas, crowd, difficult, keys = (each[own] for each in self.objects)
+        picture = Path(image) if isinstance(image, str) else image
+        height, width = self.sizes[index].tolist()
+        columns = boxes, labels, areas, crowd, difficult, keys
+        return Example(self.ids[index], picture, (height, width), *columns, self.outline_store)
+
+    def __iter__(self) -> Iterator[Example]:
+        return map(self.__getitem__, range(len(self)))
+
+    @property
+    def object_counts(self) -> np.ndarray:
+        return np.diff(self._starts)
+
+    def where(self, chosen: np.ndarray) -> "Examples":
+        """chosen: [images], bool"""
+        objects = self.objects.where(chosen[self.objects.image])
+        objects = objects._replace(image=(chosen.cumsum() - 1)[objects.image])
+        indices = np.flatnonzero(chosen).tolist()
+        ids, images = [self.ids[i] for i in indices], [self.images[i] for i in indices]
+        return Examples(ids, images, self.sizes[chosen], objects, self.outline_store)
+
+    def with_objects(self, objects: Objects) -> "Examples":
+        return Examples(self.ids, self.images, self.sizes, objects, self.outline_store)
+
+    def without_outlines(self) -> "Examples":
+        objects = self.objects._replace(outline_keys=np.zeros_like(self.objects.outline_keys))
+        return Examples(self.ids, self.images, self.sizes, objects, OutlineStore())
+
 
 @dataclass(frozen=True)
 class Split:
     source: str
-    examples: list[Example]
+    examples: Examples
     classes: tuple[str, ...]
     # The file's own ids. Several may share a class, where they share its name.
     label_of_id: dict[str, int]
-    # What the reader put right, and how often.
-    mended: Counter[str] = field(default_factory=Counter)
-    # Masks that could not be read. They are errors only where masks are used.
-    mask_faults: tuple[str, ...] = ()
+    # What the reader mended, and what it had to leave out.
+    problems: tuple[Problem, ...] = ()
+    # The files and folders whose change would change this.
+    made_from: tuple[str, ...] = ()
 
+    @property
+    def class_counts(self) -> np.ndarray:
+        return np.bincount(self.examples.objects.labels, minlength=len(self.classes))
 
-class Annotation(NamedTuple):
-    box: Sequence[float]
-    label: int
-    area: float | None = None
-    crowd: bool = False
-    difficult: bool = False
-    outline: Outline | None = None
-
-
-def make_example(
-    id: str,
-    image: Path | bytes,
-    size: tuple[int, int],
-    annotations: Sequence[Annotation],
-    mended: Counter[str],
-) -> Example:
-    """Puts corners in order, clips boxes and drops empty ones, counting each in `mended`."""
-    given = np.array([each.box for each in annotations], np.float64).reshape(-1, 2, 2)
-    ordered = np.sort(given, axis=1)
-    clipped = ordered.clip(0, size[::-1])
-    areas = (clipped[:, 1] - clipped[:, 0]).prod(axis=1)
-    keep = areas > 0
-    mended += {
-        "with swapped corners put in order": int((given != ordered).any((1, 2)).sum()),
-        "clipped to the image": int((abs(clipped - ordered) > 1)[keep].any((1, 2)).sum()),
-        "with no area dropped": int((~keep).sum()),
-    }
-    kept = [each for each, wanted in zip(annotations, keep, strict=True) if wanted]
-    return Example(
-        id,
-        image,
-        size,
-        boxes=clipped[keep].reshape(-1, 4),
-        labels=np.array([each.label for each in kept], np.int32),
-        areas=np.array([each.area or area for each, area in zip(kept, areas[keep], strict=True)]),
-        crowd=np.array([each.crowd for each in kept], bool),
-        difficult=np.array([each.difficult for each in kept], bool),
-        outlines=tuple(each.outline for each in kept),
-    )
+    def where(self, chosen: np.ndarray) -> "Split":
+        return replace(self, examples=self.examples.where(chosen))

@@ -1,86 +1,153 @@
-"""Image files: finding them, checking them, and fetching bytes that TensorFlow can decode."""
+"""Fetches an image as bytes that TensorFlow can decode, checked against its annotation."""
 
 import io
-from collections.abc import Collection, Iterator
+import warnings
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from PIL import ExifTags, Image, ImageOps
+import numpy as np
+from PIL import ExifTags, Image
 
 from hvd_detect.data.example import Example
-from hvd_detect.errors import InputError
+from hvd_detect.data.limits import MOST_PIXELS
+from hvd_detect.data.problems import DataError
+from hvd_detect.data.record_files import Record, read_record
 
-IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".webp"}
+UPRIGHT = 1
 _DECODED_BY_TENSORFLOW = ("JPEG", "MPO", "PNG")
 _SIDEWAYS = (5, 6, 7, 8)
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_FIX = "Replace it, or remove its annotations."
+
+# We have a limit of our own.
+warnings.simplefilter("ignore", Image.DecompressionBombWarning)
 
 
-def files_in(folder: Path, suffixes: Collection[str]) -> list[Path]:
-    """In order of name, without hidden files such as a Mac's `._*`."""
-    files = sorted(folder.iterdir()) if folder.is_dir() else []
-    return [file for file in files if file.suffix.lower() in suffixes and file.name[0] != "."]
+def upright_size(file: str | Path) -> tuple[int, int]:
+    with _opened(Path(file), (str(file), "")) as image:
+        return _size(image, _orientation(image))
 
 
-def upright_size(file: Path) -> tuple[int, int]:
-    with _opened(file, str(file)) as image:
-        return _upright_size(image)
+def stored_size(content: bytes, place: tuple[str, str]) -> tuple[int, int]:
+    with _opened(content, place) as image:
+        return _size(image, UPRIGHT)
+
+
+def stored_bytes(example: Example) -> bytes:
+    if isinstance(example.image, Record):
+        return read_record(example.image)["image/encoded"].bytes_list.value[0]
+    with _reading(example.place):
+        return example.image.read_bytes() if isinstance(example.image, Path) else example.image
 
 
 def check_header(example: Example) -> None:
-    with _opened(example.image, example.name) as image:
+    source = example.image if isinstance(example.image, Path) else stored_bytes(example)
+    with _opened(source, example.place) as image:
         _check(image, example)
 
 
-def encoded_image(example: Example) -> bytes:
-    """A JPEG or PNG with the size and the orientation that its boxes were drawn on."""
-    with _opened(example.image, example.name) as image:
-        turn = _check(image, example)
-        if not turn and image.format in _DECODED_BY_TENSORFLOW:
-            return example.image.read_bytes() if isinstance(example.image, Path) else example.image
-        encoded = io.BytesIO()
-        upright = ImageOps.exif_transpose(image) if turn else image
-        upright.convert("RGB").save(encoded, "PNG", compress_level=0)
-        return encoded.getvalue()
+def check_pixels(example: Example, content: bytes) -> None:
+    with _opened(content, example.place) as image:
+        _check(image, example)
+        # A JPEG is then decoded at an eighth of its size, though every byte is read.
+        image.draft(None, (1, 1))
+        image.load()
+
+
+def encoded_image(example: Example) -> tuple[bytes, int]:
+    """A JPEG or PNG, and the EXIF orientation to apply so that the boxes fit."""
+    content = stored_bytes(example)
+    with _opened(content, example.place) as image:
+        orientation = _check(image, example)
+        if image.format in _DECODED_BY_TENSORFLOW:
+            return content, orientation
+        return as_png(_as_rgb(image), effort=0), orientation
 
 
 def load_picture(example: Example) -> Image.Image:
-    with _opened(encoded_image(example), example.name) as image:
-        return image.convert("RGB")
+    with _opened(stored_bytes(example), example.place) as image:
+        turn = _TURNS.get(_check(image, example))
+        return _as_rgb(image) if turn is None else _as_rgb(image).transpose(turn)
+
+
+def usual_suffix(example: Example, content: bytes) -> str:
+    with _opened(content, example.place) as image:
+        return ".jpg" if image.format in ("JPEG", "MPO") else f".{image.format}".lower()
+
+
+def as_png(image: Image.Image, effort: int = 6) -> bytes:
+    encoded = io.BytesIO()
+    image.save(encoded, "PNG", compress_level=effort)
+    return encoded.getvalue()
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I;16"):
+        # Pillow would clip it to white. TensorFlow keeps the high byte.
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    return (image.convert("RGBA") if image.mode == "P" else image).convert("RGB")
 
 
 @contextmanager
-def _opened(source: Path | bytes, name: str) -> Iterator[Image.Image]:
+def _reading(place: tuple[str, str]) -> Iterator[None]:
     try:
-        with Image.open(source if isinstance(source, Path) else io.BytesIO(source)) as image:
-            yield image
-    except (OSError, Image.DecompressionBombError) as error:
-        cause = getattr(error, "strerror", None) or str(error).partition(" file '")[0]
-        raise InputError(
-            f"{name} cannot be read as an image: {cause}. Replace it, or remove its annotations."
-        ) from error
+        yield
+    except FileNotFoundError as error:
+        raise DataError(*place, "is missing. Put it there, or correct its name.") from error
+    except Image.UnidentifiedImageError as error:
+        raise DataError(*place, f"is not an image of any known kind. {_FIX}") from error
+    except Image.DecompressionBombError as error:
+        text = f"is above the limit of {MOST_PIXELS // 10**6} megapixels. Cut it into tiles."
+        raise DataError(*place, text) from error
+    except (OSError, ValueError, SyntaxError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise DataError(*place, f"cannot be read as an image: {cause}. {_FIX}") from error
+
+
+@contextmanager
+def _opened(source: Path | bytes, place: tuple[str, str]) -> Iterator[Image.Image]:
+    with (
+        _reading(place),
+        Image.open(source if isinstance(source, Path) else io.BytesIO(source)) as image,
+    ):
+        if image.height * image.width > MOST_PIXELS:
+            raise Image.DecompressionBombError
+        yield image
 
 
 def _orientation(image: Image.Image) -> int:
     # Asked for EXIF that its header lacks, Pillow would decode a whole PNG to look further.
-    return image.getexif().get(ExifTags.Base.Orientation, 1) if "exif" in image.info else 1
+    tag = image.getexif().get(ExifTags.Base.Orientation) if "exif" in image.info else None
+    return tag if tag in _TURNS else UPRIGHT
 
 
-def _upright_size(image: Image.Image) -> tuple[int, int]:
-    return image.size if _orientation(image) in _SIDEWAYS else (image.height, image.width)
+def _size(image: Image.Image, orientation: int) -> tuple[int, int]:
+    return image.size if orientation in _SIDEWAYS else (image.height, image.width)
 
 
-def _check(image: Image.Image, example: Example) -> bool:
-    """Returns whether to obey the EXIF rotation: the annotated size shows if the labeller did."""
-    if image.mode.startswith(("I", "F")):
-        raise InputError(
-            f"{example.name} has more than 8 bits a pixel, and which of its values are black and "
-            "white is not known. Convert it to an 8-bit image."
+def _check(image: Image.Image, example: Example) -> int:
+    """Returns the orientation to apply: the annotated size shows if the labeller saw EXIF's."""
+    if image.mode in ("I", "F"):
+        raise DataError(
+            *example.place,
+            "has 32 bits a pixel, and which of its values are black and white is not known. "
+            "Convert it to 8 or 16 bits.",
         )
-    if _orientation(image) != 1 and _upright_size(image) == example.size:
-        return True
-    if (image.height, image.width) == example.size:
-        return False
-    raise InputError(
-        f"{example.name} is {image.width} x {image.height} px, but was annotated at "
-        f"{example.size[1]} x {example.size[0]}. Restore the image, or correct its size and boxes."
+    for orientation in (_orientation(image), UPRIGHT):
+        if _size(image, orientation) == example.size:
+            return orientation
+    raise DataError(
+        *example.place,
+        f"is {image.width} x {image.height} px, but was annotated at {example.size[1]} x "
+        f"{example.size[0]}. Whether it was scaled or cropped cannot be told: restore the image, "
+        "or correct its size and boxes.",
     )

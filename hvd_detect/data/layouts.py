@@ -1,105 +1,218 @@
-"""Finds the splits of a dataset from its path alone."""
+"""Finds the splits of a dataset, and their format, from its path alone."""
 
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from hvd_detect.data.coco import read_coco
+from hvd_detect.data import record_sets
 from hvd_detect.data.example import Split
-from hvd_detect.data.images import files_in
+from hvd_detect.data.image_files import files_in
+from hvd_detect.data.index_cache import cached
+from hvd_detect.data.readers.coco import read_coco
+from hvd_detect.data.readers.records import read_records
+from hvd_detect.data.readers.table import read_table
+from hvd_detect.data.readers.voc import read_voc
+from hvd_detect.data.readers.yolo import read_yolo
+from hvd_detect.data.readers.yolo_description import read_description
+from hvd_detect.data.record_files import matching
 from hvd_detect.data.shapes import generate_shapes
-from hvd_detect.data.voc import listed_files, read_voc
+from hvd_detect.data.split_names import SPLITS, split_named
 from hvd_detect.errors import InputError, suggestion
 
 SHAPES = "shapes"
-Readers = dict[str, Callable[[], Split]]
 
-_SPLIT_WORDS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 # Files of the official COCO download that hold no boxes.
 _OTHER_TASKS = ("captions_", "person_keypoints_", "image_info_", "panoptic_", "stuff_")
+# What tells annotations from other files with their suffix. A large JSON file is taken on trust.
+_SIGNS = {".json": rb'"annotations"', ".csv": rb"x.?min", ".tsv": rb"x.?min"}
+_SIGNS |= dict.fromkeys((".yaml", ".yml"), rb"names\s*:")
+_PEEK_BYTES = 2**20
 
 
-def find_splits(data: str) -> Readers:
-    """A reader for each of `train`, `val` and `test` that is there. Undivided data is `train`."""
+class Source(NamedTuple):
+    """A split that has been found, and not yet read."""
+
+    format: str
+    name: str
+    read: Callable[[], Split]
+
+
+Sources = dict[str, Source]
+Finder = Callable[[Path], list[Source]]
+
+
+def find_splits(data: str, label_map: str | None = None) -> Sources:
+    """Each of `train`, `val` and `test` that is there. Undivided data is `train`."""
     if data == SHAPES:
-        return {split: partial(generate_shapes, split) for split in ("train", "val")}
-    path = Path(data).expanduser()
-    if not path.exists():
+        return {name: Source(SHAPES, name, partial(generate_shapes, name)) for name in SPLITS[:2]}
+    path, layouts = Path(os.path.expanduser(data)), _Layouts(label_map)  # noqa: PTH111
+    if "://" in data:
+        sources = layouts.remote(data)
+    elif path.is_dir():
+        # A faulty file lacks its sign too. If nothing else is there, its reader says what is wrong.
+        sources = layouts.in_folder(path) or _Layouts(label_map, by_signs=False).in_folder(path)
+    elif path.exists():
+        sources = layouts.in_file(path)
+    elif record_sets.is_pattern(data):
+        sources = {"train": layouts.records(str(path), record_sets.files_of(str(path.absolute())))}
+    else:
         beside = [str(other) for other in path.parent.glob("*")]
         raise InputError(f"{path} does not exist.{suggestion(str(path), beside)}")
-    readers = _in_folder(path) if path.is_dir() else _in_file(path)
-    if not readers:
+    if not sources:
         raise InputError(
-            f"{path}: no annotations found. Give a COCO .json file, a Pascal VOC folder, or a "
-            "folder with train and val in one of those forms (docs/data.md)."
+            f"{data}: no annotations found. Give COCO's .json, Pascal VOC's .xml, a .csv, YOLO's "
+            "data.yaml or TFRecords, or a folder that holds them (docs/data.md)."
         )
-    return readers
+    return sources
 
 
-def _in_file(path: Path) -> Readers:
-    suffix = path.suffix.lower()
-    if suffix == ".json":
-        return {"train": partial(read_coco, path)}
-    if suffix == ".xml":
-        return {"train": partial(read_voc, [path], path)}
-    if suffix == ".txt" and path.absolute().parent.parent.name == "ImageSets":
-        return {"train": partial(_read_image_set, path)}
-    return {}
+def _source(format: str, name: str | Path, reader: Callable[..., Split], *given: object) -> Source:
+    return Source(
+        format, str(name), partial(cached, partial(reader, *given), repr((format, given)))
+    )
 
 
-def _in_folder(folder: Path) -> Readers:
-    image_sets = {file.stem: file for file in files_in(folder / "ImageSets" / "Main", {".txt"})}
-    if "train" not in image_sets and "trainval" in image_sets:
-        image_sets = image_sets | {"train": image_sets["trainval"]}
-        image_sets.pop("val", None)  # it lies within trainval
-    listed = {name: image_sets[name] for name in ("train", "val", "test") if name in image_sets}
-    if listed:
-        return {name: partial(_read_image_set, file) for name, file in listed.items()}
+class _Layouts:
+    def __init__(self, label_map: str | None, by_signs: bool = True) -> None:
+        self._label_map, self._by_signs = label_map, by_signs
 
-    inner = [each for each in sorted(folder.iterdir()) if each.is_dir() and _split_named(each)]
-    found = [(_split_named(each), each, _undivided(each)) for each in inner]
-    if any(reader for _, _, reader in found):
-        return _one_each([(split, path, reader) for split, path, reader in found if reader])
-    files = [file for file in _coco_files(folder) if _split_named(file)]
-    if files:
-        return _one_each([(_split_named(file), file, partial(read_coco, file)) for file in files])
-    reader = _undivided(folder)
-    return {"train": reader} if reader else {}
+    def in_file(self, path: Path) -> Sources:
+        suffix = path.suffix.lower()
+        if suffix in (".yaml", ".yml"):
+            return _yolo_splits(path)
+        if suffix == ".json":
+            source = _source("coco", path, read_coco, path)
+        elif suffix in (".csv", ".tsv"):
+            source = _source("csv", path, read_table, path)
+        elif suffix == ".xml":
+            source = _source("voc", path, read_voc, path, path.parent)
+        elif suffix == ".txt" and path.absolute().parent.parent.name == "ImageSets":
+            source = _source(
+                "voc", path, read_voc, path, path.absolute().parents[2] / "Annotations"
+            )
+        elif record_sets.is_record(path.name) or suffix in ("", ".gz"):
+            source = self.records(str(path), [str(path.absolute())])
+        else:
+            return {}
+        return {"train": source}
+
+    def in_folder(self, folder: Path) -> Sources:
+        """Where a folder holds its labels in several forms, the first found here is used."""
+        return (
+            self._by_image_sets(folder)
+            or _by_folders(folder, [_voc_in, self._coco_in])
+            or _by_names(self._coco_in(folder))
+            or _undivided(_voc_in(folder) or self._coco_in(folder))
+            or self._by_yolo(folder)
+            or _by_folders(folder, [self._records_in, self._tables_in])
+            or max(map(_by_files, (self._records_in(folder), self._tables_in(folder))), key=len)
+        )
+
+    def remote(self, url: str) -> Sources:
+        if record_sets.is_pattern(url) or record_sets.is_record(url):
+            return {"train": self.records(url, record_sets.files_of(url))}
+        return _by_files(self._record_sets(matching(f"{url.rstrip('/')}/*")))
+
+    def records(self, name: str, files: list[str]) -> Source:
+        label_map = self._label_map or record_sets.label_map_near(files[0])
+        return _source("tfrecord", name, read_records, name, files, label_map)
+
+    def _by_image_sets(self, folder: Path) -> Sources:
+        lists = {file.stem: file for file in files_in(folder / "ImageSets" / "Main", {".txt"})}
+        if "train" not in lists and "trainval" in lists:
+            lists = lists | {"train": lists["trainval"]}
+            lists.pop("val", None)  # it lies within trainval
+        return {name: self.in_file(lists[name])["train"] for name in SPLITS if name in lists}
+
+    def _by_yolo(self, folder: Path) -> Sources:
+        files = self._files(folder, ".yaml", ".yml")
+        usual = [file for file in files if file.stem.lower() in ("data", "dataset")]
+        candidates = usual or files * self._by_signs
+        if len(candidates) > 1:
+            raise InputError(f"{candidates[0]} and {candidates[1]} both describe a set. Name one.")
+        return _yolo_splits(candidates[0]) if candidates else {}
+
+    def _coco_in(self, folder: Path) -> list[Source]:
+        files = self._files(folder / "annotations", ".json") or self._files(folder, ".json")
+        return [self.in_file(x)["train"] for x in files if not x.name.startswith(_OTHER_TASKS)]
+
+    def _tables_in(self, folder: Path) -> list[Source]:
+        found = (self._files(place, ".csv", ".tsv") for place in _usual_places(folder))
+        return [self.in_file(file)["train"] for file in next(filter(None, found), [])]
+
+    def _records_in(self, folder: Path) -> list[Source]:
+        listings = (sorted(map(str, place.absolute().glob("*"))) for place in _usual_places(folder))
+        return next(filter(None, map(self._record_sets, listings)), [])
+
+    def _record_sets(self, files: list[str]) -> list[Source]:
+        sets = record_sets.sets_among(files)
+        for shards in sets.values():
+            record_sets.require_all_shards(shards)
+        return [self.records(name, shards) for name, shards in sets.items()]
+
+    def _files(self, folder: Path, *suffixes: str) -> list[Path]:
+        return [
+            file for file in files_in(folder, suffixes) if not self._by_signs or _has_sign(file)
+        ]
 
 
-def _undivided(folder: Path) -> Callable[[], Split] | None:
-    for place in (folder, folder / "Annotations", folder / "annotations"):
-        if xml_files := files_in(place, {".xml"}):
-            return partial(read_voc, xml_files, folder)
-    files = _coco_files(folder)
-    return _one_each([("train", file, partial(read_coco, file)) for file in files]).get("train")
+def _has_sign(file: Path) -> bool:
+    if not file.is_file():
+        return False
+    with file.open("rb") as stream:
+        start = stream.read(_PEEK_BYTES)
+    trusted = file.suffix.lower() == ".json" and len(start) == _PEEK_BYTES
+    return trusted or bool(re.search(_SIGNS[file.suffix.lower()], start.replace(b"\0", b""), re.I))
 
 
-def _coco_files(folder: Path) -> list[Path]:
-    files = files_in(folder / "annotations", {".json"}) or files_in(folder, {".json"})
-    return [file for file in files if not file.name.startswith(_OTHER_TASKS)]
+def _usual_places(folder: Path) -> list[Path]:
+    return [folder, folder / "annotations", folder / "data"]
 
 
-def _one_each(candidates: list[tuple[str, Path, Callable[[], Split]]]) -> Readers:
-    paths: dict[str, Path] = {}
-    for split, path, _ in candidates:
-        if paths.setdefault(split, path) != path:
+def _voc_in(folder: Path) -> list[Source]:
+    places = (folder, folder / "Annotations", folder / "annotations")
+    found = [place for place in places if files_in(place, {".xml"})]
+    return [_source("voc", folder, read_voc, folder, place) for place in found[:1]]
+
+
+def _yolo_splits(file: Path) -> Sources:
+    description = read_description(file)
+    names = [name for name in SPLITS if name in description.splits]
+    return {name: _source("yolo", file, read_yolo, description, name) for name in names}
+
+
+def _by_folders(folder: Path, finders: Sequence[Finder]) -> Sources:
+    found = []
+    for inner in sorted(folder.iterdir()):
+        if (split := split_named(inner.stem)) and inner.is_dir():
+            sources = next(filter(None, (find(inner) for find in finders)), [])
+            found += [(split, source) for source in sources]
+    return _one_each(found)
+
+
+def _by_files(sources: list[Source]) -> Sources:
+    """A lone file is all the data that there is, whatever its name."""
+    return _by_names(sources) or _undivided(sources) if len(sources) > 1 else _undivided(sources)
+
+
+def _by_names(sources: list[Source]) -> Sources:
+    named = [(split_named(Path(source.name).stem), source) for source in sources]
+    return _one_each([(split, source) for split, source in named if split])
+
+
+def _undivided(sources: list[Source]) -> Sources:
+    return _one_each([("train", source) for source in sources])
+
+
+def _one_each(candidates: list[tuple[str, Source]]) -> Sources:
+    sources: Sources = {}
+    for split, source in candidates:
+        if sources.setdefault(split, source) is not source:
             raise InputError(
-                f"{paths[split]} and {path} could both be the {split} split. "
+                f"{sources[split].name} and {source.name} could both be the {split} split. "
                 "Name the ones to use with --data and --val."
             )
-    return {split: reader for split, _, reader in candidates}
-
-
-def _split_named(path: Path) -> str:
-    words = re.findall(r"[a-z]+", path.stem.lower())
-    return next((_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS), "")
-
-
-def _read_image_set(file: Path) -> Split:
-    return read_voc(listed_files(file, file.absolute().parents[2] / "Annotations"), file)
+    return {split: sources[split] for split in SPLITS if split in sources}

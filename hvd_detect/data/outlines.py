@@ -6,7 +6,8 @@ import numpy as np
 from PIL import Image
 from pycocotools import mask as coco_mask
 
-from hvd_detect.data.example import Outline
+# Polygons as [x, y, x, y, ...] arrays, or a compressed COCO RLE.
+Outline = list[np.ndarray] | dict[str, Any]
 
 # Over twice the 28 px that a mask head learns; 4 KB an object, however large the image.
 BITMAP_SIZE = 64

@@ -1,19 +1,16 @@
 """Turns lists of examples into batches. Python fetches bytes; tf.data does the rest."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
 from hvd_detect.config.schema import AugmentConfig
 from hvd_detect.data.augment import Scene, augment
 from hvd_detect.data.batch import Batch
-from hvd_detect.data.canvas import Size
-from hvd_detect.data.example import Example
-from hvd_detect.data.images import encoded_image
-from hvd_detect.data.outlines import BITMAP_SIZE, box_bitmap
-from hvd_detect.errors import InputError
+from hvd_detect.data.fetching import Fetcher, Order, decode
+from hvd_detect.data.images import UPRIGHT
+from hvd_detect.data.outlines import BITMAP_SIZE
 from hvd_detect.geometry import boxes as box_ops
 
 NO_AUGMENTATION = AugmentConfig(flip=0.0)
@@ -23,128 +20,83 @@ _PADDING_GREY = 114
 _LEAST_VISIBLE = 0.25
 
 
-class Order(NamedTuple):
-    """One image to load. Those of a batch agree in canvas and slots."""
-
-    example: Example
-    frame: Sequence[int]
-    canvas: Size
-    slots: int
-    seed: int = 0
+class Loaded(NamedTuple):
+    batch: Batch
+    # By row: why an image could not be read. A blank one without objects stands in for it.
+    faults: dict[int, str]
 
 
 def load_batches(
-    orders: Callable[[], Iterable[Sequence[Order]]],
-    batch_size: int,
+    orders: Callable[[int], Sequence[Order]],
+    count: int,
     augmentation: AugmentConfig,
     masks: bool,
     threads: int,
-) -> Iterator[Batch]:
-    """One batch for each list of `batch_size` orders."""
-    side = BITMAP_SIZE if masks else 1
-    failures: list[Exception] = []
-
-    def fetch_all() -> Iterator[dict[str, Any]]:
-        try:
-            yield from (_fetch(order, side) for batch in orders() for order in batch)
-        except Exception as error:
-            # tf.data would log it, and pass on only its text.
-            failures.append(error)
-
-    signature = {
-        "encoded": tf.TensorSpec([], tf.string),
-        "frame": tf.TensorSpec([2], tf.int32),
-        "canvas": tf.TensorSpec([2], tf.int32),
-        "seed": tf.TensorSpec([], tf.int64),
-        "boxes": tf.TensorSpec([None, 4], tf.float32),
-        "labels": tf.TensorSpec([None], tf.int32),
-        "ignored": tf.TensorSpec([None], tf.bool),
-        "has_mask": tf.TensorSpec([None], tf.bool),
-        "masks": tf.TensorSpec([None, side, side], tf.uint8),
-    }
+) -> Iterator[Loaded]:
+    """A batch for each of `orders(0)` to `orders(count - 1)`, which are all of one length."""
+    if not count:
+        return
+    fetcher, done = Fetcher(orders, count, BITMAP_SIZE if masks else 1, threads), 0
     prepare = tf.autograph.experimental.do_not_convert(lambda item: _prepare(item, augmentation))
     options = tf.data.Options()
     options.threading.private_threadpool_size = threads
     options.threading.max_intra_op_parallelism = 1
     dataset = (
-        tf.data.Dataset.from_generator(fetch_all, output_signature=signature)
+        tf.data.Dataset.from_generator(fetcher.fetch_all, output_signature=fetcher.signature)
+        .prefetch(1)
+        .unbatch()
         .map(prepare, num_parallel_calls=threads, deterministic=True)
-        .batch(batch_size, drop_remainder=True)
+        .batch(len(orders(0)), drop_remainder=True)
         .prefetch(2)
         .with_options(options)
     )
     batches = iter(dataset)
-    for batch_orders in orders():
+    while done < count:
         try:
             batch = next(batches, None)
         except tf.errors.InvalidArgumentError:
-            _name_undecodable(batch_orders)
-            raise
+            # The error has taken part of a batch with it, so the pipeline starts again from there.
+            del batches
+            if not fetcher.restart_without_undecodable(done):
+                raise
+            batches = iter(dataset)
+            continue
         if batch is None:
-            raise failures[0]
-        yield batch
+            raise fetcher.bugs[0]
+        yield Loaded(batch, fetcher.faults.pop(done))
+        done += 1
 
 
-def _fetch(order: Order, side: int) -> dict[str, Any]:
-    example, slots = order.example, order.slots
-    masks = np.zeros((slots, side, side), np.uint8)
-    has_mask = np.zeros(slots, bool)
-    for slot in np.flatnonzero(~example.ignored[:slots]) if side > 1 else ():
-        if outline := example.outlines[slot]:
-            masks[slot], has_mask[slot] = box_bitmap(outline, example.boxes[slot]), True
-
-    def padded(values: np.ndarray) -> np.ndarray:
-        result = np.zeros((slots, *values.shape[1:]), values.dtype)
-        result[: len(values)] = values[:slots]
-        return result
-
-    return {
-        "encoded": encoded_image(example),
-        "frame": order.frame,
-        "canvas": order.canvas,
-        "seed": order.seed,
-        "boxes": padded(example.boxes),
-        "labels": padded(example.labels),
-        "ignored": padded(example.ignored),
-        "has_mask": has_mask,
-        "masks": masks,
-    }
-
-
-def _decode(encoded: tf.Tensor | bytes) -> tf.Tensor:
-    # This op reads PNG too. Its default DCT is the fast one, which is off by several levels.
-    return tf.io.decode_jpeg(encoded, channels=3, dct_method="INTEGER_ACCURATE")
+def _turned(image: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
+    """EXIF's 1 to 4 mirror no axis, x, both and y. Its 5 to 8 do the same after a transpose."""
+    image = tf.cond(orientation > 4, lambda: tf.transpose(image, [1, 0, 2]), lambda: image)
+    kind = (orientation - 1) % 4
+    return tf.reverse(image, tf.where([kind >= 2, (kind == 1) | (kind == 2)])[:, 0])
 
 
 def _prepare(item: dict[str, tf.Tensor], augmentation: AugmentConfig) -> Batch:
     """One image's row of a batch."""
-    scene = Scene(_decode(item["encoded"]), item["boxes"], item["masks"])
-    scene = augment(scene, item["frame"], item["seed"], augmentation)
+    orientation, seed = item["numbers"][0], item["numbers"][5]
+    frame, canvas = tf.split(tf.cast(item["numbers"][1:5], tf.int32), 2)
+    labels, ignored, has_mask = tf.unstack(item["marks"], axis=1)
+    stored = decode(item["encoded"])
+    image = tf.cond(orientation == UPRIGHT, lambda: stored, lambda: _turned(stored, orientation))
+    image.set_shape([None, None, 3])
+    scene = augment(Scene(image, item["boxes"], item["masks"]), frame, seed, augmentation)
     size = tf.shape(scene.image)[:2]
     boxes = box_ops.clip(scene.boxes, size)
     visible = box_ops.area(boxes) > 0
     enough = box_ops.area(boxes) >= _LEAST_VISIBLE * box_ops.area(scene.boxes)
-    is_object = visible & enough & ~item["ignored"]
-    below, right = tf.unstack(item["canvas"] - size)
+    is_object = visible & enough & (ignored == 0)
+    below, right = tf.unstack(canvas - size)
     return Batch(
         images=tf.pad(scene.image, [[0, below], [0, right], [0, 0]], "CONSTANT", _PADDING_GREY),
         sizes=size,
-        seeds=item["seed"],
+        seeds=seed,
         boxes=boxes,
-        labels=item["labels"],
+        labels=labels,
         is_object=is_object,
         is_ignored=visible & ~is_object,
         masks=scene.masks,
-        mask_boxes=tf.where(item["has_mask"][:, None], scene.boxes, 0.0),
+        mask_boxes=tf.where(has_mask[:, None] != 0, scene.boxes, 0.0),
     )
-
-
-def _name_undecodable(orders: Sequence[Order]) -> None:
-    for order in orders:
-        try:
-            _decode(encoded_image(order.example))
-        except tf.errors.InvalidArgumentError as error:
-            raise InputError(
-                f"{order.example.name} is damaged or cut short. "
-                "Replace it, or remove its annotations."
-            ) from error

@@ -1,13 +1,13 @@
 """The generated `shapes` set: overlapping circles, squares and triangles on a textured ground."""
 
 import io
-from collections import Counter
 
 import numpy as np
 from PIL import Image, ImageDraw
 from pycocotools import mask as coco_mask
 
-from hvd_detect.data.example import Annotation, Example, Split, make_example
+from hvd_detect.data.builder import SplitBuilder
+from hvd_detect.data.example import Split
 
 _CORNERS = {"circle": 48, "square": 4, "triangle": 3}
 _IMAGES = {"train": 1000, "val": 100}
@@ -17,12 +17,14 @@ _LEAST_VISIBLE = 0.6
 
 
 def generate_shapes(split: str, count: int | None = None) -> Split:
-    examples = [_generate(split, index) for index in range(count or _IMAGES[split])]
+    builder = SplitBuilder("shapes")
+    for index in range(count or _IMAGES[split]):
+        _generate(split, index, builder)
     label_of_id = {str(label + 1): label for label in range(len(_CORNERS))}
-    return Split("shapes", examples, tuple(_CORNERS), label_of_id)
+    return builder.finish(tuple(_CORNERS), label_of_id, lambda *_: ("shapes", ""))
 
 
-def _generate(split: str, index: int) -> Example:
+def _generate(split: str, index: int, builder: SplitBuilder) -> None:
     # RandomState's sequence is frozen, so a newer NumPy makes the same set.
     random = np.random.RandomState([list(_IMAGES).index(split), index])
     pixels = _ground(random)
@@ -39,16 +41,14 @@ def _generate(split: str, index: int) -> Example:
             owner[inside] = len(labels)
             pixels[inside] = random.permutation([245, 30, random.randint(30, 245)])
 
-    annotations = []
+    encoded = io.BytesIO()
+    Image.fromarray(pixels).save(encoded, "JPEG", quality=90)
+    image = builder.add_image(f"shapes-{split}-{index:04d}", encoded.getvalue(), (_HEIGHT, _WIDTH))
     for number, label in enumerate(labels, 1):
         rle = coco_mask.encode(np.asfortranarray(owner == number))
         x, y, width, height = coco_mask.toBbox(rle)
-        area = float(coco_mask.area(rle))
-        annotations.append(Annotation((x, y, x + width, y + height), label, area, outline=rle))
-    encoded = io.BytesIO()
-    Image.fromarray(pixels).save(encoded, "JPEG", quality=90)
-    name = f"shapes-{split}-{index:04d}"
-    return make_example(name, encoded.getvalue(), (_HEIGHT, _WIDTH), annotations, Counter())
+        box, area = (x, y, x + width, y + height), float(coco_mask.area(rle))
+        builder.add_box(image, number, box, label, area, outline=builder.outlines.add(rle))
 
 
 def _ground(random: np.random.RandomState) -> np.ndarray:

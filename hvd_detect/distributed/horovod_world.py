@@ -4,6 +4,7 @@ import atexit
 import os
 import pickle
 import signal
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
@@ -30,6 +31,8 @@ except Exception as error:  # a stale build fails in the dynamic loader, in seve
         f"Horovod does not load with this TensorFlow and MPI: {error}\n"
         "Run: python -m hvd_detect.build_horovod"
     ) from error
+
+_PIECE_BYTES = 2**24
 
 
 class HorovodWorld(World):
@@ -64,13 +67,24 @@ class HorovodWorld(World):
 
     def broadcast(self, value: Value, root: int = 0) -> Value:
         # hvd.broadcast_object converts its bytes one at a time: minutes for a model's weights.
-        sending = self.rank == root
-        data = _pickled(value if sending else None)
+        sending, large = self.rank == root, list[memoryview]()
+        # Arrays travel from their own memory and in pieces, so that none is held several times.
+        head = pickle.dumps(value if sending else None, 5, buffer_callback=_large_into(large))
+        parts = [np.frombuffer(part, np.uint8) for part in (memoryview(head), *large)]
         with tf.device("CPU"), self.doing("a broadcast", "waiting"):
-            size = hvd.broadcast(tf.constant([data.size], tf.int64), root, name="object_size")
-            data = data if sending else np.zeros(size.numpy(), np.uint8)
-            received = hvd.broadcast(tf.constant(data), root, name="object")
-        return value if sending else pickle.loads(received.numpy())
+            count = _received(np.array([len(parts)]), root)
+            sizes = [part.size for part in parts] if sending else [0] * count[0]
+            sizes = _received(np.array(sizes), root).tolist()
+            parts = parts if sending else [np.empty(size, np.uint8) for size in sizes]
+            for part in parts:
+                for start in range(0, part.size, _PIECE_BYTES):
+                    piece = part[start : start + _PIECE_BYTES]
+                    received = _received(piece, root)
+                    if not sending:
+                        piece[:] = received
+        return (
+            value if sending else pickle.loads(parts[0].data, buffers=[x.data for x in parts[1:]])
+        )
 
     def gather(self, value: Value) -> list[Value]:
         data = _pickled(value)
@@ -129,6 +143,20 @@ def _describe_build() -> str:
     names = ", ".join(name for name in built if built[name])
     library = f" (running on {_mpi_library()})" if hvd.mpi_enabled() else ""
     return f"{metadata.version('horovod')} with {names}{library}"
+
+
+def _large_into(buffers: list[memoryview]) -> Callable[[pickle.PickleBuffer], bool]:
+    def keep_in_line(buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes < _PIECE_BYTES:
+            return True
+        buffers.append(buffer.raw())
+        return False
+
+    return keep_in_line
+
+
+def _received(values: np.ndarray, root: int) -> np.ndarray:
+    return hvd.broadcast(tf.constant(values), root, name=f"object_{values.dtype}").numpy()
 
 
 def _pickled(value: Any) -> np.ndarray:

@@ -3,14 +3,12 @@
 import ctypes
 import importlib.util
 import os
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from hvd_detect.distributed.launch import Launch, read_launch, ring_variables
 from hvd_detect.distributed.stalls import Limits
 from hvd_detect.errors import InputError
+from hvd_detect.quiet_tensorflow import held_stderr, tensorflow
 
 if TYPE_CHECKING:
     from hvd_detect.distributed.world import World
@@ -42,11 +40,8 @@ def start_world(ring: bool = True, stall_seconds: float | None = None) -> "World
         )
     if ring:
         os.environ.update(ring_variables(os.environ))
-    with _held_stderr():
-        import tensorflow as tf
-
-        tf.get_logger().setLevel("ERROR")
-        has_gpu = bool(tf.config.list_physical_devices("GPU"))
+    with held_stderr():
+        has_gpu = bool(tensorflow().config.list_physical_devices("GPU"))
     if not has_gpu:
         _keep_freed_memory()
         for name, value in _CPU_DEFAULTS.items():
@@ -74,25 +69,3 @@ def _keep_freed_memory() -> None:
     trim_threshold, top_pad, mmap_threshold = -1, -2, -3
     for parameter, megabytes in ((trim_threshold, 1024), (top_pad, 128), (mmap_threshold, 32)):
         ctypes.CDLL(None).mallopt(parameter, megabytes << 20)
-
-
-@contextmanager
-def _held_stderr() -> Iterator[None]:
-    """TensorFlow's libraries log before they read their log level. Shown only if they fail."""
-    if os.environ["TF_CPP_MIN_LOG_LEVEL"] != "3":
-        yield
-        return
-    with os.fdopen(os.memfd_create("stderr"), "w+b") as held:
-        original = os.dup(2)
-        os.dup2(held.fileno(), 2)
-        try:
-            try:
-                yield
-            finally:
-                sys.stderr.flush()
-                os.dup2(original, 2)
-                os.close(original)
-        except BaseException:
-            held.seek(0)
-            sys.stderr.buffer.write(held.read())
-            raise

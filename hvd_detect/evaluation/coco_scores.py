@@ -30,10 +30,8 @@ def score(
     masks: bool = False,
 ) -> dict[str, Any]:
     """Scores from 0 to 1, and under "classes" those of each class. Undefined ones are left out."""
-    counts = np.bincount(
-        np.concatenate([example.labels[~example.ignored] for example in split.examples]),
-        minlength=len(split.classes),
-    )
+    objects = split.examples.objects
+    counts = np.bincount(objects.labels[~objects.ignored], minlength=len(split.classes))
     by_class = {name: {"objects": int(n)} for name, n in zip(split.classes, counts, strict=True)}
     scores: dict[str, Any] = {}
     for kind in ["bbox"] * boxes + ["segm"] * masks:
@@ -91,7 +89,8 @@ def _index(split: Split, entries: Iterable[Entry]) -> COCO:
 
 def _truth(split: Split, kind: str) -> Iterator[Entry]:
     for index, example in enumerate(split.examples):
-        for slot, outline in enumerate(example.outlines):
+        outlines = example.outlines() if kind == "segm" else [None] * len(example.labels)
+        for slot, outline in enumerate(outlines):
             entry = _entry(index, example.labels[slot], example.boxes[slot])
             entry["iscrowd"] = int(example.crowd[slot])
             entry["area"] = _IGNORED_AREA if example.difficult[slot] else example.areas[slot]

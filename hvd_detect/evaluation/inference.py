@@ -4,10 +4,13 @@ import numpy as np
 import tensorflow as tf
 from pycocotools import mask as coco_mask
 
+from hvd_detect import console
 from hvd_detect.config.schema import Config
 from hvd_detect.data.canvas import Canvases
 from hvd_detect.data.example import Split
-from hvd_detect.data.pipeline import NO_AUGMENTATION, Order, load_batches
+from hvd_detect.data.fetching import Order
+from hvd_detect.data.pipeline import NO_AUGMENTATION, load_batches
+from hvd_detect.data.unreadable import Unreadable
 from hvd_detect.distributed.world import World
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.geometry.masks import paste_mask
@@ -21,8 +24,9 @@ _LARGEST_BATCH = 8
 class Inference:
     def __init__(self, model: Detector, split: Split, config: Config, world: World) -> None:
         self.split, self._world = split, world
+        self._most_unreadable = config.data.max_unreadable
         self._predict = tf.function(model.predict, autograph=False, jit_compile=config.train.xla)
-        self._canvases = Canvases(split.examples, config.data)
+        self._canvases = Canvases(split.examples.sizes, config.data)
         self._size = int(np.clip(_PIXELS_PER_BATCH // config.data.size**2, 1, _LARGEST_BATCH))
         # The batches are fixed before they are dealt out, so no score depends on the world size.
         buckets = self._canvases.bucket_of
@@ -33,25 +37,35 @@ class Inference:
         ]
         self._batches = batches[world.rank :: world.size]
 
-    def predict(self) -> list[Prediction]:
-        """One prediction per example, in the split's order, on every rank."""
+    def predict(self) -> tuple[Split, list[Prediction]]:
+        """The images that could be read, and a prediction for each, on every rank."""
         loaded = load_batches(
-            lambda: map(self._orders, self._batches),
-            self._size,
+            lambda number: self._orders(self._batches[number]),
+            len(self._batches),
             NO_AUGMENTATION,
             masks=False,
             threads=self._world.placement.threads,
         )
-        own = {}
-        for indices, batch in zip(self._batches, loaded, strict=True):
+        own: dict[int, Prediction | str] = {}
+        for indices, (batch, faults) in zip(self._batches, loaded, strict=True):
             with self._world.doing("predicting"):
                 found = self._predict(batch.images, batch.sizes)
             for row, index in enumerate(indices.tolist()):
                 detections = Detections(*(x if x is None else x.numpy()[row] for x in found))
-                size = self.split.examples[index].size
-                own[index] = in_original_pixels(detections, self._canvases.fitted[index], size)
+                fitted, size = self._canvases.fitted[index], self.split.examples[index].size
+                own[index] = faults.get(row) or in_original_pixels(detections, fitted, size)
         gathered = {index: each for part in self._world.gather(own) for index, each in part.items()}
-        return [gathered[index] for index in range(len(self.split.examples))]
+        results = [gathered[index] for index in range(len(self.split.examples))]
+        self._report([each for each in results if isinstance(each, str)])
+        was_read = np.array([isinstance(each, Prediction) for each in results])
+        return self.split.where(was_read), [x for x in results if isinstance(x, Prediction)]
+
+    def _report(self, faults: list[str]) -> None:
+        unreadable = Unreadable(len(self.split.examples), self._most_unreadable)
+        for fault in unreadable.add(faults, position=0) if faults else ():
+            if self._world.is_chief:
+                console.warn(f"{fault} It is left out of the scores.")
+        unreadable.stop_if_too_many()
 
     def _orders(self, indices: np.ndarray) -> list[Order]:
         """A short batch is filled with repeats, whose results are dropped."""

@@ -1,10 +1,12 @@
 """Scores a COCO results file. This needs neither a model nor TensorFlow."""
 
+import shlex
 from pathlib import Path
 from typing import Any
 
 from hvd_detect import console
-from hvd_detect.data.dataset import check_masks, read_for_scoring, report_mended
+from hvd_detect.data.dataset import check_masks, scored_source
+from hvd_detect.data.problems import stop_at_errors, warn_briefly
 from hvd_detect.errors import InputError
 from hvd_detect.evaluation.coco_scores import score
 from hvd_detect.evaluation.predictions import read_results
@@ -12,12 +14,14 @@ from hvd_detect.evaluation.tables import limit_warning
 
 
 def score_results(results: Path, data: str, limit: int) -> dict[str, Any]:
-    split = read_for_scoring(data)
-    if not split.examples:
+    split = scored_source(data).read()
+    stop_at_errors(split.problems, shlex.quote(data))
+    if not len(split.examples):
         raise InputError(f"{split.source} lists no images.")
-    report_mended(split)
+    warn_briefly(split.problems, split.source)
     predictions, has_boxes, has_masks = read_results(results, split)
     if has_masks:
+        stop_at_errors(split.problems, shlex.quote(data), masks=True)
         check_masks(split)
     if warning := limit_warning(split, limit, per_class=True):
         console.warn(warning)

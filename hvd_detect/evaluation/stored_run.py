@@ -5,7 +5,7 @@ from typing import Any
 
 from hvd_detect import console
 from hvd_detect.config.loading import Settings, make_config
-from hvd_detect.data.dataset import check_split, load_validation, read_for_scoring, with_classes
+from hvd_detect.data.dataset import load_for_scoring
 from hvd_detect.data.example import Split
 from hvd_detect.distributed.agreement import require_same_software
 from hvd_detect.distributed.placement import automatic_settings
@@ -37,16 +37,14 @@ def score_run(
 
     def load() -> Split:
         restore(model.variables, checkpoint, "weights")
-        found = read_for_scoring(data) if data else load_validation(config.data)
-        split = with_classes(found, state.classes)
-        check_split(split, config.model.has_masks)
+        split = load_for_scoring(config.data, data, state.classes, config.model.has_masks)
         if warning := limit_warning(split, config.model.most_detections):
             console.warn(warning)
         return split
 
     split = world.from_chief(load, "reading the data")
     assign(model.variables, world.from_chief(lambda: values_of(model.variables)))
-    predictions = Inference(model, split, config, world).predict()
+    split, predictions = Inference(model, split, config, world).predict()
     limit, masks = config.model.detections.limit, config.model.has_masks
     scores = world.from_chief(lambda: score(split, predictions, limit, masks=masks), "scoring")
     step, images = state.progress.step, state.progress.position

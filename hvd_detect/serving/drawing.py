@@ -24,20 +24,23 @@ def sample_pictures(split: Split, predictions: Sequence[Prediction]) -> list[Ima
     return [draw(load_picture(split.examples[i]), predictions[i], split.classes) for i in indices]
 
 
-def draw(image: Image.Image, prediction: Prediction, classes: Sequence[str]) -> Image.Image:
+def draw(
+    image: Image.Image, prediction: Prediction, classes: Sequence[str], show_scores: bool = True
+) -> Image.Image:
     scale = _LONGER_SIDE / max(image.size)
     picture = image.resize(
         (max(1, round(image.width * scale)), max(1, round(image.height * scale)))
     )
     # The best are drawn last, on top.
     shown = [i for i in np.argsort(prediction.scores) if prediction.scores[i] >= _LEAST_SCORE]
-    for index in shown if prediction.masks else ():
-        _draw_mask(picture, prediction.masks[index], _colour(prediction.labels[index]))
+    for index in shown:
+        if prediction.masks and prediction.masks[index]:
+            _draw_mask(picture, prediction.masks[index], _colour(prediction.labels[index]))
     pen, font = ImageDraw.Draw(picture), ImageFont.load_default(12)
     for index in shown:
         label, box = prediction.labels[index], (prediction.boxes[index] * scale).tolist()
         pen.rectangle(box, outline=_colour(label), width=1 if prediction.masks else 2)
-        text = f"{classes[label]} {prediction.scores[index]:.2f}"
+        text = classes[label][:80] + f" {prediction.scores[index]:.2f}" * show_scores
         _, _, width, height = font.getbbox(text)
         # In a crowd, names wider than their boxes would hide the picture.
         if len(shown) <= 20 or width <= box[2] - box[0]:

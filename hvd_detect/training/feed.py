@@ -2,12 +2,10 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
-from hvd_detect.data.batch import Batch
 from hvd_detect.data.canvas import Canvases
 from hvd_detect.data.example import Example
-from hvd_detect.data.pipeline import Order, load_batches
+from hvd_detect.data.fetching import Order
+from hvd_detect.data.pipeline import Loaded, load_batches
 from hvd_detect.data.stream import Stream
 from hvd_detect.training.plan import Plan
 
@@ -19,19 +17,17 @@ class Feed:
     def __init__(self, plan: Plan, rank: int) -> None:
         self._plan, self._examples = plan, plan.dataset.train.examples
         self._first, self._share = sum(plan.shares[:rank]), plan.shares[rank]
-        self._canvases = Canvases(self._examples, plan.config.data)
+        self._canvases = Canvases(self._examples.sizes, plan.config.data)
         self._stream = Stream(self._canvases.bucket_of, plan.config.train.seed)
-        self._objects = np.array([len(example.labels) for example in self._examples])
+        self._objects = self._examples.object_counts
         self._most_slots = -(-int(self._objects.max()) // 8) * 8
 
-    def batches(self, places: int, threads: int) -> Iterator[Batch]:
+    def batches(self, places: int, threads: int) -> Iterator[Loaded]:
         """This rank's batch of each remaining step, filled up to `places` images."""
         plan = self._plan
-        steps = plan.last_step - plan.start.step
-        positions = [plan.start.position + step * plan.global_batch for step in range(steps)]
         return load_batches(
-            lambda: (self.orders(position, places) for position in positions),
-            places,
+            lambda step: self.orders(plan.start.position + step * plan.global_batch, places),
+            plan.last_step - plan.start.step,
             plan.config.data.augment,
             plan.config.model.has_masks,
             threads,

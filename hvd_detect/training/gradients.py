@@ -1,5 +1,6 @@
 """One rank's part of a step: the forward and backward pass over its share, as one graph."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -38,9 +39,10 @@ class Gradients:
         if xla or self._passes > 1:
             self._pass = tf.function(self._one_pass, autograph=False, jit_compile=xla)
 
-    def __call__(self, batch: Batch) -> Contribution:
+    def __call__(self, batch: Batch, unread: Collection[int]) -> Contribution:
         """Returns once the device has finished, so that the call can be timed."""
-        contribution = self._compiled(batch)
+        counted = [place < self._share and place not in unread for place in range(self.places)]
+        contribution = self._compiled(batch, tf.constant(counted))
         contribution.image_losses.numpy()
         self._shapes_seen.add(_shapes(batch))
         return contribution
@@ -48,8 +50,8 @@ class Gradients:
     def must_compile(self, batch: Batch) -> bool:
         return _shapes(batch) not in self._shapes_seen
 
-    def _contribution(self, batch: Batch) -> Contribution:
-        weights = tf.cast(tf.range(self.places) < self._share, tf.float32) / self._global_batch
+    def _contribution(self, batch: Batch, counted: tf.Tensor) -> Contribution:
+        weights = tf.cast(counted, tf.float32) / self._global_batch
         gradients, losses = self._all_passes(batch, weights * self._optimizer.loss_scale())
         sums = tf.nest.map_structure(lambda each: tf.reduce_sum(each * weights), losses)
         with tf.control_dependencies(gradients):

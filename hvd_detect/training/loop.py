@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hvd_detect import console
+from hvd_detect.data.unreadable import Unreadable
 from hvd_detect.distributed.placement import describe
 from hvd_detect.distributed.preemption import stop_cause, stops_held
 from hvd_detect.distributed.replicas import check_replicas
@@ -22,6 +23,9 @@ from hvd_detect.training.plan import KeptBatch, Plan
 from hvd_detect.training.preflight import check_shared_folder
 from hvd_detect.training.recorder import Recorder
 from hvd_detect.training.replica import Replica, Step
+
+# Storage that goes away must stop a large run within minutes, not within an epoch.
+_UNREADABLE_WINDOW = 2000
 
 
 class Snapshot(NamedTuple):
@@ -45,6 +49,8 @@ class Run:
         self._has_weights = False
         self._pace, self._times = reporting.Pace(), balance.StepTimes()
         self._stragglers: set[int] = set()
+        window = min(len(plan.dataset.train.examples), _UNREADABLE_WINDOW)
+        self._unreadable = Unreadable(window, plan.config.data.max_unreadable)
 
     def train(self) -> bool:
         """Returns whether the run is finished. If not, an elastic job's hosts have changed."""
@@ -59,7 +65,10 @@ class Run:
 
                 wishes, first = step.outcome.wishes, replica.done.step == self._plan.start.step + 1
                 evaluating = self._inference is not None and self._due(config.eval_every)
-                saving = evaluating or any(wishes) or self._due(config.checkpoint_every)
+                saving = evaluating or self._due(config.checkpoint_every)
+                saving |= wishes.save or wishes.stop or wishes.regroup
+                if wishes.tell_of_images:
+                    self._count_unreadable(step.unread)
                 if first or self._due(config.log_every):
                     self._log(step)
                 if first or saving or self._due(config.check_every):
@@ -123,6 +132,13 @@ class Run:
         if self._recorder:
             self._recorder.log_step(self._replica.done, step, steps_per_second, data_wait)
 
+    def _count_unreadable(self, own: list[str]) -> None:
+        faults, done = [x for part in self._world.gather(own) for x in part], self._replica.done
+        for fault in self._unreadable.add(faults, done.position):
+            if self._world.is_chief:
+                console.warn(f"step {done.step}: {fault} It counts for nothing.")
+        self._unreadable.stop_if_too_many()
+
     def _save(self) -> None:
         snapshot = self.snapshot()
         assert self._recorder and snapshot
@@ -132,9 +148,9 @@ class Run:
         assert self._inference
         # A checkpoint comes before each evaluation, so a stop need not wait for its end.
         with stops_held(False), self._world.doing("scoring"):
-            predictions = self._inference.predict()
+            split, predictions = self._inference.predict()
             if self._recorder:
-                self._recorder.log_scores(self._replica.done, predictions)
+                self._recorder.log_scores(self._replica.done, split, predictions)
 
     def _stopped(self) -> RunError:
         causes = self._world.gather(stop_cause())

@@ -11,6 +11,7 @@ from hvd_detect.config.loading import Settings, make_config, read_settings
 from hvd_detect.config.schema import Config, ModelConfig, TrainConfig
 from hvd_detect.data.dataset import Dataset, load_dataset
 from hvd_detect.data.layouts import SHAPES
+from hvd_detect.data.record_sets import is_pattern
 from hvd_detect.distributed.placement import Placement, automatic_settings
 from hvd_detect.errors import InputError
 from hvd_detect.training import checkpoints
@@ -19,7 +20,7 @@ from hvd_detect.training.request import Request
 from hvd_detect.training.run_folder import stored_config
 from hvd_detect.training.schedule import PerRank, Progress, divide_batch, last_step
 
-_PATH_KEYS = ("data.path", "data.val", "model.weights", "model.init_from")
+_PATH_KEYS = ("data.path", "data.val", "data.label_map", "model.weights", "model.init_from")
 
 
 class KeptBatch(NamedTuple):
@@ -141,7 +142,9 @@ def _resolve(config: Config, placements: Sequence[Placement], old: State | None)
     resolved: Settings = {
         key: str(path.resolve())
         for key, path in paths.items()
-        if path.exists() and values[key] not in (SHAPES, "none", "auto")
+        if (path.exists() or (key.startswith("data.") and is_pattern(values[key])))
+        and values[key] not in (SHAPES, "none", "auto")
+        and "://" not in values[key]
     }
     resolved |= {k: v for k, v in automatic_settings(placements).items() if values[k] == "auto"}
     config = updated(config, resolved)

@@ -4,6 +4,10 @@ import zlib
 from pathlib import Path
 
 from hvd_detect.data.dataset import Dataset
+from hvd_detect.data.example import Example
+from hvd_detect.data.images import stored_bytes
+from hvd_detect.data.problems import DataError
+from hvd_detect.data.record_files import NO_FILE, Record, file_stamp, unpacked_copy
 from hvd_detect.distributed.agreement import require_same, require_same_software
 from hvd_detect.distributed.world import World
 from hvd_detect.training.lock import LOCK_NAME
@@ -20,18 +24,24 @@ def check_ranks(request: Request, world: World) -> None:
 
 
 def check_images(dataset: Dataset, world: World) -> None:
-    """Each rank reads a sample, and one rank of each further host looks for all."""
-    if world.size == 1:
-        return
-    splits = [split for split in (dataset.train, dataset.val) if split]
-    images = (example.image for split in splits for example in split.examples)
-    files = [image for image in images if isinstance(image, Path)]
+    """Each rank reads a sample, and one rank of each further host looks for all.
+
+    A host that has not unpacked gzip records yet does so here, where it may take its time.
+    """
+    splits = [split.examples for split in (dataset.train, dataset.val) if split]
+    images = [image for examples in splits for image in examples.images]
+    records = {(each.file, each.packed) for each in images if isinstance(each, Record)}
+    files = [each for each in images if isinstance(each, str)] + [
+        file for file, _ in sorted(records)
+    ]
     with world.doing("looking for the images"):
-        facts = {
-            str(file): _checksum(file) for file in files[:: 1 + len(files) // _IMAGES_COMPARED]
-        }
         to_find = files if world.local_rank == 0 and not world.is_chief else []
-        missing = [file for file in to_find if not file.is_file()]
+        missing = [file for file in to_find if file_stamp(file) == NO_FILE]
+        sample = [x[i] for x in splits for i in range(0, len(x), 1 + len(x) // _IMAGES_COMPARED)]
+        for file, packed in sorted(records):
+            if packed and file_stamp(file) != NO_FILE:
+                unpacked_copy(file)
+        facts = {example.name: _image_checksum(example) for example in sample}
     facts["missing images"] = f"{len(missing)}, the first at {missing[0]}" if missing else "none"
     require_same(world, "data", facts, "Put the same images at the same path on every host.")
 
@@ -40,6 +50,13 @@ def check_shared_folder(run: Path, world: World) -> None:
     """Rank 0 has just signed the lock."""
     fix = "In an elastic job rank 0 can move, so --output must be on storage that all hosts share."
     require_same(world, "output folders", {str(run / LOCK_NAME): _checksum(run / LOCK_NAME)}, fix)
+
+
+def _image_checksum(example: Example) -> str:
+    try:
+        return f"checksum {zlib.crc32(stored_bytes(example)):08x}"
+    except DataError as error:
+        return error.problem.message.partition(". ")[0]
 
 
 def _checksum(file: Path) -> str:

@@ -3,6 +3,7 @@
 import math
 
 from hvd_detect import console
+from hvd_detect.data.example import Split
 from hvd_detect.data.layouts import SHAPES
 from hvd_detect.errors import InputError
 from hvd_detect.evaluation.coco_scores import score
@@ -59,9 +60,8 @@ class Recorder:
         self.folder.log(record)
         console.say(reporting.progress_line(record, self._plan))
 
-    def log_scores(self, done: Progress, predictions: list[Prediction]) -> None:
-        split, model = self._plan.dataset.val, self._plan.config.model
-        assert split
+    def log_scores(self, done: Progress, split: Split, predictions: list[Prediction]) -> None:
+        model = self._plan.config.model
         scores = score(split, predictions, model.detections.limit, masks=model.has_masks)
         self.folder.log({"kind": "val", "step": done.step, "images": done.position, **scores})
         self.folder.show(sample_pictures(split, predictions), done.step)
@@ -79,7 +79,7 @@ class Recorder:
         lines.append(f"curves      tensorboard --logdir {output / 'tensorboard'}")
         if self._plan.config.data.path == SHAPES:
             lines.append(
-                "\nThat was generated data. For your own COCO or Pascal VOC set, add:\n"
+                "\nThat was generated data. For your own set, add:\n"
                 "  --config retinanet_r18_small --data FOLDER --output runs/mine"
             )
         console.say("\n" + "\n".join(lines))

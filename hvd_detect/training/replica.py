@@ -27,6 +27,7 @@ class Step(NamedTuple):
     rate: float
     seconds: float
     data_seconds: float
+    unread: list[str]  # the faults of this rank's images that counted for nothing
 
 
 class Replica:
@@ -59,12 +60,12 @@ class Replica:
             with world.doing(
                 f"reading images for step {number}", "quick" if self._warm else "slow"
             ):
-                batch = next(self._batches)
+                batch, faults = next(self._batches)
             loaded, compiling = time.perf_counter(), self._gradients.must_compile(batch)
             verb = "compiling" if compiling else "computing"
             with world.doing(f"{verb} step {number}", "slow" if compiling else "quick"):
                 try:
-                    own = self._gradients(batch)
+                    own = self._gradients(batch, faults)
                 except tf.errors.ResourceExhaustedError as error:
                     raise RankError(
                         f"step {number}: out of memory. Set train.micro_batch=1, which leaves the "
@@ -73,11 +74,12 @@ class Replica:
         busy, self._warm = 0.0 if compiling else time.perf_counter() - started, True
 
         rate = learning_rate(plan.config.optimizer, plan.global_batch, self.done, plan.last_step)
-        wishes = Wishes(stop_cause() is not None, wants_save, world.hosts_changed)
+        unread = [fault for row, fault in faults.items() if row < plan.shares[world.rank]]
+        wishes = Wishes(stop_cause() is not None, wants_save, world.hosts_changed, bool(unread))
         outcome = self._update(own, rate, wishes, busy)
         self._stop_unless_finite(outcome, own)
         self.done = Progress(number, self.done.position + plan.global_batch)
-        return Step(outcome, rate, time.perf_counter() - started, loaded - started)
+        return Step(outcome, rate, time.perf_counter() - started, loaded - started, unread)
 
     def _stop_unless_finite(self, outcome: Outcome, own: Contribution) -> None:
         if math.isfinite(outcome.loss):

@@ -1,5 +1,6 @@
 """What the user asked `train` for. It is read before TensorFlow loads, so slips show at once."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,4 +43,5 @@ def make_request(
         # Many sets have a train.json; their folders tell them apart.
         parts = (source.parent if source.is_file() else None, source, config)
         output = "runs/" + "-".join(Path(part).stem for part in parts if part)
+        output = re.sub(r"[*?]", "", output)
     return Request(from_file, settings, Path(output).expanduser())

@@ -18,6 +18,7 @@ class Wishes(NamedTuple):
     stop: bool = False
     save: bool = False
     regroup: bool = False
+    tell_of_images: bool = False
 
 
 class Outcome(NamedTuple):

@@ -45,9 +45,9 @@ def bug_on_every_rank(_):
 
 
 def stuck_reading(_):
-    from hvd_detect.data import pipeline
+    from hvd_detect.data import fetching
 
-    before(pipeline, "encoded_image", hang, rank=1, call=40)
+    before(fetching, "encoded_image", hang, rank=1, call=40)
 
 
 def endless_download(_):

@@ -2,9 +2,12 @@
 
 import re
 import shutil
+import subprocess
 
 import pytest
 
+from hvd_detect.config.schema import DataConfig
+from hvd_detect.data.conversion import convert
 from tests.cluster.launchers import FAULT, MPI, SCRIPTS
 from tests.cluster.unbroken import Unbroken
 from tests.launching import TRAIN, records
@@ -21,6 +24,24 @@ def test_two_hosts_train_and_only_the_first_sees_the_output(
     assert "2 ranks on 2 hosts, MPI ring" in printed
     assert unbroken.check(private / run.name) == 10
     assert cluster.beta.shell(f"ls -A {private}") == ""
+
+
+def test_gzip_records_train_on_two_hosts_that_share_no_cache(
+    start, cluster, dataset, tmp_path, run, unbroken
+):
+    records_folder, cache = tmp_path / "records", tmp_path / "cache"
+    convert(DataConfig(path=str(dataset)), "tfrecord", records_folder, shards=2)
+    subprocess.run(["gzip", *records_folder.glob("*.record-*")], check=True)
+    cache.mkdir()
+    for host in (cluster.alpha, cluster.beta):
+        host.shell(
+            f"mount -t tmpfs none {cache}; mount --bind -o ro {records_folder} {records_folder}"
+        )
+    arguments = unbroken.arguments(run, "train.steps=10", f"data.path={records_folder}")
+    start(*MPI, "-x", f"XDG_CACHE_HOME={cache}", *TRAIN, *arguments).finish(status=0)
+    assert unbroken.check(run) == 10
+    assert cluster.alpha.shell(f"ls {cache}/hvd_detect").split() == ["indexes", "records"]
+    assert cluster.beta.shell(f"ls {cache}/hvd_detect").split() == ["records"]
 
 
 def test_doctor_proves_two_hosts(start, hostfile):

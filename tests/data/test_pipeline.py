@@ -1,5 +1,4 @@
 import tracemalloc
-from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -9,13 +8,12 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 
 from hvd_detect.config.schema import AugmentConfig
-from hvd_detect.data.example import Annotation, make_example
 from hvd_detect.data.outlines import box_bitmap, read_outline, to_rle
 from hvd_detect.data.pipeline import NO_AUGMENTATION, Order, load_batches
-from hvd_detect.errors import InputError
 from hvd_detect.geometry.masks import paste_mask
 from hvd_detect.models.box_head import Regions
 from hvd_detect.models.mask_head import mask_targets
+from tests.sample_data import make_split
 
 SIZE, CANVAS = (120, 160), (96, 128)
 # An L, which no flip or turn maps onto itself.
@@ -29,12 +27,12 @@ def example(tmp_path_factory):
     """A white L on black."""
     path, outline = tmp_path_factory.mktemp("images") / "l.png", read_outline(POLYGON, SIZE)
     Image.fromarray(coco_mask.decode(to_rle(outline, SIZE)) * 255).save(path)
-    return make_example("l", path, SIZE, [Annotation(BOX, 0, outline=outline)], Counter())
+    return make_split(path, SIZE, [{"box": BOX, "outline": outline}]).examples[0]
 
 
 def load(example, seeds, augmentation, threads=1, slots=2):
     orders = [Order(example, (90, 120), CANVAS, slots, seed) for seed in seeds]
-    return next(load_batches(lambda: [orders], len(orders), augmentation, True, threads))
+    return next(load_batches(lambda _: orders, 1, augmentation, True, threads)).batch
 
 
 def test_boxes_and_masks_follow_every_augmentation(example):
@@ -89,8 +87,8 @@ def test_a_hundred_masks_in_a_large_photograph_take_little_memory(tmp_path):
     for n in range(100):
         outline = read_outline([[20 * n, 0, 20 * n + 900, 0, 20 * n, 900]], size)
         outline = to_rle(outline, size) if n % 10 == 0 else outline
-        annotations.append(Annotation([20 * n, 0, 20 * n + 900, 900], 0, outline=outline))
-    example = make_example("large", tmp_path / "large.jpg", size, annotations, Counter())
+        annotations.append({"box": [20 * n, 0, 20 * n + 900, 900], "outline": outline})
+    example = make_split(tmp_path / "large.jpg", size, annotations).examples[0]
     tracemalloc.start()
     batch = load(example, [0], NO_AUGMENTATION, slots=100)
     peak = tracemalloc.get_traced_memory()[1]
@@ -99,11 +97,20 @@ def test_a_hundred_masks_in_a_large_photograph_take_little_memory(tmp_path):
     np.testing.assert_allclose(batch.masks.numpy().mean(axis=(0, 2, 3)), 127.5, rtol=0.05)
 
 
-def test_an_image_that_fails_in_mid_run_is_named(example, tmp_path):
+def test_an_image_that_fails_is_named_and_shifts_no_other(example, tmp_path):
     noise = np.random.default_rng(0).integers(0, 255, SIZE, np.uint8)
     Image.fromarray(noise).save(path := tmp_path / "cut.jpg")
     path.write_bytes(path.read_bytes()[:2000])
-    with pytest.raises(InputError, match=r"cut\.jpg is damaged"):
-        load(replace(example, image=path), [0], NO_AUGMENTATION)
-    with pytest.raises(InputError, match=r"gone\.jpg cannot be read"):
-        load(replace(example, image=tmp_path / "gone.jpg"), [0], NO_AUGMENTATION)
+    cut, gone = replace(example, image=path), replace(example, image=tmp_path / "gone.jpg")
+    steps = [[example] * 3, [example, cut, example], [gone, example, cut], [example] * 3]
+
+    def orders(step):
+        return [Order(x, (90, 120), CANVAS, 1, 3 * step + row) for row, x in enumerate(steps[step])]
+
+    loaded = list(load_batches(orders, 4, NO_AUGMENTATION, masks=False, threads=2))
+    assert [list(each.faults) for each in loaded] == [[], [1], [0, 2], []]
+    assert "cut.jpg: is damaged" in loaded[1].faults[1]
+    assert "gone.jpg: is missing" in loaded[2].faults[0]
+    assert np.ravel([each.batch.seeds for each in loaded]).tolist() == list(range(12))
+    has_object = [each.batch.is_object.numpy()[:, 0].tolist() for each in loaded]
+    assert has_object == [[x is example for x in step] for step in steps]

@@ -5,12 +5,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import ExifTags, Image
 from pycocotools import mask as coco_mask
 
 from hvd_detect.config.schema import DataConfig
-from hvd_detect.data.dataset import load_dataset, load_validation
-from hvd_detect.data.images import load_picture
+from hvd_detect.data.dataset import load_dataset, load_for_scoring
 from hvd_detect.data.layouts import find_splits
 from hvd_detect.data.outlines import read_outline
 from hvd_detect.data.shapes import generate_shapes
@@ -65,7 +63,7 @@ def test_the_official_coco_layout_is_found(tmp_path):
     assert (len(data.train.examples), len(data.val.examples)) == (5, 2)
     assert data.val.examples[0].image.parent.name == "val2017"
 
-    write_json(tmp_path / "annotations" / "instances_train2014.json", {})
+    write_json(tmp_path / "annotations" / "instances_train2014.json", {"annotations": []})
     with pytest.raises(InputError, match="could both be the train split"):
         load(tmp_path)
 
@@ -75,7 +73,9 @@ def test_without_a_validation_split_the_same_images_are_held_out(tmp_path, capsy
     data = load_dataset(config, masks=False)
     train, val = ({each.id for each in split.examples} for split in (data.train, data.val))
     assert (len(train), len(val), train & val) == (18, 2, set())
-    assert {each.id for each in load_validation(config).examples} == val
+    assert {
+        each.id for each in load_for_scoring(config, None, data.train.classes, False).examples
+    } == val
     assert "2 of its images are held out" in capsys.readouterr().err
 
 
@@ -98,9 +98,9 @@ def test_a_class_that_only_validation_has_is_pointed_out(tmp_path, capsys):
         ("annotations", {"segmentation": {"size": SIZE, "counts": "09"}}, "do not add up"),
         ("categories", {"name": None}, "category 1: its name is empty"),
         ("images", {"id": 1}, "image 2: id 1 belongs to an earlier image"),
-        ("images", {"file_name": "gone.png"}, "1 of 3 images are missing"),
-        ("images", {"width": 128}, "0.png is 64 x 48 px, but was annotated at 128 x 48"),
-        ("images", {"file_name": "annotations.json"}, "cannot be read as an image"),
+        ("images", {"file_name": "gone.png"}, "gone.png: is missing"),
+        ("images", {"width": 128}, "0.png: is 64 x 48 px, but was annotated at 128 x 48"),
+        ("images", {"file_name": "annotations.json"}, "is not an image"),
     ],
 )
 def test_a_fault_in_a_coco_file_is_named(section, change, message, tmp_path):
@@ -116,10 +116,11 @@ def test_a_fault_in_a_coco_file_is_named(section, change, message, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("<xmin>4", "<xmin>4,5", "a.xml, object 1: <bndbox/xmin> must be a number"),
+        ("<xmin>4", "<xmin>four", "a.xml, object 1: <bndbox/xmin> must be a number"),
+        ("<xmin>4", "<xmin>1,004", '"1,004" may be 1004 or 1.004'),
         ("<name>cat", "<name>", "a.xml, object 1: <name> is missing"),
-        ("</annotation>", "", "a.xml cannot be read as XML"),
-        ("<annotation>", '<!DOCTYPE a [<!ENTITY b "c">]><annotation>', "cannot be read as XML"),
+        ("</annotation>", "", "a.xml: cannot be read as XML"),
+        ("<annotation>", '<!DOCTYPE a [<!ENTITY b "c">]><annotation>', "declares XML entities"),
     ],
 )
 def test_a_fault_in_a_voc_file_is_named(old, new, message, tmp_path):
@@ -136,15 +137,6 @@ def test_mask_rcnn_refuses_data_without_masks(tmp_path):
         load(tmp_path, masks=True)
 
 
-def test_boxes_land_on_a_photograph_that_is_stored_sideways(tmp_path):
-    voc_folder(tmp_path, {"a": [CAT]})
-    path, exif = tmp_path / "JPEGImages" / "a.png", Image.Exif()
-    upright = np.asarray(Image.open(path))
-    exif[ExifTags.Base.Orientation] = 6
-    Image.fromarray(np.rot90(upright)).save(path, exif=exif)
-    assert (np.asarray(load_picture(load(tmp_path).train.examples[0])) == upright).all()
-
-
 def test_shapes_is_the_same_set_every_time_with_up_to_six_objects():
     split = generate_shapes("val", 60)
     assert {len(each.labels) for each in split.examples} == {1, 2, 3, 4, 5, 6}
@@ -159,10 +151,14 @@ def test_shapes_is_the_same_set_every_time_with_up_to_six_objects():
         ("bccd", 3, {"train": (205, 2804), "val": (87, 1137), "test": (72, 945)}),
         ("facade", 10, {"train": (407, 12625), "val": (108, 3849), "test": (83, 2842)}),
         ("raccoon", 1, {"train": (200, 217)}),
+        ("raccoon/train_labels.csv", 1, {"train": (160, 173)}),
+        ("raccoon/test.record", 1, {"train": (40, 44)}),
+        ("anki", 3, {"train": (36, 77)}),
+        ("aquarium", 7, {"train": (448, 3324), "val": (127, 909), "test": (63, 582)}),
     ],
 )
 def test_real_sets_have_their_published_counts(name, classes, counts):
-    splits = {split: read() for split, read in find_splits(str(SHARED / name)).items()}
+    splits = {split: each.read() for split, each in find_splits(str(SHARED / name)).items()}
     assert len(splits["train"].classes) == classes
     assert counts == {
         split: (len(each.examples), sum(len(example.labels) for example in each.examples))
@@ -174,13 +170,6 @@ def test_voc_takes_the_named_image_among_those_of_one_stem(tmp_path):
     voc_folder(tmp_path, {"a": [CAT]})
     write_image(tmp_path / "JPEGImages" / "a.webp", SIZE)
     assert load(tmp_path).train.examples[0].image.name == "a.png"
-
-
-def test_a_16_bit_image_is_refused_instead_of_read_as_white(tmp_path):
-    voc_folder(tmp_path, {"a": [CAT]})
-    Image.fromarray(np.full(SIZE, 999, np.uint16)).save(tmp_path / "JPEGImages" / "a.png")
-    with pytest.raises(InputError, match="more than 8 bits"):
-        load(tmp_path)
 
 
 @given(st.integers(1, 300), st.floats(0, 1), st.integers(0, 99))

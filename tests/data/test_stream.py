@@ -1,4 +1,3 @@
-from types import SimpleNamespace
 
 import numpy as np
 from hypothesis import given
@@ -14,7 +13,7 @@ sizes = st.lists(st.tuples(st.integers(1, 4000), st.integers(1, 4000)), min_size
 
 
 def canvases(sizes, **settings):
-    return Canvases([SimpleNamespace(size=size) for size in sizes], DataConfig(**settings))
+    return Canvases(np.array(sizes), DataConfig(**settings))
 
 
 @given(buckets, seeds, st.integers(0, 5))

@@ -1,25 +1,22 @@
 import json
 import re
-from collections import Counter
 
 import numpy as np
 import pytest
 
-from hvd_detect.data.example import Annotation, Split, make_example
 from hvd_detect.errors import InputError
 from hvd_detect.evaluation.coco_scores import score
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.evaluation.results_file import score_results
 from hvd_detect.evaluation.tables import limit_warning, score_table
 from tests.launching import EVALUATE, run
-from tests.sample_data import SHARED, needs_shared, write_coco, write_json
+from tests.sample_data import SHARED, make_split, needs_shared, write_coco, write_json
 
 A, B, ELSEWHERE = [0, 0, 10, 10], [20, 20, 60, 60], [80, 80, 90, 90]
 
 
-def split_of(*annotations):
-    example = make_example("a", b"", (999, 999), annotations, Counter())
-    return Split("val.json", [example], ("cat", "dog"), {})
+def split_of(*objects):
+    return make_split("a.png", (999, 999), objects)
 
 
 def found(*boxes):
@@ -29,7 +26,7 @@ def found(*boxes):
 
 
 def test_precision_is_averaged_over_recall():
-    split = split_of(Annotation(A, 0), Annotation(B, 0))
+    split = split_of({"box": A}, {"box": B})
     scores = score(split, found(A, ELSEWHERE, B))
     assert scores["bbox/AP"] == pytest.approx((51 * 1 + 50 * 2 / 3) / 101)
     assert scores["classes"]["dog"] == {"objects": 0}
@@ -40,8 +37,7 @@ def test_precision_is_averaged_over_recall():
 def test_a_crowd_excuses_what_lies_inside_it_and_a_difficult_object_only_itself():
     inside = [30, 30, 40, 40]
     crowd, difficult = (
-        split_of(Annotation(A, 0), Annotation(B, 0, **{flag: True}))
-        for flag in ("crowd", "difficult")
+        split_of({"box": A}, {"box": B, flag: True}) for flag in ("crowd", "difficult")
     )
     for split in (crowd, difficult):
         assert score(split, found(A))["bbox/AP"] == pytest.approx(1)
@@ -52,7 +48,7 @@ def test_a_crowd_excuses_what_lies_inside_it_and_a_difficult_object_only_itself(
 
 def test_a_crowded_set_is_told_of_the_limit_and_can_lift_it():
     boxes = [[6 * i, 0, 6 * i + 5, 5] for i in range(150)]
-    split = split_of(*(Annotation(box, 0) for box in boxes))
+    split = split_of(*({"box": box} for box in boxes))
     assert "50 of 150 objects cannot be found" in limit_warning(split, 100)
     assert score(split, found(*boxes))["bbox/AP"] == pytest.approx(67 / 101)
     assert limit_warning(split, 150) is None

@@ -7,8 +7,8 @@ import pytest
 import tensorflow as tf
 
 from hvd_detect.config.loading import make_config, read_settings
-from hvd_detect.data.coco import read_coco
 from hvd_detect.data.pipeline import NO_AUGMENTATION, Order, load_batches
+from hvd_detect.data.readers.coco import read_coco
 from hvd_detect.models.building import build_model
 from hvd_detect.models.losses import focal_loss
 from hvd_detect.training.plan import resolve_model
@@ -30,9 +30,9 @@ MODELS = {
 @pytest.fixture(scope="module")
 def batch(dataset):
     """Images with no object, one and two."""
-    examples = read_coco(dataset / "train" / "annotations.json").examples[:3]
+    examples = list(read_coco(dataset / "train" / "annotations.json").examples)[:3]
     orders = [Order(each, each.size, (48, 80), 4, seed) for seed, each in enumerate(examples)]
-    return next(load_batches(lambda: [orders], 3, NO_AUGMENTATION, masks=True, threads=1))
+    return next(load_batches(lambda _: orders, 1, NO_AUGMENTATION, masks=True, threads=1)).batch
 
 
 @pytest.fixture(scope="module", params=MODELS)

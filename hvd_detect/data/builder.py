@@ -1,0 +1,141 @@
+"""Collects what a reader finds, mends what has one right reading, and makes a `Split`."""
+
+from array import array
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from hvd_detect.data.example import Examples, Objects, Split
+from hvd_detect.data.limits import MOST_BOXES, MOST_PIXELS
+from hvd_detect.data.outline_store import NO_OUTLINE, Key, OutlineStore
+from hvd_detect.data.problems import DataError, Problem
+from hvd_detect.data.record_files import Record
+
+# From an image's index and a box's number as given, to its file and its place there.
+Locator = Callable[[int, int], tuple[str, str]]
+
+_FEWEST_FOR_A_PATTERN = 3
+
+
+class SplitBuilder:
+    def __init__(self, source: str | Path) -> None:
+        self.source, self.outlines = str(source), OutlineStore()
+        self.problems: list[Problem] = []
+        self.made_from: list[str | Path] = []
+        self.sizes: list[tuple[int, int]] = []
+        self._ids: dict[str, None] = {}
+        self._images: list[str | Record | bytes] = []
+        self._reals, self._wholes = array("d"), array("q")
+
+    @contextmanager
+    def noting_errors(self) -> Iterator[None]:
+        """One faulty entry does not hide the next."""
+        try:
+            yield
+        except DataError as error:
+            self.problems.append(error.problem)
+
+    def add_image(self, id: str, image: str | Record | bytes, size: tuple[int, int]) -> int:
+        """Returns its index."""
+        if size[0] * size[1] > MOST_PIXELS:
+            where = (image.file, image.place) if isinstance(image, Record) else (image, "")
+            raise DataError(
+                *where,
+                f"its annotated size, {size[1]} x {size[0]}, is above the limit of "
+                f"{MOST_PIXELS // 10**6} megapixels. Correct it, or cut the image into tiles.",
+            )
+        while id in self._ids:
+            id = f"{id}-{len(self._ids)}"
+        self._ids[id] = None
+        self._images.append(image)
+        self.sizes.append(size)
+        return len(self._images) - 1
+
+    def add_box(
+        self,
+        image: int,
+        number: int,
+        box: Sequence[float],
+        label: int,
+        area: float = 0.0,
+        crowd: bool = False,
+        difficult: bool = False,
+        outline: Key = NO_OUTLINE,
+    ) -> None:
+        """`number` is for the locator. Without an `area`, the box's own is taken."""
+        self._reals.extend((*box, area))
+        self._wholes.extend((image, number, label, crowd, difficult, *outline))
+
+    def finish(
+        self, classes: Sequence[str], label_of_id: Mapping[str, int], locate: Locator
+    ) -> Split:
+        reals, wholes = np.reshape(self._reals, (-1, 5)), np.reshape(self._wholes, (-1, 7))
+        order = np.argsort(wholes[:, 0], kind="stable")
+        reals, wholes = reals[order], wholes[order]
+        image, numbers, labels, crowd, difficult = wholes[:, :5].T
+        sizes = np.array(self.sizes, np.int32).reshape(-1, 2)
+
+        def place(row: int) -> tuple[str, str]:
+            return locate(int(image[row]), int(numbers[row]))
+
+        boxes, areas = self._mend(reals[:, :4].reshape(-1, 2, 2), sizes[image, ::-1], place)
+        for row in np.flatnonzero(image[MOST_BOXES:] == image[:-MOST_BOXES])[:1]:
+            text = f"its image has more than the limit of {MOST_BOXES:,} boxes. Cut it into tiles."
+            self.problems.append(Problem("error", *place(row + MOST_BOXES), text))
+        objects = Objects(
+            image.astype(np.int32),
+            boxes.reshape(-1, 4),
+            labels.astype(np.int32),
+            np.where(reals[:, 4] != 0, reals[:, 4], areas),
+            crowd != 0,
+            difficult != 0,
+            wholes[:, 5:].astype(np.int32),
+        ).where(areas > 0)
+        self.outlines.pack()
+        examples = Examples(list(self._ids), self._images, sizes, objects, self.outlines)
+        found = tuple(self.problems), tuple(map(str, self.made_from))
+        return Split(self.source, examples, tuple(classes), dict(label_of_id), *found)
+
+    def finish_by_name(self, label_of_name: Mapping[str, int], locate: Locator) -> Split:
+        """For formats without class ids: the classes are put in alphabetical order."""
+        classes = sorted(label_of_name)
+        labels = np.frombuffer(self._wholes, np.int64)[2::7]
+        labels[:] = np.argsort([label_of_name[name] for name in classes])[labels]
+        return self.finish(classes, {str(n + 1): n for n in range(len(classes))}, locate)
+
+    def _mend(
+        self, given: np.ndarray, corner: np.ndarray, place: Callable[[int], tuple[str, str]]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """given: [boxes, 2, 2]; corner: [boxes, 2], their images' widths and heights."""
+        ordered = np.stack(
+            [np.minimum(*given.swapaxes(0, 1)), np.maximum(*given.swapaxes(0, 1))], 1
+        )
+        clipped = ordered.clip(0, corner[:, None])
+        areas = (clipped[:, 1] - clipped[:, 0]).prod(axis=1)
+        excess, empty = abs(clipped - ordered), (ordered[:, 0] == ordered[:, 1]).any(axis=1)
+        mended = {
+            "with swapped corners put in order": (given != ordered).any((1, 2)),
+            "clipped to the image": (excess > 1).any((1, 2)) & (areas > 0),
+            "with no area dropped": empty,
+            "outside the image dropped": (areas <= 0) & ~empty,
+        }
+        for what, rows in mended.items():
+            for row in np.flatnonzero(rows):
+                text = f"box {what}: [{', '.join(f'{each:g}' for each in given[row].ravel())}]"
+                self.problems.append(Problem("warning", *place(row), text, f"box {what}"))
+
+        tiny = (ordered <= 1).all((1, 2)) & ~empty & (areas > 0)
+        far_out = (excess > corner[:, None] / 10).any((1, 2))
+        patterns = {
+            "lie within the first pixel: they are fractions, where pixels belong. Multiply them by "
+            "the image's width and height.": tiny,
+            "reach far outside their image. Check that x and y are not swapped, that corners are "
+            "not given for a width and height, and that the images were not resized.": far_out,
+        }
+        for what, rows in patterns.items():
+            if (count := rows.sum()) >= _FEWEST_FOR_A_PATTERN and count > len(rows) / 2:
+                text = f"{count} of {len(rows)} boxes, this one first, {what}"
+                self.problems.append(Problem("error", *place(int(rows.argmax())), text))
+        return clipped, areas

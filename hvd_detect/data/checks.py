@@ -1,0 +1,154 @@
+"""Finds the faults that no reader sees: in the images, and between splits."""
+
+import hashlib
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from hvd_detect.data.example import Example, Split
+from hvd_detect.data.image_files import folded
+from hvd_detect.data.images import check_header, check_pixels, stored_bytes
+from hvd_detect.data.problems import DataError, Problem
+from hvd_detect.errors import suggestion
+
+_HEADERS_SAMPLED, _IMAGES_SAMPLED = 1000, 64
+_AT_ONCE = 256
+
+
+def find_problems(splits: Mapping[str, Split], thorough: bool) -> list[Problem]:
+    """If not `thorough`, every image must exist, but only a sample is read."""
+    problems, fingerprints = [], {}
+    for name, split in splits.items():
+        if not len(split.examples) and not any(x.severity == "error" for x in split.problems):
+            empty = Problem("error", split.source, "", "lists no images.")
+            problems.append(empty._replace(severity="warning") if name == "test" else empty)
+        found, fingerprints[name] = _inspect_images(split, thorough)
+        problems += found
+    if "train" in splits:
+        problems += _look_alikes(splits)
+        problems += _absent_classes(splits)
+        for name in splits.keys() - {"train"}:
+            problems += _repeats(
+                splits["train"], splits[name], fingerprints["train"], fingerprints[name]
+            )
+    return problems
+
+
+def _inspect_images(split: Split, thorough: bool) -> tuple[list[Problem], list[object]]:
+    """Also, for each image, something that is equal only for the same image."""
+    examples, count = split.examples, len(split.examples)
+    fingerprints: list[object] = list(examples.images)
+    whole = range(0, count, 1 if thorough else 1 + count // _IMAGES_SAMPLED)
+    chosen = {*whole, *range(0, count, 1 + count // _HEADERS_SAMPLED)}
+    paths = ((i, image) for i, image in enumerate(examples.images) if isinstance(image, str))
+    chosen |= {i for i, path in paths if not os.path.isfile(path)}  # noqa: PTH113
+
+    def inspect(index: int) -> Problem | None:
+        example = examples[index]
+        try:
+            if index not in whole:
+                check_header(example)
+                return None
+            check_pixels(example, content := stored_bytes(example))
+        except DataError as error:
+            return error.problem
+        fingerprints[index] = hashlib.sha1(content).digest()
+        return _mask_problem(example) if thorough else None
+
+    order, problems = sorted(chosen), list[Problem]()
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16)) as pool:
+        for start in range(0, len(order), _AT_ONCE):
+            problems += filter(None, pool.map(inspect, order[start : start + _AT_ONCE]))
+    return list(dict.fromkeys(problems)), fingerprints
+
+
+def _mask_problem(example: Example) -> Problem | None:
+    try:
+        example.outlines()
+    except DataError as error:
+        return error.problem._replace(severity="mask")
+    return None
+
+
+def _repeats(
+    train: Split, other: Split, in_train: Sequence[object], in_other: Sequence[object]
+) -> Iterator[Problem]:
+    index_of = {
+        each: index for keys in (train.examples.images, in_train) for index, each in enumerate(keys)
+    }
+    for index, keys in enumerate(zip(other.examples.images, in_other, strict=True)):
+        if twins := [index_of[key] for key in keys if key in index_of]:
+            yield Problem(
+                "warning",
+                *other.examples[index].place,
+                f"is also in the training data, as {train.examples[twins[0]].name}, which flatters "
+                f"the scores on {other.source}. Remove it from one.",
+                "image also in the training data, which flatters the scores",
+            )
+
+
+def _used(split: Split) -> dict[str, int]:
+    return {
+        split.classes[label]: int(split.class_counts[label])
+        for label in np.flatnonzero(split.class_counts)
+    }
+
+
+def _look_alikes(splits: Mapping[str, Split]) -> Iterator[Problem]:
+    """They stay apart: "a" and "A" may well be two classes."""
+    groups: dict[str, dict[str, str]] = defaultdict(dict)
+    for split in splits.values():
+        for name in _used(split):
+            groups[re.sub(r"[\s_-]|(?<=\w{3})s$", "", folded(name))].setdefault(name, split.source)
+    for names in groups.values():
+        if len(names) > 1:
+            listed = " and ".join(f'"{name}"' for name in names)
+            text = f"the classes {listed} look like one, but count as {len(names)}."
+            text += " If they are one, give them one name."
+            yield Problem("warning", [*names.values()][-1], "", text)
+    train = splits["train"]
+    counts = _used(train)
+    for name, count in counts.items():
+        # A slip of the finger is rare beside the name that was meant.
+        common = [other for other in counts if counts[other] >= 20 * count]
+        if count <= 5 and (hint := suggestion(name, common, closeness=0.8)):
+            yield Problem(
+                "warning", train.source, "", f'class "{name}" has only {count} of the boxes.{hint}'
+            )
+
+
+def _absent_classes(splits: Mapping[str, Split]) -> Iterator[Problem]:
+    train = splits["train"]
+    trained = _used(train)
+    for name, split in splits.items():
+        used = _used(split)
+        if name == "train":
+            absent, effect = [each for each in train.classes if each not in used], "learnt"
+        else:
+            absent, effect = [each for each in trained if each not in used], "scored there"
+        if absent and used:
+            listed = ", ".join(f'"{each}"' for each in absent[:20]) + ", ..." * (len(absent) > 20)
+            text = f"has no box of {listed}, which therefore cannot be {effect}."
+            yield Problem("warning", split.source, "", text)
+        yield from unknown_classes(split, train.classes)
+
+
+def unknown_classes(split: Split, classes: Sequence[str]) -> Iterator[Problem]:
+    used = _used(split)
+    unknown = [name for name in used if name not in classes]
+    if unknown and len(unknown) == len(used):
+        text = (
+            f"has none of the model's classes ({', '.join(classes)}); it has "
+            f"{', '.join(split.classes)}. Classes are matched by name."
+        )
+        yield Problem("error", split.source, "", text)
+        return
+    for name in unknown:
+        text = (
+            f'class "{name}" is not among those trained, so its {used[name]} boxes are not scored.'
+        )
+        yield Problem("warning", split.source, "", text + suggestion(name, classes))

@@ -1,0 +1,54 @@
+"""Converts a whole dataset. The output folder appears whole, or not at all."""
+
+import shlex
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from hvd_detect import console
+from hvd_detect.config.schema import DataConfig
+from hvd_detect.data.dataset import with_classes
+from hvd_detect.data.example import Split
+from hvd_detect.data.problems import stop_at_errors, warn_briefly
+from hvd_detect.data.survey import survey
+from hvd_detect.data.writers import write_coco, write_records
+from hvd_detect.errors import InputError, RunError
+
+
+def convert(config: DataConfig, format: str, output: Path, shards: int | None = None) -> None:
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise InputError(f"--output {output} is not an empty folder, and is left untouched.")
+    found = survey(config)
+    # A faulty mask would be lost.
+    faulty = [each for split in found.splits.values() for each in split.problems]
+    stop_at_errors([*dict.fromkeys([*found.errors, *faulty])], shlex.quote(found.path), masks=True)
+    warn_briefly(found.problems, found.path)
+    splits = _with_all_classes(found.splits, found.all_classes)
+    try:
+        output.resolve().parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(
+            prefix=".partial-", dir=output.resolve().parent
+        ) as scratch:
+            (folder := Path(scratch, "data")).mkdir()
+            if format == "coco":
+                write_coco(splits, folder)
+            else:
+                write_records(splits, folder, shards)
+            folder.rename(output.resolve())
+    except OSError as error:
+        raise RunError(
+            f"cannot write {output}: {error.strerror or error}. Make room or allow writing there."
+        ) from error
+    console.say(f"{found.as_table()}\n\nwritten to {output}; train on it with --data {output}")
+
+
+def _with_all_classes(splits: dict[str, Split], classes: list[str]) -> dict[str, Split]:
+    """And with the first split's ids, where it has them all."""
+    ids = next(iter(splits.values())).label_of_id
+    if len(set(ids.values())) < len(classes):
+        ids = {str(label + 1): label for label in range(len(classes))}
+    return {
+        name: replace(with_classes(split, classes), label_of_id=ids)
+        for name, split in splits.items()
+        if len(split.examples)
+    }

@@ -1,0 +1,109 @@
+"""Reads the bytes and annotations of each batch into arrays, for tf.data to take over."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from PIL import Image
+
+from hvd_detect.data.canvas import Size
+from hvd_detect.data.example import Example
+from hvd_detect.data.images import UPRIGHT, as_png, encoded_image
+from hvd_detect.data.outlines import box_bitmap
+from hvd_detect.data.problems import DataError
+
+_BLANK = as_png(Image.new("L", (8, 8)))
+
+
+class Order(NamedTuple):
+    """One image to load. Those of a batch agree in canvas and slots."""
+
+    example: Example
+    frame: Sequence[int]
+    canvas: Size
+    slots: int
+    seed: int = 0
+
+
+class Fetcher:
+    def __init__(
+        self, orders: Callable[[int], Sequence[Order]], count: int, side: int, threads: int
+    ) -> None:
+        self._orders, self._first, self._count, self._side = orders, 0, count, side
+        self._threads = threads
+        self._undecodable: set[str] = set()
+        self.faults: dict[int, dict[int, str]] = {}
+        self.bugs: list[Exception] = []
+        self.signature = {
+            "encoded": tf.TensorSpec([None], tf.string),
+            # The EXIF orientation, the frame, the canvas and the seed.
+            "numbers": tf.TensorSpec([None, 6], tf.int64),
+            "boxes": tf.TensorSpec([None, None, 4], tf.float32),
+            # The label, whether it is ignored, and whether it has a mask.
+            "marks": tf.TensorSpec([None, None, 3], tf.int32),
+            "masks": tf.TensorSpec([None, None, side, side], tf.uint8),
+        }
+
+    def fetch_all(self) -> Iterator[dict[str, Any]]:
+        try:
+            with ThreadPoolExecutor(self._threads) as pool:
+                for number in range(self._first, self._count):
+                    yield self._fetch_batch(number, pool)
+        except Exception as error:
+            # tf.data would log it, and pass on only its text.
+            self.bugs.append(error)
+
+    def restart_without_undecodable(self, number: int) -> bool:
+        """Returns whether that batch holds such an image."""
+        known, self._first = len(self._undecodable), number
+        for order in self._orders(number):
+            try:
+                decode(encoded_image(order.example)[0])
+            except (tf.errors.InvalidArgumentError, DataError):
+                self._undecodable.add(order.example.name)
+        return len(self._undecodable) > known
+
+    def _fetch_batch(self, number: int, pool: ThreadPoolExecutor) -> dict[str, Any]:
+        orders, faults = self._orders(number), {}
+        shape = len(orders), orders[0].slots
+        item = {
+            "encoded": np.full(len(orders), _BLANK, object),
+            "numbers": np.array([(UPRIGHT, *x.frame, *x.canvas, x.seed) for x in orders], np.int64),
+            "boxes": np.zeros((*shape, 4), np.float32),
+            "marks": np.zeros((*shape, 3), np.int32),
+            "masks": np.zeros((*shape, self._side, self._side), np.uint8),
+        }
+
+        def fetch(row: int) -> None:
+            try:
+                self._fill(item, row, orders[row].example)
+            except DataError as error:
+                faults[row] = str(error)
+
+        list(pool.map(fetch, range(len(orders))))
+        self.faults[number] = dict(sorted(faults.items()))
+        return item
+
+    def _fill(self, item: dict[str, np.ndarray], row: int, example: Example) -> None:
+        if self._undecodable and example.name in self._undecodable:
+            fix = "Replace it, or remove its annotations."
+            raise DataError(*example.place, f"is damaged or cut short. {fix}")
+        count, ignored = min(len(example.labels), item["boxes"].shape[1]), example.ignored
+        outlines = example.outlines()[:count] if self._side > 1 else []
+        item["encoded"][row], item["numbers"][row, 0] = encoded_image(example)
+        item["boxes"][row, :count] = example.boxes[:count]
+        marks = item["marks"][row]
+        marks[:count, 0], marks[:count, 1] = example.labels[:count], ignored[:count]
+        for slot, outline in enumerate(outlines):
+            if outline and not ignored[slot]:
+                item["masks"][row, slot], marks[slot, 2] = (
+                    box_bitmap(outline, example.boxes[slot]),
+                    1,
+                )
+
+
+def decode(encoded: tf.Tensor | bytes) -> tf.Tensor:
+    # This op reads PNG too. Its default DCT is the fast one, which is off by several levels.
+    return tf.io.decode_jpeg(encoded, channels=3, dct_method="INTEGER_ACCURATE")

@@ -1,0 +1,74 @@
+"""Finds the image that an annotation names, as a Windows or Mac computer would."""
+
+import os
+import unicodedata
+from collections.abc import Collection, Iterable
+from functools import cache
+from pathlib import Path
+
+IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif"}
+
+
+def files_in(folder: Path, suffixes: Collection[str]) -> list[Path]:
+    """In order of name, without hidden files such as a Mac's `._*`."""
+    return [
+        folder / name
+        for name in _names_in(str(folder))
+        if name[name.rfind(".") :].lower() in suffixes
+    ]
+
+
+def folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+class ImageFinder:
+    """A file's images all come from one of the `folders`: the first that holds the first found."""
+
+    def __init__(self, folders: Iterable[Path]) -> None:
+        self._folders = [str(folder.absolute()) for folder in folders]
+        self._listing = cache(_listing)
+        self.searched: set[str] = set()
+
+    def find(self, name: str) -> str:
+        """Where the image is, or else where it should be."""
+        name = name.replace("\\", "/")
+        for relative in dict.fromkeys((name, name.rpartition("/")[2])):
+            for folder in self._folders:
+                if found := self._look_up(_joined(folder, relative)):
+                    self._folders = [folder]
+                    return found
+        return _joined(self._folders[0], name)
+
+    def _look_up(self, path: str) -> str | None:
+        folder, _, name = path.rpartition("/")
+        exact, loose = self._listing(folder)
+        self.searched.add(folder)
+        found = name if name in exact else loose.get(folded(name))
+        return found and f"{folder}/{found}"
+
+
+def _joined(folder: str, name: str) -> str:
+    return name if name.startswith("/") else f"{folder}/{name}"
+
+
+def _names_in(folder: str, hidden: bool = False) -> list[str]:
+    try:
+        return sorted(name for name in os.listdir(folder) if hidden or name[0] != ".")  # noqa: PTH208
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return []
+
+
+def _listing(folder: str) -> tuple[set[str], dict[str, str | None]]:
+    """The names; and the image, if only one, for each name in any case or without its suffix."""
+    try:
+        names = _names_in(folder, hidden=True)
+    except OSError:  # such as another user's home, named in an annotation
+        names = []
+    loose: dict[str, str | None] = {}
+    for name in names:
+        key = folded(name)
+        if key[(dot := key.rfind(".")) :] in IMAGE_SUFFIXES:
+            for each in (key, key[:dot]):
+                loose[each] = None if each in loose else name
+    return set(names), loose

@@ -1,0 +1,8 @@
+"""What is refused as too large. Each is well above real use."""
+
+# TensorFlow decodes no larger image.
+MOST_PIXELS = 2**29 // 3
+MOST_BOXES = 50_000  # in one image
+MOST_RECORD_BYTES = 2**30
+MOST_TEXT_BYTES = 2**26  # of one image's XML or labels, a label map or a YAML file
+MOST_NESTING = 32

@@ -1,0 +1,86 @@
+"""Holds the outlines of a split's objects in little memory."""
+
+import math
+from array import array
+from typing import Any
+
+import numpy as np
+from pycocotools import mask as coco_mask
+
+from hvd_detect.data.outlines import Outline
+from hvd_detect.data.problems import DataError
+from hvd_detect.data.record_files import Record, read_record
+from hvd_detect.data.record_masks import mask_pixels
+
+# The first polygon and how many there are; or an index, and one of the two kinds below.
+Key = tuple[int, int]
+NO_OUTLINE = (0, 0)
+_RLE, _IN_RECORD = -1, -2
+_CHUNK = 2**20
+
+
+def in_record(number: int) -> Key:
+    """That mask of the image's own record, which is read only when it is needed."""
+    return number, _IN_RECORD
+
+
+class OutlineStore:
+    def __init__(self) -> None:
+        self._growing, self._ends = array("d"), array("q", [0])
+        self._points: np.ndarray = np.zeros(0)
+        self._scale = 1
+        self._rles: list[bytes] = []
+
+    def add(self, outline: Outline | None) -> Key:
+        if isinstance(outline, dict):
+            self._rles.append(outline["counts"])
+            return len(self._rles) - 1, _RLE
+        return self.add_sound([polygon.tolist() for polygon in outline or ()]) or NO_OUTLINE
+
+    def add_sound(self, polygons: Any) -> Key | None:
+        """The quick way, for lists of numbers with nothing to mend. Gives None for the rest."""
+        try:
+            for points in polygons:
+                if type(points) is not list or len(points) < 6 or len(points) % 2:
+                    return None
+                if not math.isfinite(sum(points)):
+                    return None
+            first = len(self._ends) - 1
+            for points in polygons:
+                self._growing.fromlist(points)
+                self._ends.append(len(self._growing))
+        except (TypeError, OverflowError):
+            return None
+        return (first, len(polygons)) if polygons else None
+
+    def pack(self) -> None:
+        """Most files give hundredths of a pixel, which int32 holds exactly and float32 does not."""
+        self._points, self._growing = np.frombuffer(self._growing), array("d")
+        hundredths = np.empty(len(self._points), np.int32)
+        for start in range(0, len(hundredths), _CHUNK):
+            points = self._points[start : start + _CHUNK]
+            hundredths[start : start + _CHUNK] = (points.clip(-1e7, 1e7) * 100).round()
+            if (hundredths[start : start + _CHUNK] / 100 != points).any():
+                return
+        self._points, self._scale = hundredths, 100
+
+    def get(self, keys: np.ndarray, size: tuple[int, int], image: object) -> list[Outline | None]:
+        if isinstance(image, Record) and keys.any():
+            return _from_record(image, keys[:, 0].tolist(), size)
+        return [self._one(first, count, size) for first, count in keys.tolist()]
+
+    def _one(self, first: int, count: int, size: tuple[int, int]) -> Outline | None:
+        if count == _RLE:
+            return {"size": list(size), "counts": self._rles[first]}
+        ends = self._ends
+        polygons = (self._points[ends[n] : ends[n + 1]] for n in range(first, first + count))
+        return [points / self._scale for points in polygons] or None
+
+
+def _from_record(record: Record, numbers: list[int], size: tuple[int, int]) -> list[Outline | None]:
+    features = read_record(record)
+    try:
+        masks = (np.asfortranarray(mask_pixels(features, n, size), np.uint8) for n in numbers)
+        return [coco_mask.encode(mask) if mask.any() else None for mask in masks]
+    except ValueError as error:
+        raise DataError(record.file, record.place, f"{error}. Write the record again.") from error

@@ -1,0 +1,59 @@
+"""What is wrong with a dataset, and where."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
+
+from hvd_detect import console
+from hvd_detect.errors import InputError
+
+
+class Problem(NamedTuple):
+    # A `mask` problem is an error where masks are used, and nothing otherwise.
+    severity: Literal["error", "warning", "mask"]
+    file: str
+    place: str  # such as "line 7"; may be empty
+    message: str
+    # Warnings of one kind are counted instead of listed, as in "3 boxes KIND".
+    kind: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.file}{', ' * bool(self.place)}{self.place}: {self.message}"
+
+
+class DataError(InputError):
+    """Takes the file, the place and the message."""
+
+    @property
+    def problem(self) -> Problem:
+        return Problem("error", *map(str, self.args))
+
+    def __str__(self) -> str:
+        return str(self.problem)
+
+
+def stop_at_errors(problems: Sequence[Problem], data: str, masks: bool = False) -> None:
+    stopping = ("error", "mask") if masks else ("error",)
+    if errors := [each for each in problems if each.severity in stopping]:
+        more = len(errors) - 1
+        rest = f"\n{more} more {'error follows' if more == 1 else 'errors follow'}; see: "
+        raise InputError(
+            f"{errors[0]}" + f"{rest}python -m hvd_detect.check_data {data}" * (more > 0)
+        )
+
+
+def warn_briefly(problems: Iterable[Problem], source: str) -> None:
+    by_kind = defaultdict(list)
+    for problem in problems:
+        if problem.severity == "warning":
+            by_kind[problem.kind or problem].append(problem)
+    for first, *rest in by_kind.values():
+        if not first.kind:
+            console.warn(str(first))
+            continue
+        thing, _, what = first.kind.partition(" ")
+        plural = ("es" if thing.endswith("x") else "s") * bool(rest)
+        where = f"{first.file}{', ' * bool(first.place)}{first.place}"
+        console.warn(
+            f"{source}: {1 + len(rest)} {thing}{plural} {what} ({'first: ' * bool(rest)}{where})"
+        )

@@ -1,0 +1,185 @@
+"""TFRecord files: their framing, and reading one record by its offset. All through `gfile`."""
+
+import gzip
+import hashlib
+import os
+import struct
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, BinaryIO, NamedTuple
+
+import google_crc32c
+from filelock import FileLock
+from google.protobuf.message import DecodeError
+
+from hvd_detect.cache import cache_folder
+from hvd_detect.data.limits import MOST_RECORD_BYTES
+from hvd_detect.data.problems import DataError
+from hvd_detect.quiet_tensorflow import tensorflow
+
+# The data's length and that length's checksum; then come the data, and its checksum.
+_HEADER = struct.Struct("<8s4s")
+_FOOTER_BYTES = 4
+NO_FILE = (-1, -1)
+_COPY_AGAIN = "Copy the file again, or make it again and close the writer at the end."
+
+
+class Record(NamedTuple):
+    file: str
+    number: int  # from 1
+    offset: int  # in the file, once unpacked
+    packed: bool  # by gzip
+    image_name: str = ""
+
+    @property
+    def place(self) -> str:
+        return f"record {self.number}" + f" ({self.image_name})" * bool(self.image_name)
+
+
+def scan_records(file: str) -> Iterator[tuple[Record, bytes | None]]:
+    """Each record, with None for data whose checksum is wrong. Raises where the framing breaks."""
+    with opened(file) as stream:
+        start = stream.read(_HEADER.size)
+    packed = start.startswith(b"\x1f\x8b") and _checksum(start[:8]) != start[8:]
+    with opened(unpacked_copy(file) if packed else file) as stream:
+        yield from _scan(stream, Record(file, 1, 0, packed))
+
+
+def read_record(record: Record) -> Any:
+    """Its features, by key."""
+    with opened(unpacked_copy(record.file) if record.packed else record.file) as stream:
+        stream.seek(record.offset)
+        _, data = next(_scan(stream, record), (None, None))
+    return features_of(record, data)
+
+
+def features_of(record: Record, data: bytes | None) -> Any:
+    if data is None:
+        raise DataError(record.file, record.place, f"its checksum is wrong. {_COPY_AGAIN}")
+    try:
+        features = tensorflow().train.Example.FromString(data).features.feature
+    except DecodeError as error:
+        raise DataError(record.file, record.place, "is not a tf.train.Example.") from error
+    if not features["image/encoded"].bytes_list.value:
+        keys = ", ".join(sorted(set(features) - {"image/encoded"})[:8])
+        raise DataError(
+            record.file,
+            record.place,
+            f"has no image/encoded. Use the Object Detection API's keys; it has: {keys}.",
+        )
+    return features
+
+
+def framed(data: bytes) -> bytes:
+    length = struct.pack("<Q", len(data))
+    return length + _checksum(length) + data + _checksum(data)
+
+
+def unpacked_copy(file: str) -> str:
+    """Gzip cannot be read at random, so each host unpacks the file once, into its cache."""
+    return _unpacked_copy(file, file_stamp(file))
+
+
+@cache
+def _unpacked_copy(file: str, stamp: tuple[int, int]) -> str:
+    try:
+        folder = cache_folder("records", hashlib.sha256(file.encode()).hexdigest()[:16])
+        copy, partial = folder / "{}-{}.tfrecord".format(*stamp), folder / "partial"
+        with FileLock(folder / "lock"):
+            if not copy.exists():
+                for outdated in folder.glob("*.tfrecord"):
+                    outdated.unlink()
+                with opened(file) as stream, partial.open("wb") as target:
+                    _unpack(stream, target, file)
+                partial.rename(copy)
+    except OSError as error:
+        raise DataError(
+            file,
+            "",
+            f"cannot be unpacked into the cache: {error}. Make room there, point XDG_CACHE_HOME "
+            "to another disk, or unpack the file yourself.",
+        ) from error
+    return str(copy)
+
+
+def file_stamp(file: str) -> tuple[int, int]:
+    """Changes when the file does. For a local file, gfile would give only whole seconds."""
+    if "://" in file:
+        with _gfile_errors(file):
+            status = tensorflow().io.gfile.stat(file)
+        return status.length, status.mtime_nsec
+    try:
+        local = os.stat(file)  # noqa: PTH116
+    except (OSError, ValueError):
+        return NO_FILE
+    return local.st_size, local.st_mtime_ns
+
+
+def matching(pattern: str) -> list[str]:
+    with _gfile_errors(pattern):
+        try:
+            return sorted(tensorflow().io.gfile.glob(pattern))
+        except tensorflow().errors.NotFoundError:
+            return []
+
+
+@contextmanager
+def opened(file: str) -> Iterator[BinaryIO]:
+    with _gfile_errors(file), tensorflow().io.gfile.GFile(file, "rb") as stream:
+        yield stream
+
+
+@contextmanager
+def _gfile_errors(file: str) -> Iterator[None]:
+    errors = tensorflow().errors
+    try:
+        yield
+    except errors.UnimplementedError as error:
+        text = (
+            "TensorFlow cannot reach it. For gs://, run: pip install 'tensorflow[gcs-filesystem]'"
+        )
+        raise DataError(file, "", text) from error
+    except errors.OpError as error:
+        raise DataError(
+            file, "", f"cannot be read: {error.message.rpartition('; ')[2]}."
+        ) from error
+
+
+def _scan(stream: BinaryIO, record: Record) -> Iterator[tuple[Record, bytes | None]]:
+    def broken(text: str) -> DataError:
+        return DataError(record.file, record.place, text)
+
+    while header := stream.read(_HEADER.size):
+        if len(header) < _HEADER.size:
+            raise broken(f"the file is cut short here. {_COPY_AGAIN}")
+        packed_length, checksum = _HEADER.unpack(header)
+        if checksum != _checksum(packed_length):
+            raise broken(f"the file is damaged from here on, or is no TFRecord. {_COPY_AGAIN}")
+        if (length := int.from_bytes(packed_length, "little")) > MOST_RECORD_BYTES:
+            raise broken(f"is above the limit of {MOST_RECORD_BYTES >> 30} GiB for a record.")
+        data, checksum = stream.read(length), stream.read(_FOOTER_BYTES)
+        if len(checksum) < _FOOTER_BYTES:
+            raise broken(f"the file is cut short here. {_COPY_AGAIN}")
+        yield record, data if checksum == _checksum(data) else None
+        following = record.offset + _HEADER.size + length + _FOOTER_BYTES
+        record = Record(record.file, record.number + 1, following, record.packed)
+
+
+def _unpack(stream: BinaryIO, target: BinaryIO, file: str) -> None:
+    """Record by record, so that what is no TFRecord is refused before it fills the disk."""
+    record = Record(file, 1, 0, True)
+    try:
+        for record, data in _scan(gzip.GzipFile(fileobj=stream, mode="rb"), record):  # type: ignore[arg-type]  # noqa: B020
+            if data is None:
+                raise DataError(file, record.place, f"its checksum is wrong. {_COPY_AGAIN}")
+            target.write(framed(data))
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        text = f"the gzip stream is cut short or damaged near here. {_COPY_AGAIN}"
+        raise DataError(file, record.place, text) from error
+
+
+def _checksum(data: bytes) -> bytes:
+    crc = google_crc32c.value(data)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)

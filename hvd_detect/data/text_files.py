@@ -1,0 +1,72 @@
+"""Users' text files, and the numbers in them."""
+
+import math
+import re
+from pathlib import Path
+
+from hvd_detect.data.limits import MOST_TEXT_BYTES
+from hvd_detect.data.problems import DataError
+
+_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?", re.ASCII)
+_THOUSANDS_OR_DECIMALS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+
+
+def read_bytes(path: Path, limit: float = MOST_TEXT_BYTES) -> bytes:
+    try:
+        check_length(path, path.stat().st_size, limit)
+        return path.read_bytes()
+    except OSError as error:
+        raise DataError(path, "", f"cannot be read: {error.strerror}.") from error
+
+
+def check_length(path: Path | str, length: int, limit: float = MOST_TEXT_BYTES) -> None:
+    if length > limit:
+        text = f"is above the limit of {limit / 2**20:g} MiB for such a file. Is it the right one?"
+        raise DataError(path, "", text)
+
+
+def as_text(content: bytes, path: Path | str) -> str:
+    try:
+        text = content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise DataError(path, f"line {line}", "is not UTF-8. Save the file as UTF-8.") from error
+    if "\0" in text:
+        raise DataError(path, "", "holds zero bytes. Save the file as UTF-8 text.")
+    return text
+
+
+def read_lines(path: Path) -> list[tuple[int, str]]:
+    """Those that are not blank, stripped and numbered."""
+    lines = enumerate(as_text(read_bytes(path), path).splitlines(), 1)
+    return [(number, line.strip()) for number, line in lines if line.strip()]
+
+
+def number(text: str, name: str) -> float:
+    """With a decimal point or comma. Raises ValueError with a sentence about `name`."""
+    text = text.strip()
+    if _THOUSANDS_OR_DECIMALS.fullmatch(text):
+        raise ValueError(
+            f'{name} "{text}" may be {text.replace(",", "")} or {text.replace(",", ".")}. '
+            "Write it without the comma."
+        )
+    if _NUMBER.fullmatch(text) and math.isfinite(value := float(text.replace(",", "."))):
+        return value
+    raise ValueError(f'{name} must be a number such as 12.5, not "{text[:40]}".')
+
+
+def side(text: str, name: str) -> int:
+    """An image's width or height. Zero stands for one that is not given."""
+    value = number(text, name) if text.strip() else 0
+    if value % 1:
+        raise ValueError(f'{name} must be whole pixels, without separators, not "{text.strip()}".')
+    return max(int(value), 0)
+
+
+def flag(text: str, name: str) -> bool:
+    word = text.strip().lower()
+    if word in ("1", "1.0", "true", "yes"):
+        return True
+    if word in ("", "0", "0.0", "false", "no", "unspecified"):
+        return False
+    raise ValueError(f'{name} must be 0 or 1, not "{text.strip()[:40]}".')

@@ -1,0 +1,39 @@
+"""Imports TensorFlow when it is first needed, without its noise."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+
+@cache
+def tensorflow() -> Any:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    with held_stderr():
+        import tensorflow as tf
+    tf.get_logger().setLevel("ERROR")
+    return tf
+
+
+@contextmanager
+def held_stderr() -> Iterator[None]:
+    """TensorFlow's libraries log before they read their log level. Shown only if they fail."""
+    if os.environ["TF_CPP_MIN_LOG_LEVEL"] != "3":
+        yield
+        return
+    with os.fdopen(os.memfd_create("stderr"), "w+b") as held:
+        original = os.dup(2)
+        os.dup2(held.fileno(), 2)
+        try:
+            try:
+                yield
+            finally:
+                sys.stderr.flush()
+                os.dup2(original, 2)
+                os.close(original)
+        except BaseException:
+            held.seek(0)
+            sys.stderr.buffer.write(held.read())
+            raise

@@ -1,0 +1,71 @@
+"""The page that `check_data --report` writes: one file, with its pictures inside."""
+
+import base64
+import io
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from hvd_detect.data.example import Split
+from hvd_detect.data.images import load_picture
+from hvd_detect.data.outlines import to_rle
+from hvd_detect.data.problems import DataError
+from hvd_detect.data.survey import Survey
+from hvd_detect.errors import InputError
+from hvd_detect.evaluation.predictions import Prediction
+from hvd_detect.serving.drawing import draw
+
+_PICTURES, _PROBLEMS_SHOWN = 12, 1000
+# A box's side, as a percentage of its image's longer side: that is what resizing keeps.
+_SIZE_EDGES = (0, 1, 2, 4, 8, 16, 32, 64, 100)
+
+
+def write_report(found: Survey, path: Path) -> None:
+    pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
+    classes = found.all_classes
+    page = pages.get_template("data_report.html").render(
+        found=found,
+        counts=found.counts(),
+        most_problems=_PROBLEMS_SHOWN,
+        edges=_SIZE_EDGES,
+        sizes={name: _size_counts(split) for name, split in found.splits.items()},
+        pictures={name: _pictures(split, classes) for name, split in found.splits.items()},
+    )
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(page, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise InputError(f"--report {path} cannot be written: {error.strerror}.") from error
+
+
+def _size_counts(split: Split) -> list[int]:
+    boxes, image = split.examples.objects.boxes, split.examples.objects.image
+    sides = np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(axis=1))
+    shares = 100 * sides / split.examples.sizes.max(axis=1)[image]
+    return np.histogram(shares.clip(max=100), _SIZE_EDGES)[0].tolist()
+
+
+def _pictures(split: Split, classes: list[str]) -> list[dict[str, Any]]:
+    """An image of each class, the rarest first, and then some spread over the split."""
+    objects, count = split.examples.objects, len(split.examples)
+    labels, first = np.unique(objects.labels, return_index=True)
+    by_class = objects.image[first[np.argsort(split.class_counts[labels])]][: _PICTURES // 2]
+    spread = np.linspace(0, count - 1, min(count, _PICTURES)).round().astype(int)
+    shared_label = np.array([classes.index(name) for name in split.classes], int)
+    pictures = []
+    for index in list(dict.fromkeys([*by_class.tolist(), *spread.tolist()]))[:_PICTURES]:
+        example = split.examples[index]
+        try:
+            image, outlines = load_picture(example), example.outlines()
+        except DataError:
+            continue  # it is among the problems
+        masks = [to_rle(each, example.size) if each else {} for each in outlines]
+        scores = np.ones(len(example.labels))
+        truth = Prediction(example.boxes, scores, shared_label[example.labels], masks * any(masks))
+        encoded = io.BytesIO()
+        draw(image, truth, classes, show_scores=False).save(encoded, "JPEG", quality=80)
+        name = example.place[1] or Path(example.name).name
+        pictures.append({"name": name, "jpeg": base64.b64encode(encoded.getvalue()).decode()})
+    return pictures
