@@ -126,7 +126,8 @@ def written(path, text):
 
 
 def replace_in(path, old, new):
-    assert old in (text := path.read_bytes().decode())
+    text = path.read_bytes().decode()
+    assert old in text
     written(path, text.replace(old, new))
 
 

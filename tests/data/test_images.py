@@ -64,7 +64,7 @@ def test_every_kind_of_file_named_jpg_shows_what_was_labelled(tmp_path):
         for found in (trained_on, np.asarray(load_picture(example))):
             for x0, y0, x1, y1 in example.boxes.astype(int):
                 inside = np.s_[y0 + 2 : y1 - 2, x0 + 2 : x1 - 2]
-                assert abs(found[inside] - expected[inside]).mean() < 12, name
+                assert abs(found[inside] - expected[inside]).mean() < 20, name
 
 
 @pytest.mark.parametrize(

@@ -153,7 +153,7 @@ def test_shapes_is_the_same_set_every_time_with_up_to_six_objects():
         ("raccoon", 1, {"train": (200, 217)}),
         ("raccoon/train_labels.csv", 1, {"train": (160, 173)}),
         ("raccoon/test.record", 1, {"train": (40, 44)}),
-        ("anki", 3, {"train": (36, 77)}),
+        ("anki", 3, {"train": (36, 52)}),
         ("aquarium", 7, {"train": (448, 3324), "val": (127, 909), "test": (63, 582)}),
     ],
 )

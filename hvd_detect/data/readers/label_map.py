@@ -1,5 +1,6 @@
 """Reads the Object Detection API's label_map.pbtxt."""
 
+import io
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -45,7 +46,9 @@ def read_label_map(file: str) -> LabelMap:
         content = stream.read(MOST_TEXT_BYTES + 1)
     check_length(file, len(content))
     try:
-        items = text_format.ParseLines(as_text(content, file).splitlines(), _message_type()()).item
+        items = text_format.ParseLines(
+            io.StringIO(as_text(content, file), newline=None), _message_type()()
+        ).item
     except (text_format.ParseError, UnicodeError) as error:
         line = error.GetLine() if isinstance(error, text_format.ParseError) else None
         cause = str(error).partition(" : ")[2][:200] or str(error)[:200]
