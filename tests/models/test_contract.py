@@ -23,6 +23,8 @@ MODELS = {
     "one map": [
         *("model.type=faster_rcnn", "model.pyramid.enabled=false"),
         *("model.box_head.pooling=crop", "model.box_head.box_loss=giou"),
+        *("model.box_head.jitter=0.2", "model.box_head.score_by_iou=true"),
+        "model.box_head.per_class=false",
     ],
 }
 
