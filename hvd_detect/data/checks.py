@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from hvd_detect.data.example import Example, Split
-from hvd_detect.data.image_files import folded
 from hvd_detect.data.images import check_header, check_pixels, stored_bytes
 from hvd_detect.data.problems import DataError, Problem
 from hvd_detect.errors import suggestion
@@ -103,7 +103,8 @@ def _look_alikes(splits: Mapping[str, Split]) -> Iterator[Problem]:
     groups: dict[str, dict[str, str]] = defaultdict(dict)
     for split in splits.values():
         for name in _used(split):
-            groups[re.sub(r"[\s_-]|(?<=\w{3})s$", "", folded(name))].setdefault(name, split.source)
+            plain = unicodedata.normalize("NFKC", name).casefold()
+            groups[re.sub(r"[\s_.,;-]|(?<=\w{3})s$", "", plain)].setdefault(name, split.source)
     for names in groups.values():
         if len(names) > 1:
             listed = " and ".join(f'"{name}"' for name in names)

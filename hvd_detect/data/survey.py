@@ -68,7 +68,9 @@ def survey(config: DataConfig) -> Survey:
     result, problems = Survey(str(config.path)), []
 
     def note(error: InputError, file: str) -> None:
-        plain = Problem("error", file, "", str(error).removeprefix(file).lstrip(": "))
+        plain = Problem(
+            "error", file, "", str(error).removeprefix(f"{file}:").removeprefix(f"{file} ").strip()
+        )
         problems.append(error.problem if isinstance(error, DataError) else plain)
 
     try:

@@ -20,7 +20,7 @@ from hvd_detect.data.json_files import (
 from hvd_detect.data.outline_store import NO_OUTLINE
 from hvd_detect.data.outlines import read_outline
 from hvd_detect.data.problems import DataError
-from hvd_detect.data.text_files import flag
+from hvd_detect.data.text_files import flag, number
 
 
 def read_coco(path: Path) -> Split:
@@ -75,6 +75,11 @@ def _read_annotation(
     builder.add_box(image, index, box, label_of_id[category], area, crowd, difficult, outline)
 
 
+def _side(entry: dict[str, Any], key: str) -> int:
+    value = entry.get(key) or 0
+    return value if type(value) is int else int(number(str(value), key))
+
+
 def _flag(entry: dict[str, Any], key: str) -> bool:
     value = entry.get(key)
     return flag(value, key) if type(value) is str else bool(value and int(value))
@@ -109,7 +114,7 @@ def _read_images(path: Path, entries: list[Any], builder: SplitBuilder) -> dict[
                 raise ValueError(f"id {image_id} belongs to an earlier image too")
             listed[image_id] = None
             file = finder.find(entry["file_name"])
-            size = int(float(entry.get("height") or 0)), int(float(entry.get("width") or 0))
+            size = _side(entry, "height"), _side(entry, "width")
             if min(size) <= 0:
                 builder.made_from.append(file)
                 size = upright_size(file)
