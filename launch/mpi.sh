@@ -17,7 +17,9 @@ if [[ -z $hosts ]]; then
 fi
 shift
 
-options=(--host "$hosts" --map-by slot --bind-to none --mca plm_rsh_no_tree_spawn 1)
+options=(--host "$hosts" --map-by slot --bind-to none)
+# mpirun keeps an ssh of its own to each host, whose end tells it of a loss.
+options+=(--mca plm_rsh_no_tree_spawn 1 --leave-session-attached)
 export PATH=$here/keepalive:$PATH SSH_SECONDS=${SSH_SECONDS:-330}
 if [[ -n ${NIC:-} ]]; then
     options+=(--mca btl_tcp_if_include "$NIC" --mca oob_tcp_if_include "$NIC")

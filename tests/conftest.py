@@ -11,6 +11,8 @@ from tests.sample_data import write_coco
 # GPUs round differently from run to run, and the tests start more ranks than most hosts have GPUs.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 WORLD = start_world(ring=False)
+# The jobs that tests start choose their own.
+del os.environ["HOROVOD_GLOO_TIMEOUT_SECONDS"]
 
 settings.register_profile(
     "seeded",

@@ -106,7 +106,8 @@ class Cluster:
             f"HostKey {folder}/key\nAuthorizedKeysFile {folder}/key.pub\nStrictModes no\n"
             "PidFile none\nPasswordAuthentication no\nSetEnv CUDA_VISIBLE_DEVICES=-1\n"
         )
-        self.head.shell("ip link add eth0 type bridge")
+        # Otherwise it borrows a port's address, and changes it when that link is cut.
+        self.head.shell("ip link add eth0 address 02:00:00:00:00:01 type bridge")
         for host in (self.alpha, self.beta):
             self.head.shell(
                 f"ip link add to-{host.name} type veth peer name eth0 netns {host.pid}\n"
