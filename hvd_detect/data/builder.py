@@ -77,13 +77,21 @@ class SplitBuilder:
         image, numbers, labels, crowd, difficult = wholes[:, :5].T
         sizes = np.array(self.sizes, np.int32).reshape(-1, 2)
 
-        def place(row: int) -> tuple[str, str]:
+        def place(row: int | np.integer) -> tuple[str, str]:
             return locate(int(image[row]), int(numbers[row]))
 
         boxes, areas = self._mend(reals[:, :4].reshape(-1, 2, 2), sizes[image, ::-1], place)
         for row in np.flatnonzero(image[MOST_BOXES:] == image[:-MOST_BOXES])[:1]:
             text = f"its image has more than the limit of {MOST_BOXES:,} boxes. Cut it into tiles."
             self.problems.append(Problem("error", *place(row + MOST_BOXES), text))
+        self.outlines.pack()
+        reach = self.outlines.largest_coordinates(wholes[:, 5:])
+        astray = ((reach <= 1) & (boxes[:, 1].min(axis=1) > 2)) | (
+            reach > 10 * sizes[image].max(axis=1)
+        )
+        for row in np.flatnonzero(astray):
+            text = f"its polygon reaches {reach[row]:g}, nowhere near its box. Give it in pixels."
+            self.problems.append(Problem("mask", *place(row), text))
         objects = Objects(
             image.astype(np.int32),
             boxes.reshape(-1, 4),
@@ -93,7 +101,6 @@ class SplitBuilder:
             difficult != 0,
             wholes[:, 5:].astype(np.int32),
         ).where(areas > 0)
-        self.outlines.pack()
         examples = Examples(list(self._ids), self._images, sizes, objects, self.outlines)
         found = tuple(self.problems), tuple(map(str, self.made_from))
         return Split(self.source, examples, tuple(classes), dict(label_of_id), *found)
@@ -106,7 +113,10 @@ class SplitBuilder:
         return self.finish(classes, {str(n + 1): n for n in range(len(classes))}, locate)
 
     def _mend(
-        self, given: np.ndarray, corner: np.ndarray, place: Callable[[int], tuple[str, str]]
+        self,
+        given: np.ndarray,
+        corner: np.ndarray,
+        place: Callable[[int | np.integer], tuple[str, str]],
     ) -> tuple[np.ndarray, np.ndarray]:
         """given: [boxes, 2, 2]; corner: [boxes, 2], their images' widths and heights."""
         ordered = np.stack(
@@ -128,14 +138,18 @@ class SplitBuilder:
 
         tiny = (ordered <= 1).all((1, 2)) & ~empty & (areas > 0)
         far_out = (excess > corner[:, None] / 10).any((1, 2))
-        patterns = {
-            "lie within the first pixel: they are fractions, where pixels belong. Multiply them by "
-            "the image's width and height.": tiny,
-            "reach far outside their image. Check that x and y are not swapped, that corners are "
-            "not given for a width and height, and that the images were not resized.": far_out,
-        }
-        for what, rows in patterns.items():
-            if (count := rows.sum()) >= _FEWEST_FOR_A_PATTERN and count > len(rows) / 2:
-                text = f"{count} of {len(rows)} boxes, this one first, {what}"
-                self.problems.append(Problem("error", *place(int(rows.argmax())), text))
+        is_pattern = tiny.sum() >= _FEWEST_FOR_A_PATTERN
+        for row in np.flatnonzero(tiny):
+            text = (
+                "the box lies within the first pixel: these look like fractions, where pixels "
+                "belong. Multiply them by the image's width and height."
+            )
+            self.problems.append(Problem("error" if is_pattern else "warning", *place(row), text))
+        if (count := far_out.sum()) >= _FEWEST_FOR_A_PATTERN and count > len(far_out) / 2:
+            text = (
+                f"{count} of {len(far_out)} boxes, this one first, reach far outside their image. "
+                "Check that x and y are not swapped, that corners are not given for a width and "
+                "height, and that the images were not resized."
+            )
+            self.problems.append(Problem("error", *place(int(far_out.argmax())), text))
         return clipped, areas

@@ -15,6 +15,8 @@ from hvd_detect.data.images import check_header, check_pixels, stored_bytes
 from hvd_detect.data.problems import DataError, Problem
 from hvd_detect.errors import suggestion
 
+UNREADABLE = "image that cannot be read, counting for nothing"
+
 _HEADERS_SAMPLED, _IMAGES_SAMPLED = 1000, 64
 _AT_ONCE = 256
 
@@ -55,7 +57,7 @@ def _inspect_images(split: Split, thorough: bool) -> tuple[list[Problem], list[o
                 return None
             check_pixels(example, content := stored_bytes(example))
         except DataError as error:
-            return error.problem
+            return error.problem._replace(kind=UNREADABLE)
         fingerprints[index] = hashlib.sha1(content).digest()
         return _mask_problem(example) if thorough else None
 

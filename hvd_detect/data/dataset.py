@@ -4,15 +4,17 @@ import shlex
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from hvd_detect import console
 from hvd_detect.config.schema import DataConfig
-from hvd_detect.data.checks import find_problems, unknown_classes
+from hvd_detect.data.checks import UNREADABLE, find_problems, unknown_classes
 from hvd_detect.data.example import Split
 from hvd_detect.data.layouts import Source, find_splits
 from hvd_detect.data.problems import Problem, stop_at_errors, warn_briefly
+from hvd_detect.data.unreadable import most_allowed
 from hvd_detect.errors import InputError
 
 
@@ -21,14 +23,24 @@ class Dataset:
     train: Split
     val: Split | None
 
+    @cached_property
+    def order_checksum(self) -> int:
+        """Of the training images' ids, which the stream's positions stand for."""
+        return zlib.crc32("\0".join(self.train.examples.ids).encode(errors="surrogatepass"))
 
-def load_dataset(config: DataConfig, masks: bool) -> Dataset:
+
+def load_dataset(config: DataConfig, masks: bool, resuming: bool = False) -> Dataset:
     sources = sources_of(config)
     if "train" not in sources:
         raise InputError(f"{config.path} has {' and '.join(sources)} data, but no train split.")
     splits = {name: source.read() for name, source in sources.items() if name != "test"}
     arguments = [str(config.path), *(["--val", config.val] if config.val else [])]
-    splits = _accepted(splits, find_problems(splits, thorough=False), arguments, masks)
+    problems = find_problems(splits, thorough=False)
+    # What a run puts up with must not stop its requeue.
+    allowed = most_allowed(len(splits["train"].examples), config.max_unreadable)
+    if resuming and sum(each.kind == UNREADABLE for each in problems) <= allowed:
+        problems = [x._replace(severity="warning") if x.kind == UNREADABLE else x for x in problems]
+    splits = _accepted(splits, problems, arguments, masks)
     train, val = splits["train"], splits.get("val")
     if train.examples.objects.ignored.all():
         raise InputError(f"{train.source} has no boxes to learn from.")

@@ -2,7 +2,7 @@
 
 import os
 import unicodedata
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -23,20 +23,33 @@ def folded(name: str) -> str:
 
 
 class ImageFinder:
-    """A file's images all come from one of the `folders`: the first that holds the first found."""
+    """A file's images all come from one folder: the first that holds the first image found."""
 
-    def __init__(self, folders: Iterable[Path]) -> None:
-        self._folders = [str(folder.absolute()) for folder in folders]
+    def __init__(self, annotations: Path, inner: Sequence[str]) -> None:
+        """Looks in those folders within the file's own, and within the one above it."""
+        here = annotations.absolute().parent
+        folders = [root / each for each in inner for root in (here, here.parent)]
+        if here.name.lower() != "annotations":
+            folders = folders[::2] + folders[1::2]
+        self._folders = list(dict.fromkeys(map(str, folders)))
         self._listing = cache(_listing)
+        self._written_as: dict[str, str] = {}
         self.searched: set[str] = set()
 
     def find(self, name: str) -> str:
-        """Where the image is, or else where it should be."""
-        name = name.replace("\\", "/")
-        for relative in dict.fromkeys((name, name.rpartition("/")[2])):
+        """Where the image is, or else where it should be. Raises ValueError if that is unclear."""
+        name = name.replace("\\", "/").removeprefix("./")
+        # Another computer's folders are dropped, from the left.
+        parts = name.split("/")
+        for tail in ("/".join(parts[start:]) for start in range(len(parts))):
             for folder in self._folders:
-                if found := self._look_up(_joined(folder, relative)):
+                if found := self._look_up(_joined(folder, tail)):
                     self._folders = [folder]
+                    if folded(other := self._written_as.setdefault(found, name)) != folded(name):
+                        raise ValueError(
+                            f'"{other}" and "{name}" both lead to {found}. Add the missing image, '
+                            "or write them alike."
+                        )
                     return found
         return _joined(self._folders[0], name)
 

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from hvd_detect.data import record_sets
 from hvd_detect.data.example import Split
 from hvd_detect.data.image_files import files_in
 from hvd_detect.data.index_cache import cached
+from hvd_detect.data.problems import Problem
 from hvd_detect.data.readers.coco import read_coco
 from hvd_detect.data.readers.records import read_records
 from hvd_detect.data.readers.table import read_table
@@ -19,14 +21,14 @@ from hvd_detect.data.readers.yolo import read_yolo
 from hvd_detect.data.readers.yolo_description import read_description
 from hvd_detect.data.record_files import matching
 from hvd_detect.data.shapes import generate_shapes
-from hvd_detect.data.split_names import SPLITS, split_named
+from hvd_detect.data.split_names import SPLITS, split_hinted, split_named
 from hvd_detect.errors import InputError, suggestion
 
 SHAPES = "shapes"
 
 # Files of the official COCO download that hold no boxes.
 _OTHER_TASKS = ("captions_", "person_keypoints_", "image_info_", "panoptic_", "stuff_")
-# What tells annotations from other files with their suffix. A large JSON file is taken on trust.
+# What tells annotations from other files with their suffix.
 _SIGNS = {".json": rb'"annotations"', ".csv": rb"x.?min", ".tsv": rb"x.?min"}
 _SIGNS |= dict.fromkeys((".yaml", ".yml"), rb"names\s*:")
 _PEEK_BYTES = 2**20
@@ -121,7 +123,9 @@ class _Layouts:
         return _source("tfrecord", name, read_records, name, files, label_map)
 
     def _by_image_sets(self, folder: Path) -> Sources:
-        lists = {file.stem: file for file in files_in(folder / "ImageSets" / "Main", {".txt"})}
+        files = files_in(folder / "ImageSets" / "Main", {".txt"})
+        # Not the lists for single classes, such as cat_train.txt.
+        lists = {split_named(x.stem) or x.stem.lower(): x for x in files[::-1] if x.stem.isalpha()}
         if "train" not in lists and "trainval" in lists:
             lists = lists | {"train": lists["trainval"]}
             lists.pop("val", None)  # it lies within trainval
@@ -164,8 +168,10 @@ def _has_sign(file: Path) -> bool:
         return False
     with file.open("rb") as stream:
         start = stream.read(_PEEK_BYTES)
-    trusted = file.suffix.lower() == ".json" and len(start) == _PEEK_BYTES
-    return trusted or bool(re.search(_SIGNS[file.suffix.lower()], start.replace(b"\0", b""), re.I))
+    sign = _SIGNS[file.suffix.lower()]
+    if file.suffix.lower() == ".json" and len(start) == _PEEK_BYTES:
+        sign = rb'"(annotations|images|categories)"'
+    return bool(re.search(sign, start.replace(b"\0", b""), re.I))
 
 
 def _usual_places(folder: Path) -> list[Path]:
@@ -187,10 +193,10 @@ def _yolo_splits(file: Path) -> Sources:
 def _by_folders(folder: Path, finders: Sequence[Finder]) -> Sources:
     found = []
     for inner in sorted(folder.iterdir()):
-        if (split := split_named(inner.stem)) and inner.is_dir():
+        if (split_named(inner.stem) or split_hinted(inner.stem)) and inner.is_dir():
             sources = next(filter(None, (find(inner) for find in finders)), [])
-            found += [(split, source) for source in sources]
-    return _one_each(found)
+            found += [(inner.stem, source) for source in sources]
+    return _by_words(found)
 
 
 def _by_files(sources: list[Source]) -> Sources:
@@ -199,8 +205,24 @@ def _by_files(sources: list[Source]) -> Sources:
 
 
 def _by_names(sources: list[Source]) -> Sources:
-    named = [(split_named(Path(source.name).stem), source) for source in sources]
-    return _one_each([(split, source) for split, source in named if split])
+    return _by_words([(Path(source.name).stem, source) for source in sources])
+
+
+def _by_words(named: list[tuple[str, Source]]) -> Sources:
+    clear = [(split_named(name), source) for name, source in named if split_named(name)]
+    taken = {"", *dict(clear)}
+    hinted = [(split_hinted(name), source) for name, source in named if not split_named(name)]
+    sources = _one_each(clear + [each for each in hinted if each[0] not in taken])
+    unused = [source.name for _, source in named if source not in sources.values()]
+    for name in list(sources)[:1]:
+        sources[name] = sources[name]._replace(read=partial(_noting, sources[name].read, unused))
+    return sources
+
+
+def _noting(read: Callable[[], Split], unused: list[str]) -> Split:
+    text = "is not used: its name does not say which split it is. Name it with --data or --val."
+    split, notes = read(), (Problem("warning", name, "", text) for name in unused)
+    return replace(split, problems=(*split.problems, *notes))
 
 
 def _undivided(sources: list[Source]) -> Sources:

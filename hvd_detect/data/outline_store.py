@@ -64,6 +64,14 @@ class OutlineStore:
                 return
         self._points, self._scale = hundredths, 100
 
+    def largest_coordinates(self, keys: np.ndarray) -> np.ndarray:
+        """Of each object's first polygon, or NaN where it has none."""
+        result, has_polygon = np.full(len(keys), np.nan), keys[:, 1] > 0
+        if has_polygon.any():
+            largest = np.maximum.reduceat(self._points, np.asarray(self._ends)[:-1])
+            result[has_polygon] = largest[keys[has_polygon, 0]] / self._scale
+        return result
+
     def get(self, keys: np.ndarray, size: tuple[int, int], image: object) -> list[Outline | None]:
         if isinstance(image, Record) and keys.any():
             return _from_record(image, keys[:, 0].tolist(), size)

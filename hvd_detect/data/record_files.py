@@ -43,6 +43,8 @@ def scan_records(file: str) -> Iterator[tuple[Record, bytes | None]]:
     with opened(file) as stream:
         start = stream.read(_HEADER.size)
     packed = start.startswith(b"\x1f\x8b") and _checksum(start[:8]) != start[8:]
+    # The file may have changed since this process last read it.
+    unpacked_copy.cache_clear()
     with opened(unpacked_copy(file) if packed else file) as stream:
         yield from _scan(stream, Record(file, 1, 0, packed))
 
@@ -77,20 +79,17 @@ def framed(data: bytes) -> bytes:
     return length + _checksum(length) + data + _checksum(data)
 
 
+@cache
 def unpacked_copy(file: str) -> str:
     """Gzip cannot be read at random, so each host unpacks the file once, into its cache."""
-    return _unpacked_copy(file, file_stamp(file))
-
-
-@cache
-def _unpacked_copy(file: str, stamp: tuple[int, int]) -> str:
+    if (stamp := file_stamp(file)) == NO_FILE:
+        raise DataError(file, "", "is missing. Put it there, or correct its name.")
     try:
         folder = cache_folder("records", hashlib.sha256(file.encode()).hexdigest()[:16])
+        # Copies of other versions stay: a job, or another host with this cache, may be reading one.
         copy, partial = folder / "{}-{}.tfrecord".format(*stamp), folder / "partial"
         with FileLock(folder / "lock"):
             if not copy.exists():
-                for outdated in folder.glob("*.tfrecord"):
-                    outdated.unlink()
                 with opened(file) as stream, partial.open("wb") as target:
                     _unpack(stream, target, file)
                 partial.rename(copy)

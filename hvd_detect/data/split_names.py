@@ -18,3 +18,9 @@ def split_word(name: str) -> str:
 
 def split_named(name: str) -> str:
     return _SPLIT_OF_WORD.get(split_word(name).lower(), "")
+
+
+def split_hinted(name: str) -> str:
+    """By words that count only where no name has one of the usual ones."""
+    words = re.findall("[a-z]+", name.lower())
+    return "train" if "trainval" in words else "val" if "eval" in words else ""

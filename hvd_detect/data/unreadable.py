@@ -6,6 +6,11 @@ from collections.abc import Iterable
 from hvd_detect.errors import InputError
 
 
+def most_allowed(images: int, share: float) -> float:
+    """In a small set, a single image would pass any share."""
+    return min(max(share * images, share > 0), images - 1)
+
+
 class Unreadable:
     """Among the latest `window` images read."""
 
@@ -26,9 +31,7 @@ class Unreadable:
 
     def stop_if_too_many(self) -> None:
         count = len({fault for _, fault in self._recent})
-        # In a small set, a single image would pass any share.
-        allowed = max(self._most_share * self._window, self._most_share > 0)
-        if count > allowed or count >= self._window:
+        if count > most_allowed(self._window, self._most_share):
             raise InputError(
                 f"{count} of the last {self._window} images could not be read, which is more than "
                 f"data.max_unreadable={self._most_share:g} allows. The latest:\n"

@@ -28,8 +28,18 @@ class ElasticWorld(HorovodWorld):
         """Horovod calls this, on a thread of its own."""
         self.hosts_changed = True
 
+    @property
+    def lost_a_rank(self) -> bool:
+        return self._heartbeat.lost_a_rank
+
+    @property
+    def is_first_survivor(self) -> bool:
+        # Not when rank 0 is only silent: it may be saving too, on its side of a cut link.
+        elsewhere = [rank for rank, host in enumerate(self.hosts) if host != self.hosts[0]]
+        return self.is_chief or (0 in self._heartbeat.dead and [self.rank] == elsewhere[:1])
+
     def survives(self, error: Exception) -> bool:
-        lost = self._heartbeat.lost_a_rank and not isinstance(error, ExplainedError)
+        lost = self.lost_a_rank and not isinstance(error, ExplainedError)
         return lost or failure.is_broken_collective(error)
 
     def regroup(self) -> None:

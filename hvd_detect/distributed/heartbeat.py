@@ -38,6 +38,7 @@ class Heartbeat:
         self._sending = threading.Lock()
         self._closed = threading.Event()
         self.lost_a_rank = False
+        self.dead: set[int] = set()
         self._thread = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
         self._thread.start()
         failure.report_through(self._report)
@@ -85,6 +86,7 @@ class Heartbeat:
         messages = self._links[rank].receive()
         if messages is None:
             self._forget(rank)
+            self.dead.add(rank)
             death = (
                 f"{name_ranks([rank], self._hosts)} died without a word: it crashed, or was "
                 "killed, as the kernel does when memory runs out."

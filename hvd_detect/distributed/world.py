@@ -57,6 +57,15 @@ class World:
         """Whether that was the loss of a rank, after which `regroup` lets the rest go on."""
         return False
 
+    @property
+    def lost_a_rank(self) -> bool:
+        return False
+
+    @property
+    def is_first_survivor(self) -> bool:
+        """Whether this rank should save for the job, before it regroups. At most one should."""
+        return self.is_chief
+
     def regroup(self) -> None:
         """Meet the ranks that the job has now. This one's number may change."""
 

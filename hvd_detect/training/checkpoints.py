@@ -46,6 +46,7 @@ class State:
     label_of_id: dict[str, int]
     # As the user gave it. Resuming with the same value keeps the global batch.
     batch_per_rank: PerRank
+    order_checksum: int | None
 
 
 def checkpoint_path(run: Path, step: int) -> Path:
@@ -78,6 +79,7 @@ def write_checkpoint(run: Path, state: State, weights: Tensors, optimizer: Tenso
         "classes": state.classes,
         "label_of_id": state.label_of_id,
         "batch_per_rank": state.batch_per_rank,
+        "order_checksum": state.order_checksum,
         "config": asdict(state.config),
     }
     try:
@@ -143,6 +145,7 @@ def read_state(checkpoint: Path) -> State:
             tuple(stored["classes"]),
             stored["label_of_id"],
             tuple(per_rank) if isinstance(per_rank, list) else per_rank,
+            stored.get("order_checksum"),
         )
     except (KeyError, TypeError) as error:
         raise DamagedError(path, repr(error)) from error

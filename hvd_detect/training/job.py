@@ -7,6 +7,7 @@ new ranks then resume from that checkpoint as any job would.
 from contextlib import closing
 
 from hvd_detect.distributed.world import World
+from hvd_detect.errors import RunError
 from hvd_detect.training import checkpoints
 from hvd_detect.training.lock import RunLock
 from hvd_detect.training.loop import Run, Snapshot
@@ -15,27 +16,41 @@ from hvd_detect.training.preflight import check_images, check_ranks
 from hvd_detect.training.request import Request
 from hvd_detect.training.run_folder import writing_to
 
+# Regroupings in a row, with no rank lost and no step finished.
+_MOST_FRUITLESS = 2
+
 
 def train(request: Request, world: World) -> None:
-    snapshot = None
+    snapshot, fruitless = None, 0
     while True:
-        run = None
-        try:
-            with closing(RunLock(request.output, world.elastic_job)) as lock:
+        run, before = None, snapshot.step if snapshot else 0
+        with closing(RunLock(request.output, world.elastic_job)) as lock:
+            try:
                 run = Run(_plan(request, world, lock, snapshot), world, lock)
                 if run.train():
                     return
-        except Exception as error:
-            if not world.survives(error):
-                raise
-        snapshot = (run and run.snapshot()) or snapshot
+                snapshot = run.snapshot()
+            except Exception as error:
+                if not world.survives(error):
+                    raise
+                snapshot = (run and run.snapshot()) or snapshot
+                advanced = snapshot is not None and snapshot.step > before
+                fruitless = 0 if advanced or world.lost_a_rank else fruitless + 1
+                if fruitless > _MOST_FRUITLESS:
+                    raise RunError(
+                        f"the collectives fail again after each regrouping: {error}"
+                    ) from error
+                # Too few hosts may be left to regroup at all.
+                if snapshot and world.is_first_survivor:
+                    lock.take()
+                    _save(request, snapshot)
         del run
         world.regroup()
 
 
 def _plan(request: Request, world: World, lock: RunLock, snapshot: Snapshot | None) -> Plan:
     check_ranks(request, world)
-    steps = world.gather(snapshot.state.progress.step if snapshot else -1)
+    steps = world.gather(snapshot.step if snapshot else -1)
     furthest = world.broadcast(snapshot, root=steps.index(max(steps)))
 
     def settle() -> Plan:
@@ -53,7 +68,7 @@ def _plan(request: Request, world: World, lock: RunLock, snapshot: Snapshot | No
 
 
 def _save(request: Request, snapshot: Snapshot) -> KeptBatch:
-    if snapshot.state.progress.step > max(checkpoints.saved_steps(request.output), default=0):
+    if snapshot.step > max(checkpoints.saved_steps(request.output), default=0):
         with writing_to(request.output):
             checkpoints.write_checkpoint(
                 request.output, snapshot.state, snapshot.weights, snapshot.optimizer

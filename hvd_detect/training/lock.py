@@ -73,6 +73,8 @@ class RunLock:
             return None
         file.truncate(0)
         file.write(json.dumps(self._own).encode())
+        # Or NFS would show other hosts an empty file.
+        os.fsync(file.fileno())
         return file
 
     def _displace_or_refuse(self) -> None:

@@ -36,6 +36,10 @@ class Snapshot(NamedTuple):
     optimizer: Tensors
     batch: KeptBatch
 
+    @property
+    def step(self) -> int:
+        return self.state.progress.step
+
 
 class Run:
     def __init__(self, plan: Plan, world: World, lock: RunLock) -> None:
@@ -82,7 +86,8 @@ class Run:
                 if evaluating:
                     self._evaluate()
                 if saving and self._recorder:
-                    self._recorder.folder.prune()
+                    with world.doing("removing old checkpoints"):
+                        self._recorder.folder.prune()
                 if wishes.regroup and unfinished:
                     self._say("saved, since the list of hosts has changed")
                     return False
@@ -130,7 +135,8 @@ class Run:
         steps_per_second, own_wait = self._pace.take()
         data_wait = max(self._world.gather(own_wait))
         if self._recorder:
-            self._recorder.log_step(self._replica.done, step, steps_per_second, data_wait)
+            with self._world.doing("writing the log", "quick"):
+                self._recorder.log_step(self._replica.done, step, steps_per_second, data_wait)
 
     def _count_unreadable(self, own: list[str]) -> None:
         faults, done = [x for part in self._world.gather(own) for x in part], self._replica.done

@@ -53,7 +53,14 @@ class Plan:
 
     def state_at(self, progress: Progress) -> State:
         train = self.dataset.train
-        return State(progress, self.config, train.classes, train.label_of_id, self.batch_per_rank)
+        return State(
+            progress,
+            self.config,
+            train.classes,
+            train.label_of_id,
+            self.batch_per_rank,
+            self.dataset.order_checksum,
+        )
 
 
 def make_plan(
@@ -74,8 +81,12 @@ def make_plan(
     shares, micro_batch, per_rank = _divide(asked.train, len(placements), old, kept)
     config = updated(config, {"train.global_batch": sum(shares), "train.batch_per_rank": None})
 
-    dataset = load_dataset(config.data, config.model.has_masks)
+    dataset = load_dataset(config.data, config.model.has_masks, resuming=bool(old or kept))
     if old:
+        if old.order_checksum not in (None, dataset.order_checksum):
+            console.say(
+                "changed since the checkpoint: the list of training images, and so their order"
+            )
         _refuse_other_classes(old.classes, dataset.train.classes, output)
         for change in differences(old.config, config).values():
             console.say(f"changed since the checkpoint: {change}")

@@ -42,6 +42,10 @@ def check_images(dataset: Dataset, world: World) -> None:
             if packed and file_stamp(file) != NO_FILE:
                 unpacked_copy(file)
         facts = {example.name: _image_checksum(example) for example in sample}
+    # What rank 0 lacks too, it has already judged.
+    anywhere = {file for part in world.gather(missing) for file in part}
+    on_chief = world.from_chief(lambda: {x for x in anywhere if file_stamp(x) != NO_FILE})
+    missing = [file for file in missing if file in on_chief]
     facts["missing images"] = f"{len(missing)}, the first at {missing[0]}" if missing else "none"
     require_same(world, "data", facts, "Put the same images at the same path on every host.")
 

@@ -5,6 +5,7 @@ from itertools import groupby
 
 import pytest
 
+from hvd_detect.training.checkpoints import saved_steps
 from tests.cluster.hosts import wait_until
 from tests.cluster.launchers import SCRIPTS, UNDER_WAY
 from tests.launching import records
@@ -82,6 +83,14 @@ def test_a_silent_host_is_left_behind(fault, elastic, cluster, run, unbroken):
     assert f"no heartbeat from rank 1 on {second.name}" in stop(job, first)
     assert world_sizes(run) == [2, 1]
     assert unbroken.check(run) == records(run)[-1]["step"]
+
+
+def test_a_survivor_saves_though_too_few_hosts_are_left(start, cluster, hostfile, run, unbroken):
+    job = start(SCRIPTS / "elastic.sh", hostfile, *unbroken.arguments(run), NIC="eth0", MIN_NP="2")
+    job.wait_for(UNDER_WAY)
+    first_and_second(cluster)[0].kill_processes()
+    wait_until(lambda: saved_steps(run), 30, lambda: job.printed)
+    assert unbroken.check(run) >= records(run)[-1]["step"]
 
 
 def test_an_output_folder_that_is_not_shared_is_refused(elastic, cluster, tmp_path):

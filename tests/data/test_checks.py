@@ -82,7 +82,7 @@ def test_each_mended_box_is_listed_with_its_place(tmp_path):
 @pytest.mark.parametrize(
     ("box", "count", "message"),
     [
-        ("0.1,0.2,0.5,0.6", 9, "fractions, where pixels belong"),
+        ("0.1,0.2,0.5,0.6", 3, "fractions, where pixels belong"),
         ("100,100,300,400", 9, "reach far outside their image"),
         ("1,2,30,40", MOST_BOXES, "more than the limit of 50,000 boxes"),
     ],
@@ -135,3 +135,14 @@ def test_only_recent_failures_count_and_each_image_once():
     unreadable.add(["d", "e"], 130)
     with pytest.raises(InputError, match="3 of the last 100 images"):
         unreadable.stop_if_too_many()
+
+
+def test_a_resumed_run_puts_up_with_what_a_running_one_does(tmp_path):
+    config = DataConfig(path=str(formats.coco(tmp_path)))
+    (tmp_path / "a.jpg").unlink()
+    assert len(load_dataset(config, masks=False, resuming=True).train.examples) == 3
+    with pytest.raises(InputError, match="is missing"):
+        load_dataset(config, masks=False)
+    (tmp_path / "b.jpg").unlink()
+    with pytest.raises(InputError, match="is missing"):
+        load_dataset(config, masks=False, resuming=True)

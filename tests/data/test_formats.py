@@ -240,3 +240,48 @@ def test_the_raccoons_are_the_same_as_xml_csv_and_records():
 
     xml, table, records = map(by_name, ("annotations", "test_labels.csv", "test.record"))
     assert len(table) == 40 and table == records == {name: xml[name] for name in table}
+
+
+def test_two_names_that_lead_to_one_image_are_refused(tmp_path):
+    path = formats.csv(tmp_path)
+    replace_in(path, "c.jpg", "day2/b.jpg")
+    assert '"b.jpg" and "day2/b.jpg" both lead to' in look(tmp_path).errors[0].message
+    (tmp_path / "day2").mkdir()
+    (tmp_path / "c.jpg").rename(tmp_path / "day2" / "b.jpg")
+    replace_in(path, "day2/", "C:/data/day2/")
+    assert_clean(tmp_path)
+
+
+def test_a_stale_name_does_not_lead_to_another_files_image(tmp_path):
+    replace_in(formats.voc(tmp_path), "a.png", "b.jpg")
+    (tmp_path / "a.jpg").unlink()
+    assert "no image named a" in look(tmp_path).errors[0].message
+
+
+def test_a_sets_own_images_come_before_those_above_it(tmp_path):
+    formats.images(tmp_path)
+    formats.csv(tmp_path / "set" / "images").rename(tmp_path / "set" / "labels.csv")
+    assert look(tmp_path / "set").splits["train"].examples[0].image.parent.name == "images"
+
+
+def test_no_annotation_file_is_passed_over_in_silence(tmp_path):
+    path = formats.coco(tmp_path)
+    for name in ("eval", "batch2"):
+        shutil.copy(path, tmp_path / f"{name}.json")
+    path.rename(tmp_path / "trainval.json")
+    found = assert_clean(tmp_path)
+    assert list(found.splits) == ["train", "val"]
+    assert "batch2.json: is not used" in str(found.problems[0])
+
+
+def test_a_yolo_export_with_capitals_strays_and_no_test_split_loads(tmp_path):
+    formats.yolo(tmp_path)
+    (tmp_path / "labels").rename(tmp_path / "Labels")
+    replace_in(tmp_path / "data.yaml", "nc:", "test: ../test/pictures\nnc:")
+    formats.written(tmp_path / "predictions.json", "[" + "1, " * 10**6 + "1]")
+    assert_clean(tmp_path)
+
+
+def test_a_polygon_in_fractions_is_pointed_out(tmp_path):
+    replace_in(formats.coco(tmp_path), '"bbox"', '"segmentation": [[0, 0, 0.5, 0, 0, 0.5]], "bbox"')
+    assert "nowhere near its box" in assert_clean(tmp_path).problems[0].message

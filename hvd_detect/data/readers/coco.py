@@ -107,7 +107,8 @@ def _read_categories(path: Path, entries: list[Any]) -> tuple[tuple[str, ...], d
 def _read_images(path: Path, entries: list[Any], builder: SplitBuilder) -> dict[str, int | None]:
     """Each id's index, or None for a faulty image."""
     listed: dict[str, tuple[str, tuple[int, int]] | None] = {}
-    finder = ImageFinder(_image_folders(path))
+    split = path.stem.removeprefix("instances_")
+    finder = ImageFinder(path, (split, f"images/{split}", "", "images", "data", "JPEGImages"))
     for index, entry in enumerate(entries):
         with builder.noting_errors(), reading(path, "image", index):
             if (image_id := identifier(entry["id"])) in listed:
@@ -127,10 +128,3 @@ def _read_images(path: Path, entries: list[Any], builder: SplitBuilder) -> dict[
             with builder.noting_errors():
                 images[image_id] = builder.add_image(image_id, *image)
     return images
-
-
-def _image_folders(path: Path) -> list[Path]:
-    """Beside the file, or where the official layout and its usual variants keep images."""
-    here, split = path.parent.absolute(), path.stem.removeprefix("instances_")
-    inner = (split, f"images/{split}", "", "images", "data", "JPEGImages")
-    return [root / each for each in inner for root in (here, here.parent)]

@@ -24,7 +24,8 @@ _HEADER_WITHIN = 20  # lines
 
 
 def read_table(path: Path) -> Split:
-    builder, finder = SplitBuilder(path), ImageFinder(_image_folders(path))
+    builder, split = SplitBuilder(path), split_word(path.name)
+    finder = ImageFinder(path, (split, f"images/{split}", "", "images", "JPEGImages"))
     labels: dict[str, int] = {}
     images: dict[str, int | None] = {}
 
@@ -115,9 +116,3 @@ def _columns(header: list[str]) -> dict[str, int]:
 def _words(cells: list[str]) -> list[str]:
     """ "X Min (px)" is xmin."""
     return [re.sub(r"\(px\)|[\W_]", "", cell.lower()) for cell in cells]
-
-
-def _image_folders(path: Path) -> list[Path]:
-    here, split = path.parent.absolute(), split_word(path.name)
-    inner = (split, f"images/{split}", "", "images", "JPEGImages")
-    return [root / each for each in inner for root in (here, here.parent)]

@@ -87,7 +87,8 @@ def _add_image(root: Element, file: Path, images: dict[str, Path], builder: Spli
     # The file's own name comes first: <filename> goes stale when files are renamed.
     named = PureWindowsPath(root.findtext("filename", "").strip())
     own = _first(images, *[named.name] * (named.stem == file.stem), file.stem)
-    if not (image := own or _first(images, named.name, named.stem)):
+    image = own or _first(images, named.name, named.stem)
+    if not image or (not own and (file.parent / f"{image.stem}.xml").exists()):
         raise DataError(
             file,
             "",

@@ -17,6 +17,7 @@ from hvd_detect.data.text_files import number, read_lines
 
 # A box may stick out of its image, but not by this much.
 _MOST_FRACTION = 1.5
+_TWINS = ("labels", "Labels", "LABELS")
 _NOT_LABELS = ("classes", "labels", "readme")
 
 
@@ -97,6 +98,10 @@ def _images(description: Description, entry: str, builder: SplitBuilder) -> list
     others = [each for entries in description.splits.values() for each in entries]
     if path is None or any(Path(x) != Path(entry) and _relocated(x, roots) == path for x in others):
         text = f'"{entry}" is not on this computer. Give its path from {here}.'
+        # Exports name a test split even where there is none, and training needs none.
+        if entry in description.splits.get("test", ()) and others.count(entry) == 1:
+            builder.problems.append(Problem("warning", str(description.file), "", text))
+            return []
         raise DataError(description.file, "", text)
     builder.made_from.append(path)
     if path.is_dir():
@@ -129,7 +134,8 @@ def _label_files(images: Sequence[Path], builder: SplitBuilder) -> dict[Path, Pa
     found: dict[Path, Path | None] = {}
     by_folder: dict[Path, dict[str, Path]] = {}
     for folder in sorted({image.parent for image in images}):
-        twin = re.sub(r"(?i)(.*/)images(?=/|$)", r"\1labels", str(folder))
+        twins = [re.sub(r"(?i)(.*/)images(?=/|$)", rf"\1{x}", str(folder)) for x in _TWINS]
+        twin = next(filter(os.path.isdir, twins), twins[0])
         places = dict.fromkeys((folder, Path(twin)))
         files = [file for place in places for file in files_in(place, {".txt"})]
         by_folder[folder] = {folded(f.stem): f for f in files} | {f.stem: f for f in files}
