@@ -80,6 +80,8 @@ def test_a_silent_host_is_left_behind(fault, elastic, cluster, run, unbroken):
     job.wait_for("compiled in", count=2)
     cluster.set_link(second, up=True)
     wait_until(lambda: not second.ranks())
+    # The session of sshd there is not ours. It ends when TCP gives up.
+    second.kill_processes()
     assert f"no heartbeat from rank 1 on {second.name}" in stop(job, first)
     assert world_sizes(run) == [2, 1]
     assert unbroken.check(run) == records(run)[-1]["step"]
