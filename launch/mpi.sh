@@ -20,7 +20,7 @@ shift
 options=(--host "$hosts" --map-by slot --bind-to none)
 # mpirun keeps an ssh of its own to each host, whose end tells it of a loss.
 options+=(--mca plm_rsh_no_tree_spawn 1 --leave-session-attached)
-export PATH=$here/keepalive:$PATH SSH_SECONDS=${SSH_SECONDS:-330}
+export PATH=$here/keepalive:$PATH SSH_SECONDS=${SSH_SECONDS:-330} TELL_OF_LOST_HOST=$$
 if [[ -n ${NIC:-} ]]; then
     options+=(--mca btl_tcp_if_include "$NIC" --mca oob_tcp_if_include "$NIC")
     export NCCL_SOCKET_IFNAME=${NCCL_SOCKET_IFNAME:-$NIC}
@@ -33,6 +33,16 @@ for name in $(compgen -e); do
     esac
 done
 
+# While it ends a job, mpirun waits for every host to answer, even one that is lost.
+end_launcher() {
+    for _ in {1..50}; do
+        kill -0 "$launcher" 2>/dev/null || return 0
+        sleep 0.1
+    done
+    echo "mpirun is waiting for a host that is lost: ending it." >&2
+    kill -KILL "$launcher"
+}
+
 # mpirun kills its ranks a second after SIGTERM or Ctrl-C, but passes SIGUSR1 on and lets them save.
 # So it runs out of the terminal's reach, though not beyond this script's life.
 setpriv --pdeathsig TERM setsid mpirun "${options[@]}" \
@@ -40,7 +50,9 @@ setpriv --pdeathsig TERM setsid mpirun "${options[@]}" \
 launcher=$!
 trap 'kill -USR1 "$launcher"' TERM USR1
 trap 'kill -USR1 "$launcher"; trap "kill $launcher" INT' INT
+trap end_launcher USR2
 # A trap cuts a wait short.
 set +e
 while wait "$launcher"; status=$?; kill -0 "$launcher" 2>/dev/null; do :; done
+if ((status > 128)); then status=1; fi
 exit "$status"

@@ -110,12 +110,12 @@ def other_versions_then_settings(world):
 
 def main():
     fault, start_world = sys.argv.pop(1), train.start_world
-    if fault == "never_starts" and RANK == 1:
-        hang()
     if fault == "other_versions_then_settings" and RANK == 1:
         sys.argv.append("train.seed=7")
 
     def start_with_fault(*arguments):
+        if fault == "never_starts" and RANK == 1:
+            hang()
         world = start_world(*arguments)
         globals()[fault](world)
         return world

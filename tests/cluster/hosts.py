@@ -126,7 +126,8 @@ class Cluster:
 
     def set_link(self, host, up):
         """Out of the bridge, its packets vanish, and no host is told."""
-        self.head.shell(f"ip link set to-{host.name} {'master eth0' if up else 'nomaster'}")
+        state = "master eth0 arp on" if up else "nomaster arp off"
+        self.head.shell(f"ip link set to-{host.name} {state}")
 
     def rank(self, number):
         return next(ranks[number] for host in self.hosts if number in (ranks := host.ranks()))
