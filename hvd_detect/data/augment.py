@@ -17,12 +17,14 @@ def augment(scene: Scene, frame: tf.Tensor, seed: tf.Tensor, config: AugmentConf
     """The result is no larger than `frame`, the (height, width) that the plain image gets."""
     draws = tf.random.stateless_uniform([9], tf.stack([seed, 0]))
     scene = _crop_and_zoom(scene, tf.cast(frame, tf.float32), draws[:5], config)
-    if config.flip:
-        scene = tf.cond(draws[5] < config.flip, lambda: _flip(scene), lambda: scene)
-    image = scene.image
     if config.colour:
-        image = _jitter_colour(image, 1 + config.colour * (2 * draws[6:] - 1))
-    return scene._replace(image=tf.saturate_cast(image + 0.5, tf.uint8))
+        image = _jitter_colour(scene.image, 1 + config.colour * (2 * draws[6:] - 1))
+        scene = scene._replace(image=tf.clip_by_value(image, 0, 255))
+    # Back to bytes before the flip, which then moves a quarter as much.
+    scene = scene._replace(image=tf.cast(scene.image + 0.5, tf.uint8))
+    if config.flip:
+        return tf.cond(draws[5] < config.flip, lambda: _flip(scene), lambda: scene)
+    return scene
 
 
 def _crop_and_zoom(

@@ -12,8 +12,9 @@ from hvd_detect import console
 from hvd_detect.config.schema import DataConfig
 from hvd_detect.data.checks import UNREADABLE, find_problems, unknown_classes
 from hvd_detect.data.example import Split
-from hvd_detect.data.layouts import Source, find_splits
+from hvd_detect.data.layouts import find_splits
 from hvd_detect.data.problems import Problem, stop_at_errors, warn_briefly
+from hvd_detect.data.sources import Source
 from hvd_detect.data.unreadable import most_allowed
 from hvd_detect.errors import InputError
 

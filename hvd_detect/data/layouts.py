@@ -2,17 +2,14 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from hvd_detect.data import record_sets
 from hvd_detect.data.example import Split
 from hvd_detect.data.image_files import files_in
 from hvd_detect.data.index_cache import cached
-from hvd_detect.data.problems import Problem
 from hvd_detect.data.readers.coco import read_coco
 from hvd_detect.data.readers.records import read_records
 from hvd_detect.data.readers.table import read_table
@@ -21,7 +18,8 @@ from hvd_detect.data.readers.yolo import read_yolo
 from hvd_detect.data.readers.yolo_description import read_description
 from hvd_detect.data.record_files import matching
 from hvd_detect.data.shapes import generate_shapes
-from hvd_detect.data.split_names import SPLITS, split_hinted, split_named
+from hvd_detect.data.sources import Source, Sources, by_files, by_folders, by_names, undivided
+from hvd_detect.data.split_names import SPLITS, split_named
 from hvd_detect.errors import InputError, suggestion
 
 SHAPES = "shapes"
@@ -32,18 +30,6 @@ _OTHER_TASKS = ("captions_", "person_keypoints_", "image_info_", "panoptic_", "s
 _SIGNS = {".json": rb'"annotations"', ".csv": rb"x.?min", ".tsv": rb"x.?min"}
 _SIGNS |= dict.fromkeys((".yaml", ".yml"), rb"names\s*:")
 _PEEK_BYTES = 2**20
-
-
-class Source(NamedTuple):
-    """A split that has been found, and not yet read."""
-
-    format: str
-    name: str
-    read: Callable[[], Split]
-
-
-Sources = dict[str, Source]
-Finder = Callable[[Path], list[Source]]
 
 
 def find_splits(data: str, label_map: str | None = None) -> Sources:
@@ -105,18 +91,18 @@ class _Layouts:
         """Where a folder holds its labels in several forms, the first found here is used."""
         return (
             self._by_image_sets(folder)
-            or _by_folders(folder, [_voc_in, self._coco_in])
-            or _by_names(self._coco_in(folder))
-            or _undivided(_voc_in(folder) or self._coco_in(folder))
+            or by_folders(folder, [_voc_in, self._coco_in])
+            or by_names(self._coco_in(folder))
+            or undivided(_voc_in(folder) or self._coco_in(folder))
             or self._by_yolo(folder)
-            or _by_folders(folder, [self._records_in, self._tables_in])
-            or max(map(_by_files, (self._records_in(folder), self._tables_in(folder))), key=len)
+            or by_folders(folder, [self._records_in, self._tables_in])
+            or max(map(by_files, (self._records_in(folder), self._tables_in(folder))), key=len)
         )
 
     def remote(self, url: str) -> Sources:
         if record_sets.is_pattern(url) or record_sets.is_record(url):
             return {"train": self.records(url, record_sets.files_of(url))}
-        return _by_files(self._record_sets(matching(f"{url.rstrip('/')}/*")))
+        return by_files(self._record_sets(matching(f"{url.rstrip('/')}/*")))
 
     def records(self, name: str, files: list[str]) -> Source:
         label_map = self._label_map or record_sets.label_map_near(files[0])
@@ -188,53 +174,3 @@ def _yolo_splits(file: Path) -> Sources:
     description = read_description(file)
     names = [name for name in SPLITS if name in description.splits]
     return {name: _source("yolo", file, read_yolo, description, name) for name in names}
-
-
-def _by_folders(folder: Path, finders: Sequence[Finder]) -> Sources:
-    found = []
-    for inner in sorted(folder.iterdir()):
-        if (split_named(inner.stem) or split_hinted(inner.stem)) and inner.is_dir():
-            sources = next(filter(None, (find(inner) for find in finders)), [])
-            found += [(inner.stem, source) for source in sources]
-    return _by_words(found)
-
-
-def _by_files(sources: list[Source]) -> Sources:
-    """A lone file is all the data that there is, whatever its name."""
-    return _by_names(sources) or _undivided(sources) if len(sources) > 1 else _undivided(sources)
-
-
-def _by_names(sources: list[Source]) -> Sources:
-    return _by_words([(Path(source.name).stem, source) for source in sources])
-
-
-def _by_words(named: list[tuple[str, Source]]) -> Sources:
-    clear = [(split_named(name), source) for name, source in named if split_named(name)]
-    taken = {"", *dict(clear)}
-    hinted = [(split_hinted(name), source) for name, source in named if not split_named(name)]
-    sources = _one_each(clear + [each for each in hinted if each[0] not in taken])
-    unused = [source.name for _, source in named if source not in sources.values()]
-    for name in list(sources)[:1]:
-        sources[name] = sources[name]._replace(read=partial(_noting, sources[name].read, unused))
-    return sources
-
-
-def _noting(read: Callable[[], Split], unused: list[str]) -> Split:
-    text = "is not used: its name does not say which split it is. Name it with --data or --val."
-    split, notes = read(), (Problem("warning", name, "", text) for name in unused)
-    return replace(split, problems=(*split.problems, *notes))
-
-
-def _undivided(sources: list[Source]) -> Sources:
-    return _one_each([("train", source) for source in sources])
-
-
-def _one_each(candidates: list[tuple[str, Source]]) -> Sources:
-    sources: Sources = {}
-    for split, source in candidates:
-        if sources.setdefault(split, source) is not source:
-            raise InputError(
-                f"{sources[split].name} and {source.name} could both be the {split} split. "
-                "Name the ones to use with --data and --val."
-            )
-    return {split: sources[split] for split in SPLITS if split in sources}

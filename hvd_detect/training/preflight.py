@@ -31,9 +31,8 @@ def check_images(dataset: Dataset, world: World) -> None:
     splits = [split.examples for split in (dataset.train, dataset.val) if split]
     images = [image for examples in splits for image in examples.images]
     records = {(each.file, each.packed) for each in images if isinstance(each, Record)}
-    files = [each for each in images if isinstance(each, str)] + [
-        file for file, _ in sorted(records)
-    ]
+    files = [each for each in images if isinstance(each, str)]
+    files += sorted(file for file, _ in records)
     with world.doing("looking for the images"):
         to_find = files if world.local_rank == 0 and not world.is_chief else []
         missing = [file for file in to_find if file_stamp(file) == NO_FILE]
