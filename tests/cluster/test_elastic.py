@@ -95,6 +95,7 @@ def test_a_survivor_saves_though_too_few_hosts_are_left(start, cluster, hostfile
     assert unbroken.check(run) >= records(run)[-1]["step"]
 
 
+@pytest.mark.lengthy
 def test_an_output_folder_that_is_not_shared_is_refused(elastic, cluster, tmp_path):
     private = tmp_path / "private"
     private.mkdir()

@@ -48,6 +48,7 @@ def test_a_frozen_rank_ends_the_job(launcher, rank, host, start, cluster, run, u
     assert unbroken.check(run) >= 6
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("mpi", [False, True])
 def test_a_cut_link_ends_the_job_on_both_sides(mpi, start, cluster, hostfile, run, unbroken):
     command = [SCRIPTS / "mpi.sh", hostfile] if mpi else [*GLOO, *TRAIN]
@@ -63,6 +64,7 @@ def test_a_cut_link_ends_the_job_on_both_sides(mpi, start, cluster, hostfile, ru
     assert unbroken.check(run) >= 6
 
 
+@pytest.mark.lengthy
 def test_a_job_that_is_suspended_as_a_whole_goes_on(start, cluster, run, unbroken):
     job = start(*MPI, *TRAIN, *unbroken.arguments(run, STALL, "train.steps=40"))
     job.wait_for(UNDER_WAY)
@@ -109,6 +111,7 @@ def test_the_start_has_deadlines(fault, launcher, message, start, run, unbroken)
     assert re.match(message, error)
 
 
+@pytest.mark.lengthy
 def test_slow_honest_work_is_no_stall(start, run, unbroken):
     arguments = unbroken.arguments(run, "train.stall_seconds=4", "train.steps=2")
     start(*MPI, *FAULT, "slow_honest_work", *arguments, "train.eval_every=2").finish(status=0)
@@ -122,6 +125,7 @@ def test_a_kill_during_a_save_costs_the_steps_since_the_last(start, run, unbroke
     assert "got to step 9, but left no good checkpoint after step 6" in capsys.readouterr().out
 
 
+@pytest.mark.lengthy
 def test_a_full_disk_costs_the_steps_since_the_last_save(start, cluster, tmp_path, unbroken, world):
     disk, run = tmp_path / "disk", tmp_path / "larger disk"
     disk.mkdir()

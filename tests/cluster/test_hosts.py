@@ -51,6 +51,7 @@ def test_doctor_proves_two_hosts(start, hostfile):
     assert "2 ranks against one" in printed and "All checks passed" in printed
 
 
+@pytest.mark.lengthy
 def test_other_versions_and_other_settings_are_refused(start, run, unbroken):
     job = start(*MPI, *FAULT, "other_versions_then_settings", *unbroken.arguments(run))
     printed = job.finish(status=2)
@@ -71,6 +72,7 @@ def test_other_data_is_refused(start, cluster, dataset, tmp_path, run, unbroken)
     assert not run.exists()
 
 
+@pytest.mark.lengthy
 def test_a_slow_rank_is_named_and_gets_fewer_images(start, run, unbroken):
     arguments = unbroken.arguments(run, "train.balance=true", "train.steps=30")
     printed = start(*MPI, *FAULT, "slow_rank", *arguments).finish(status=0)

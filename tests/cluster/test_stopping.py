@@ -13,6 +13,7 @@ def assert_saved_its_last_step(run, unbroken):
     assert unbroken.check(run) == records(run)[-1]["step"] >= 8
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("launcher", "number", "rank", "cause"),
     [
@@ -37,6 +38,7 @@ def test_ctrl_c_at_the_mpi_script(start, hostfile, run, unbroken):
     assert_saved_its_last_step(run, unbroken)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("launcher", "number"),
     [
