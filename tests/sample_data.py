@@ -24,9 +24,9 @@ def make_split(image, size, objects):
     return builder.finish(("cat", "dog"), {}, lambda *_: ("val.json", ""))
 
 
-def write_image(path, size, objects=(), **options):
+def write_image(path, size, objects=(), seed=0, **options):
     """objects: (name, [x0, y0, x1, y1])"""
-    pixels = np.random.default_rng(len(objects)).integers(90, 140, (*size, 3), np.uint8)
+    pixels = np.random.default_rng(len(objects) + 10 * seed).integers(90, 140, (*size, 3), np.uint8)
     for name, (x0, y0, x1, y1) in objects:
         pixels[y0:y1, x0:x1] = COLOURS.get(name, 255)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -47,7 +47,7 @@ def write_coco(folder, sizes, seed=0, names=("cat", "dog")):
             polygon = [x, y, x + w, y, x + w, y + h, x, y + h]
             entry = {"image_id": index, "category_id": label + 1, "bbox": [x, y, w, h]}
             annotations.append(entry | {"id": len(annotations), "segmentation": [polygon]})
-        write_image(folder / f"{index}.png", (height, width), objects)
+        write_image(folder / f"{index}.png", (height, width), objects, seed)
         images.append({"id": index, "file_name": f"{index}.png", "height": height, "width": width})
     categories = [{"id": label + 1, "name": name} for label, name in enumerate(names)]
     content = {"images": images, "annotations": annotations, "categories": categories}

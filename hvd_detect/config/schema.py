@@ -20,7 +20,6 @@ def share(default: Any, meaning: str) -> Any:
 class PyramidConfig:
     enabled: bool = setting(True, "false: one map at stride 16; the last stage is the box head")
     channels: int = setting(256, "width of the pyramid and of the heads' convolutions", least=8)
-    group_norm: bool = setting(False, "group norm after each of its convolutions")
     min_level: int = setting(3, "the finest map has stride 2^min_level", least=2, most=5)
     max_level: int = setting(7, "the coarsest map has stride 2^max_level", least=5, most=8)
 
@@ -81,7 +80,6 @@ class MaskHeadConfig:
     convolutions: int = setting(4, "depth of the head", least=0)
     pool_size: int = setting(14, "side of a pooled region; masks have twice that", least=1)
     group_norm: bool = setting(False, "group norm in the head")
-    per_class: bool = setting(True, "each class has a last layer of its own")
     samples: int = setting(128, "most of the box head's objects that train this one", least=1)
 
 
@@ -185,7 +183,6 @@ class TrainConfig:
 class OptimizerConfig:
     type: Literal["sgd", "adamw"] = setting("adamw", "the update rule")
     learning_rate: float = setting(2e-4, "the rate at reference_batch", above=0)
-    backbone_factor: float = setting(1.0, "the backbone's rate, as a multiple of that", above=0)
     reference_batch: int = setting(8, "the global batch that the rate was tuned for", least=1)
     scaling: Literal["linear", "sqrt", "none"] = setting("linear", "how the rate follows the batch")
     warmup_steps: int = setting(100, "steps over which the rate rises from zero", least=0)

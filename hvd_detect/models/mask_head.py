@@ -25,7 +25,7 @@ class MaskHead:
         box_head: BoxHeadConfig,
     ) -> None:
         self._config, self._box_head = config, box_head
-        width, classes = channels[1], classes if config.per_class else 1
+        width = channels[1]
         self._tower = Tower(scope, channels, config.convolutions, config.group_norm)
         # A 2x2 transposed convolution is a 1x1 convolution whose channels spread over 2x2 pixels.
         self._upsample = Conv(scope.child("upsample"), (self._tower.channels, 4 * width), 1)
@@ -50,8 +50,7 @@ class MaskHead:
         pooled = pool_regions(maps, boxes, size, box_head.stride_16_size, box_head.pooling)
         x = tf.nn.relu(self._upsample(self._tower(tf.reshape(pooled, [-1, *pooled.shape[2:]]))))
         # Only the wanted class is computed, and only its one channel is spread out.
-        layers = self._bias.shape[0]
-        chosen = tf.one_hot(tf.reshape(labels, [-1]) % layers, layers)
+        chosen = tf.one_hot(tf.reshape(labels, [-1]), self._bias.shape[0])
         kernels = tf.cast(tf.matmul(chosen, self._kernel, transpose_b=True), x.dtype)
         x = tf.matmul(tf.reshape(x, [x.shape[0], 4 * size * size, -1]), kernels[..., None])
         x = tf.cast(x, tf.float32) + tf.matmul(chosen, self._bias[:, None])[..., None]

@@ -19,8 +19,7 @@ class Pyramid:
     ) -> None:
         def conv(name: str, channels: int, size: int, stride: int = 1) -> Conv:
             widths = channels, config.channels
-            norm = "group" if config.group_norm else None
-            return Conv(scope.child(name), widths, size, stride, norm, by_fan_in(1))
+            return Conv(scope.child(name), widths, size, stride, initial=by_fan_in(1))
 
         levels = range(config.min_level, _TOP + 1)
         self._lateral = {n: conv(f"lateral{n}", inputs[n], 1) for n in levels}

@@ -63,7 +63,6 @@ class Optimizer:
     def _update(self, name: str, gradient: tf.Tensor, rate: tf.Tensor, count: tf.Tensor) -> None:
         config, weight = self._config, self._weights[name]
         momentum = self.variables[f"{name}/momentum"]
-        rate = rate * config.backbone_factor if name.startswith("backbone/") else rate
         decay = config.weight_decay if name.endswith("/kernel") else 0.0
         if config.type == "sgd":
             tf.raw_ops.ResourceApplyMomentum(

@@ -26,9 +26,8 @@ from tests.launching import (
     weights,
 )
 
-SHORT_RECIPE = ["model.pyramid.group_norm=true", "model.box_head.score_by_iou=true"]
-SHORT_RECIPE += ["model.box_head.jitter=0.2", "model.box_head.per_class=false"]
-SHORT_RECIPE += ["model.mask_head.per_class=false", "optimizer.backbone_factor=2"]
+SHORT_RECIPE = ["model.box_head.score_by_iou=true", "model.box_head.jitter=0.35"]
+SHORT_RECIPE += ["model.box_head.per_class=false"]
 # RetinaNet's normaliser starts at 100 matches and these images have a few, hence its rate.
 MODELS = {
     "retinanet": ["optimizer.learning_rate=0.2"],

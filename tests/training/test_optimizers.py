@@ -36,13 +36,6 @@ def test_updates_follow_the_published_rules(kind):
     np.testing.assert_allclose([each.numpy() for each in weights], expected, atol=1e-5)
 
 
-def test_only_the_backbone_has_its_rate_multiplied():
-    weights = {name: tf.Variable([0.0]) for name in ("backbone/a/bias", "head/a/bias")}
-    optimizer = Optimizer(OptimizerConfig(type="sgd", backbone_factor=3), weights, False)
-    optimizer.apply([tf.ones(1)] * 2, tf.constant(0.1), ALLOWED)
-    assert [float(each[0]) for each in weights.values()] == pytest.approx([-0.3, -0.1])
-
-
 def test_a_float16_overflow_skips_the_step_and_halves_the_scale():
     optimizer, weights = make(True, type="sgd", weight_decay=0, clip_norm=0)
     scale, rate = float(optimizer.loss_scale()), tf.constant(0.1)
