@@ -60,6 +60,7 @@ def slurm(tmp_path_factory):
 def test_a_requeued_job_ends_as_an_unbroken_one(slurm, tmp_path, run, unbroken):
     (host, command), log = slurm, tmp_path / "slurm.log"
     log.touch()
+    slurms_own = set(host.processes())
 
     def wait_for(pattern, count=1):
         wait_until(lambda: len(re.findall(pattern, log.read_text())) >= count, 240, log.read_text)
@@ -80,4 +81,4 @@ def test_a_requeued_job_ends_as_an_unbroken_one(slurm, tmp_path, run, unbroken):
     assert "are redone" not in printed
     assert {line["world_size"] for line in records(run)} == {2}
     assert unbroken.check(run) == 150 == len(records(run))
-    wait_until(lambda: not host.processes(), 30)
+    wait_until(lambda: set(host.processes()) <= slurms_own, 30, host.processes)
