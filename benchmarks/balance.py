@@ -1,52 +1,49 @@
-"""Throughput with and without train.balance, with one of two ranks at half speed.
+"""Throughput with and without train.balance, with rank 1 at half speed.
 
-python -m benchmarks.balance
-
-Each rank has a core. A busy loop shares rank 1's, and so takes half of it.
+horovodrun -np 2 python -m benchmarks.balance
 """
 
-import json
-import os
 import statistics
-import subprocess
-import sys
 import tempfile
+import time
 from pathlib import Path
+from typing import Any
 
-from tests.launching import JOBS, mpirun, records, run
+from hvd_detect.distributed.startup import start_world
+from hvd_detect.training.request import make_request
 
-ROUNDS, STEPS, WINDOW = 2, 50, 10
+STEPS, WINDOW = 40, 10
 
 
 def main(folder: Path) -> None:
-    cores = sorted(os.sched_getaffinity(0))[:2]
-    turns = [(turn, on) for turn in range(ROUNDS) for on in (False, True)[:: (-1) ** turn]]
+    world = start_world()
+    from hvd_detect.training.gradients import Gradients
+    from hvd_detect.training.job import train
+    from hvd_detect.training.run_folder import read_records
+
+    compute = Gradients.__call__
+
+    def at_half_speed(self: Gradients, batch: Any, unread: Any) -> Any:
+        compiling, started = self.must_compile(batch), time.perf_counter()
+        result = compute(self, batch, unread)
+        time.sleep(0 if compiling else time.perf_counter() - started)
+        return result
+
+    if world.rank == 1:
+        Gradients.__call__ = at_half_speed
     settings = ["train.global_batch=24", f"train.steps={STEPS}", f"train.log_every={WINDOW}"]
     settings += ["train.eval_every=0", "data.size=96"]
-    jobs = [
-        ["train", f"--output={folder}/{turn}-{on}", f"train.balance={on}", *settings]
-        for turn, on in turns
-    ]
-    pin = f'exec taskset -c $((OMPI_COMM_WORLD_RANK ? {cores[1]} : {cores[0]})) "$@"'
-    busy = ["taskset", "-c", str(cores[1]), sys.executable, "-c", "while True: pass"]
-    with subprocess.Popen(busy) as rival:
-        try:
-            printed = run([*mpirun(2), "sh", "-c", pin, "sh", *JOBS, json.dumps(jobs)], seconds=900)
-        finally:
-            rival.kill()
-    print(
-        *(line for line in printed.splitlines() if "straggler" in line or "by speed" in line),
-        sep="\n",
-    )
-
     speeds: dict[bool, list[float]] = {False: [], True: []}
-    for turn, on in turns:
-        # The first steps measure the ranks, and compile the new shares.
-        lines = [line for line in records(folder / f"{turn}-{on}") if line["step"] > WINDOW]
-        speeds[on] += (found := [line["images_per_second"] for line in lines])
-        print(f"balance={on!s:5}  images/s: {', '.join(f'{each:.1f}' for each in found)}")
-    without, balanced = map(statistics.median, speeds.values())
-    print(f"ratio of medians: {balanced / without:.2f}")
+    for turn, on in enumerate((False, True, True, False)):
+        run = world.broadcast(folder / str(turn))
+        train(make_request(None, None, None, str(run), [*settings, f"train.balance={on}"]), world)
+        # The first window measures the ranks, and compiles the new shares.
+        lines = [line for line in read_records(run) if line["step"] > WINDOW]
+        speeds[on] += [line["images_per_second"] for line in lines]
+    if world.is_chief:
+        without, balanced = map(statistics.median, speeds.values())
+        print(f"median images/s: {without:.1f} without, {balanced:.1f} with")
+        print(f"ratio: {balanced / without:.2f}")
 
 
 if __name__ == "__main__":
