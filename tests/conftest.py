@@ -5,12 +5,15 @@ import platformdirs
 import pytest
 from hypothesis import HealthCheck, settings
 
+from hvd_detect import api
 from hvd_detect.distributed.startup import start_world
 from tests.sample_data import write_coco
 
 # GPUs round differently from run to run, and the tests start more ranks than most hosts have GPUs.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 WORLD = start_world(ring=False)
+# A process starts its world once, so the API must use this one.
+api._worlds.append(WORLD)
 # The jobs that tests start choose their own.
 del os.environ["HOROVOD_GLOO_TIMEOUT_SECONDS"]
 
