@@ -13,7 +13,7 @@ setup(
     package_data={
         "hvd_detect.configs": ["*.yaml"],
         "hvd_detect.horovod_build": ["*.cmake", "*.cc"],
-        "hvd_detect.legacy": ["*.txt"],
+        "hvd_detect.legacy": ["*.textproto"],
         "hvd_detect.serving": ["*.html"],
     },
     install_requires=[

@@ -20,8 +20,8 @@ def main(data: str, size: int, scratch: Path) -> None:
     world = start_world()
     import tensorflow as tf
 
-    from hvd_detect.data.canvas import fitted_size
     from hvd_detect.data.conversion import convert
+    from hvd_detect.data.loading.canvas import fitted_size
     from hvd_detect.training.feed import Feed
     from hvd_detect.training.plan import Plan, make_plan
     from hvd_detect.training.request import make_request

@@ -17,10 +17,11 @@ from pathlib import Path
 
 from hvd_detect import console
 from hvd_detect.config.loading import make_config, read_settings, shipped_names
+from hvd_detect.data.formats.shapes import generate_shapes
+from hvd_detect.data.formats.writers import write_coco
 from hvd_detect.data.images import load_picture
-from hvd_detect.data.shapes import generate_shapes
-from hvd_detect.data.writers import write_coco
 from hvd_detect.distributed.startup import start_world
+from hvd_detect.models.registry import ghost_group_size
 from hvd_detect.training.request import make_request
 
 Trial = tuple[str, str]  # a config, and overrides
@@ -43,7 +44,7 @@ _SHAPES = (
 
 def steps_trial(name: str) -> Trial:
     config = make_config(read_settings(name))
-    batch = config.model.group_size
+    batch = ghost_group_size(config.model)
     size = "data.size=320 data.short_side=none" if config.data.size > 1000 else ""
     return name, f"{_UNSCORED} train.steps=3 train.batch_per_rank={max(batch, 2)} {size}"
 

@@ -8,7 +8,7 @@ for found in api.load(run)("photo.jpg"):
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,20 +17,21 @@ import numpy as np
 from PIL import Image
 from pycocotools import mask as coco_mask
 
-from hvd_detect.config.loading import parse_adjustments
+from hvd_detect.config import extensions
+from hvd_detect.config.loading import make_config, parse_adjustments
 from hvd_detect.data.images import upright_pixels
 from hvd_detect.distributed.launch import read_launch
 from hvd_detect.distributed.preemption import listen
 from hvd_detect.distributed.startup import start_world_for
+from hvd_detect.entry import fit_to_ranks, request_for
 from hvd_detect.errors import InputError, RunError
-from hvd_detect.legacy.door import request_for
 from hvd_detect.quiet_tensorflow import tensorflow
 
 if TYPE_CHECKING:
     from hvd_detect.distributed.world import World
     from hvd_detect.serving.trained import Trained
 
-__all__ = ["Detection", "InputError", "Predictor", "RunError", "load", "train"]
+__all__ = ["Detection", "InputError", "Predictor", "RunError", "check_model", "load", "train"]
 
 _Path = str | os.PathLike[str]
 _worlds: list["World"] = []
@@ -50,21 +51,19 @@ class Predictor:
     """A trained model, as `load` gives it. `classes` holds its classes' names."""
 
     def __init__(self, trained: "Trained") -> None:
-        from hvd_detect.serving.signature import serving_function
+        from hvd_detect.serving import predictor
 
-        self._state, self.classes = trained.state, trained.state.classes
-        self._serve = serving_function(trained.load_model(), trained.state)
+        self.classes = trained.state.classes
+        self._predictor = predictor.Predictor(trained.load_model(), trained.state)
 
     def __call__(
         self, image: _Path | Image.Image | np.ndarray, threshold: float = 0.05
     ) -> list[Detection]:
-        """Best first, down to `threshold` or the run's model.detections.min_score.
+        """The detections, best first, down to `threshold` or model.detections.min_score.
 
         An array is uint8 RGB, [height, width, 3].
         """
-        from hvd_detect.serving.signature import predict_with
-
-        found = predict_with(lambda x: self._serve(x[None]), upright_pixels(image), self._state)
+        (found,) = self._predictor.predict([self._predictor.prepare(upright_pixels(image))])
         return [
             Detection(
                 self.classes[found.labels[slot]],
@@ -76,11 +75,19 @@ class Predictor:
         ]
 
 
-def load(run: _Path, settings: Mapping[str, object] | None = None, best: bool = False) -> Predictor:
+def load(
+    run: _Path,
+    settings: Mapping[str, object] | None = None,
+    best: bool = False,
+    *,
+    allow_import: Iterable[str] = (),
+) -> Predictor:
     """A run's last checkpoint, its `best`, or a checkpoint's folder. It needs no Horovod.
 
     `settings` are those that may change after training, such as "model.detections.limit".
+    `allow_import` lists the modules of the run's own model or backbone that may be imported.
     """
+    _allow(allow_import)
     overrides = parse_adjustments(_as_overrides(settings))
     tensorflow()
     from hvd_detect.serving.trained import Trained
@@ -89,12 +96,19 @@ def load(run: _Path, settings: Mapping[str, object] | None = None, best: bool = 
 
 
 def train(
-    config: _Path, data: _Path, output: _Path, settings: Mapping[str, object] | None = None
+    config: _Path,
+    data: _Path,
+    output: _Path,
+    settings: Mapping[str, object] | None = None,
+    *,
+    allow_import: Iterable[str] = (),
 ) -> Path:
     """As the train command does, on every rank if a launcher started the script. Returns the run.
 
     Call it before anything else runs a TensorFlow op, since it chooses the GPU and the threads.
+    Where a setting takes module:name, `settings` may hold the object itself.
     """
+    _allow(allow_import)
     request = request_for(str(config), str(data), None, str(output), _as_overrides(settings))
     if not _worlds:
         # A single process may be a notebook, whose signals are not ours to take.
@@ -103,12 +117,35 @@ def train(
         _worlds.append(start_world_for(request.settings))
     from hvd_detect.training import job
 
-    job.train(request, _worlds[0])
+    job.train(fit_to_ranks(request, _worlds[0]), _worlds[0])
     return request.output
 
 
-def _as_overrides(settings: Mapping[str, object] | None) -> list[str]:
-    def text(value: object) -> str:
-        return f"[{','.join(map(str, value))}]" if isinstance(value, list | tuple) else str(value)
+def check_model(config: _Path, settings: Mapping[str, object] | None = None) -> None:
+    """Checks that a config's model, losses and transforms learn the same on any number of ranks.
 
-    return [f"{key}={text(value)}" for key, value in (settings or {}).items()]
+    It raises an `InputError` that names each way in which they do not. It needs no data, and
+    downloads nothing.
+    """
+    request = request_for(str(config), None, None, None, _as_overrides(settings))
+    tensorflow()
+    from hvd_detect.training.contract import check_contract
+
+    check_contract(make_config(request.settings))
+
+
+def _allow(modules: Iterable[str]) -> None:
+    extensions.allow([modules] if isinstance(modules, str) else modules)
+
+
+def _as_overrides(settings: Mapping[str, object] | None) -> list[str]:
+    names: set[str] = set()
+
+    def text(key: str, value: object) -> str:
+        if isinstance(value, list | tuple):
+            return f"[{','.join(text(key, item) for item in value)}]"
+        if key in extensions.KEYS and not isinstance(value, str | None):
+            return extensions.register(value, names)
+        return str(value)
+
+    return [f"{key}={text(key, value)}" for key, value in (settings or {}).items()]

@@ -16,7 +16,7 @@ from hvd_detect import console
 from hvd_detect.command import Parser, run_command
 from hvd_detect.distributed.launch import read_launch
 from hvd_detect.distributed.startup import start_world_for
-from hvd_detect.legacy.door import request_for
+from hvd_detect.entry import fit_to_ranks, request_for
 from hvd_detect.timing.tables import scaling_table, step_table
 
 
@@ -44,7 +44,9 @@ def main() -> None:
             world = start_world_for(request.settings)
             from hvd_detect.timing.steps import time_steps  # imports TensorFlow
 
-            timing = time_steps(request, world, arguments.steps, synthetic=not arguments.data)
+            timing = time_steps(
+                fit_to_ranks(request, world), world, arguments.steps, synthetic=not arguments.data
+            )
             if world.is_chief:
                 console.say(json.dumps(timing) if arguments.json else step_table(timing))
             return

@@ -27,7 +27,7 @@ def main() -> None:
     if arguments.report and arguments.report.suffix.lower() not in (".html", ".htm"):
         parser().error(f"--report {arguments.report} must end in .html.")
     # The imports are late so that --help is quick.
-    from hvd_detect.data.survey import survey
+    from hvd_detect.data.checks.survey import survey
     from hvd_detect.serving.data_report import write_report
 
     found = survey(Parser.dataset(arguments))

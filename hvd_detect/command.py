@@ -5,11 +5,17 @@ import io
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
+from hvd_detect.config import extensions
 from hvd_detect.config.schema import DataConfig
 from hvd_detect.distributed.failure import fail
 from hvd_detect.errors import InputError
+
+
+class _AllowImport(argparse.Action):
+    def __call__(self, parser: object, namespace: object, module: Any, flag: object = None) -> None:
+        extensions.allow([module])
 
 
 class Parser(argparse.ArgumentParser):
@@ -26,6 +32,17 @@ class Parser(argparse.ArgumentParser):
         meaning = "a run's folder, or one of its checkpoints"
         self.add_argument("run", metavar="RUN", type=lambda x: Path(x).expanduser(), help=meaning)
         self.add_argument("--best", action="store_true", help="its best checkpoint, not its last")
+        self.add_allow_import()
+
+    def add_allow_import(self) -> None:
+        meaning = "import this module where the run names it, which runs the module's code"
+        self.add_argument(
+            "--allow-import",
+            metavar="MODULE",
+            action=_AllowImport,
+            default=argparse.SUPPRESS,
+            help=meaning,
+        )
 
     def add_dataset(self) -> None:
         self.add_argument("data", metavar="PATH", help="a dataset's folder or annotation file")
@@ -39,7 +56,7 @@ class Parser(argparse.ArgumentParser):
         return DataConfig(path=arguments.data, val=arguments.val, label_map=arguments.label_map)
 
     def error(self, message: str) -> NoReturn:
-        """argparse's own would print once per rank."""
+        """Raises the error, since argparse would print it once for each rank."""
         raise InputError(f"{message}\nSee: {self.prog} --help")
 
 

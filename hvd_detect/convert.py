@@ -11,7 +11,7 @@ It also writes a pipeline config as one of ours, with a report on each of its fi
 from pathlib import Path
 
 from hvd_detect.command import Parser, run_command
-from hvd_detect.legacy.door import is_pipeline
+from hvd_detect.legacy.flags import is_pipeline
 
 
 def parser() -> Parser:

@@ -17,9 +17,9 @@ def parser() -> Parser:
 def main() -> None:
     parser().parse_args()
     world = start_world(stall_seconds=60)
-    from hvd_detect.training.examination import examine  # imports TensorFlow
+    from hvd_detect.training.doctor_checks import run_checks  # imports TensorFlow
 
-    examine(world)
+    run_checks(world)
 
 
 if __name__ == "__main__":

@@ -37,6 +37,7 @@ def parser() -> Parser:
     add("--watch", action="store_true", help="score each new checkpoint until the run ends")
     add("--patience", metavar="SECONDS", type=float, default=7200, help="longest wait for one")
     add("--json", action="store_true", help="print one JSON object")
+    arguments.add_allow_import()
     add("overrides", nargs="*", metavar="key=value", help="such as model.detections.limit=300")
     return arguments
 
@@ -66,8 +67,9 @@ def main(words: Sequence[str] | None = None) -> None:
         _score_model(arguments, overrides, extras, show)
     elif read_launch().rank == 0:
         from hvd_detect.evaluation.results_file import score_results
+        from hvd_detect.evaluation.scores import scoring_limit
 
-        limit = make_config(overrides).model.detections.limit
+        limit = scoring_limit(make_config(overrides))
         show(score_results(arguments.results, arguments.data, limit, extras))
 
 
@@ -84,9 +86,11 @@ def _score_model(
     from hvd_detect.serving.scoring import score_exported
 
     if exported := world.from_chief(lambda: Exported.at(run)):
-        if overrides or arguments.best or arguments.watch:
-            raise InputError(f"{run} is exported, so --best, --watch and settings do not apply.")
-        record = score_exported(exported, data, extras, world)
+        if overrides.keys() - {"scoring.limit"} or arguments.best or arguments.watch:
+            raise InputError(
+                f"{run} is exported, so --best, --watch and the model's settings do not apply."
+            )
+        record = score_exported(exported, data, extras, world, overrides)
     elif arguments.watch:
         return watch(run, data, overrides, extras, arguments.patience, world, show)
     else:

@@ -12,6 +12,8 @@ from typing import Any
 @cache
 def tensorflow() -> Any:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    # It is off by default on some CPUs, and a third faster.
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     # Otherwise it takes all the memory of every GPU, in a user's own program too.
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     with held_stderr():

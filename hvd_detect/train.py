@@ -18,7 +18,7 @@ from hvd_detect.command import Parser, run_command
 from hvd_detect.config.loading import shipped_names
 from hvd_detect.distributed.preemption import listen
 from hvd_detect.distributed.startup import start_world_for
-from hvd_detect.legacy import door
+from hvd_detect.entry import fit_to_ranks, request_for
 from hvd_detect.legacy.flags import TRAINING, split_flags
 
 
@@ -35,6 +35,7 @@ def parser() -> Parser:
     add("--val", metavar="PATH", help="validation data, where --data holds none")
     add("--output", metavar="RUN", help="the run's folder (default: runs/DATA-CONFIG)")
     add("--profile", action="store_true", help="record five steps, for TensorBoard and Horovod")
+    arguments.add_allow_import()
     add("overrides", nargs="*", metavar="key=value", help="settings, such as train.epochs=20")
     return arguments
 
@@ -46,16 +47,19 @@ def read_arguments(words: Sequence[str]) -> dict[str, Any]:
 
 def main() -> None:
     arguments = read_arguments(sys.argv[1:])
-    if arguments["flags"].get("checkpoint_dir"):
-        data, overrides = arguments["val"] or arguments["data"], arguments["overrides"]
-        return evaluate.main(door.evaluation_arguments(arguments["flags"], data, overrides))
-    door.check_launch(arguments["flags"], sys.argv[1:])
-    request = door.request_for(**arguments)
+    if flags := arguments["flags"]:
+        from hvd_detect.legacy.command_line import check_launch, evaluation_arguments
+
+        if flags.get("checkpoint_dir"):
+            data, overrides = arguments["val"] or arguments["data"], arguments["overrides"]
+            return evaluate.main(evaluation_arguments(flags, data, overrides))
+        check_launch(flags, sys.argv[1:])
+    request = request_for(**arguments)
     listen()
     world = start_world_for(request.settings, request.profile)
     from hvd_detect.training.job import train  # imports TensorFlow
 
-    train(request, world)
+    train(fit_to_ranks(request, world), world)
 
 
 if __name__ == "__main__":

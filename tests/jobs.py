@@ -11,13 +11,13 @@ from pathlib import Path
 from hvd_detect import train as train_command
 from hvd_detect.command import run_command
 from hvd_detect.distributed.startup import start_world_for
-from hvd_detect.legacy.door import request_for
+from hvd_detect.entry import fit_to_ranks, request_for
 
 
 def train(world, *arguments):
     from hvd_detect.training import job
 
-    job.train(request_for(**train_command.read_arguments(arguments)), world)
+    job.train(fit_to_ranks(request_for(**train_command.read_arguments(arguments)), world), world)
 
 
 def evaluate(world, run, output):
@@ -33,10 +33,11 @@ def remove_all_reduce(world):
 
 def seed_each_rank_differently(world):
     """From here on, only the initial broadcast can make the replicas agree."""
-    from hvd_detect.training import replica
 
-    build = replica.build_model
-    replica.build_model = lambda *given: build(*given[:3], seed=given[3] + world.rank)
+    from hvd_detect.training import step
+
+    build = step.build_model
+    step.build_model = lambda *given: build(*given[:3], seed=given[3] + world.rank)
 
 
 def drift_by_rounding(world, output):
@@ -54,8 +55,8 @@ def drift_by_rounding(world, output):
 def sync_norm_on_three_and_one(world, output):
     import numpy as np
 
-    from hvd_detect.training.gradients import differentiable_sum
-    from tests.models.batch_norm import by_our_layer
+    from hvd_detect.training.step import differentiable_sum
+    from tests.nn.batch_norm import by_our_layer
 
     rows = [slice(3), slice(3, 4)][world.rank]
     first, second = world.gather(by_our_layer("sync", rows, partial(differentiable_sum, world)))

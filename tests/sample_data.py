@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from hvd_detect.config.schema import AugmentConfig, DataConfig
-from hvd_detect.data.builder import SplitBuilder
+from hvd_detect.data.formats.builder import SplitBuilder
 
 COLOURS = {"cat": (250, 10, 10), "dog": (10, 10, 250)}
 SHARED = Path(__file__).parents[2] / "shared" / "data"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from hvd_detect.config.keys import FIELDS
+from hvd_detect.config.keys import FIELDS, OPEN_SECTIONS
 from hvd_detect.config.loading import make_config, parse_overrides, shipped_names
 from hvd_detect.config.values import describe
 
@@ -21,8 +21,11 @@ def table_of_keys():
     rows = ["| Key | Default | Takes | Meaning |", "|---|---|---|---|"]
     for key, field in FIELDS.items():
         default = list(field.default) if isinstance(field.default, tuple) else field.default
-        meaning = field.metadata["meaning"]
-        rows.append(f"| `{key}` | {str(default).lower()} | {describe(field.type)} | {meaning} |")
+        takes, meaning = describe(field.type, field.metadata), field.metadata["meaning"]
+        rows.append(f"| `{key}` | {str(default).lower()} | {takes} | {meaning} |")
+    for key, field in OPEN_SECTIONS.items():
+        takes = "a number" if key.startswith("optimizer") else "what its dataclass says"
+        rows.append(f"| `{key}.NAME` | | {takes} | {field.metadata['meaning']} |")
     return "\n".join(rows)
 
 

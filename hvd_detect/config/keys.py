@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import Field, fields, is_dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_origin
 
 from hvd_detect.config.schema import Config
 
@@ -20,16 +20,27 @@ def _leaves(section: Any, prefix: str = "") -> dict[str, tuple[Field[Any], Any]]
     return found
 
 
-FIELDS = {key: field for key, (field, _) in _leaves(Config()).items()}
+_ALL = {key: field for key, (field, _) in _leaves(Config()).items()}
+# Those whose keys the user chooses, such as optimizer.rate_factors.
+OPEN_SECTIONS = {key: field for key, field in _ALL.items() if get_origin(field.type) is dict}
+FIELDS = {key: field for key, field in _ALL.items() if key not in OPEN_SECTIONS}
 
 
 def flatten(config: Config) -> dict[str, Any]:
-    return {key: value for key, (_, value) in _leaves(config).items()}
+    values: dict[str, Any] = {}
+    for key, (_, value) in _leaves(config).items():
+        if key in OPEN_SECTIONS:
+            values |= {f"{key}.{name}": each for name, each in value.items()}
+        else:
+            values[key] = value
+    return values
 
 
 def updated(section: Section, values: Mapping[str, Any]) -> Section:
-    """A copy with the given keys replaced."""
+    """A copy of the section with the given keys replaced."""
     result: Any = section
+    if isinstance(section, dict):
+        return result | dict(values)
     for key, value in values.items():
         name, _, rest = key.partition(".")
         inner = updated(getattr(result, name), {rest: value}) if rest else value
@@ -40,5 +51,5 @@ def updated(section: Section, values: Mapping[str, Any]) -> Section:
 def differences(old: Config, new: Config) -> dict[str, str]:
     """For each key that differs, the words "key: old -> new"."""
     before, after = flatten(old), flatten(new)
-    changed = [key for key in before if before[key] != after[key]]
-    return {key: f"{key}: {before[key]} -> {after[key]}" for key in changed}
+    changed = [key for key in before | after if before.get(key) != after.get(key)]
+    return {key: f"{key}: {before.get(key)} -> {after.get(key)}" for key in changed}

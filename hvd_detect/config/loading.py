@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import yaml
 
-from hvd_detect.config import values
-from hvd_detect.config.demands import check_demands
-from hvd_detect.config.keys import FIELDS, updated
+from hvd_detect.config import extensions, values
+from hvd_detect.config.keys import FIELDS, OPEN_SECTIONS, updated
 from hvd_detect.config.schema import Config
+from hvd_detect.config.validation import validate
 from hvd_detect.config.yaml_files import compose
 from hvd_detect.errors import InputError, suggestion
 
@@ -22,9 +22,11 @@ SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 _EITHER_OR = [("train.epochs", "train.steps"), ("train.batch_per_rank", "train.global_batch")]
 _ADJUSTABLE = (
     *("model.detections.", "model.rpn.proposals", "model.rpn.candidates"),
-    *("data.size", "data.short_side", "train.precision", "train.xla"),
+    *("data.size", "data.short_side", "train.precision", "train.xla", "scoring.limit"),
 )
+_GIVEN_AGAIN = ("model.type", "model.backbone")
 _SECTIONS = {key[:end] for key in FIELDS for end, letter in enumerate(key) if letter == "."}
+_SECTIONS |= OPEN_SECTIONS.keys()
 
 
 class _Entry(NamedTuple):
@@ -73,18 +75,22 @@ def parse_overrides(overrides: Iterable[str]) -> Settings:
     return _settings(entries.values())
 
 
-def settings_from(values: Mapping[str, object], place: str) -> Settings:
+def settings_from(given: Mapping[str, object], place: str) -> Settings:
     """Checks values that code has worked out, as if they were typed."""
-    texts = {k: list(map(str, v)) if isinstance(v, tuple) else str(v) for k, v in values.items()}
-    return _settings(_Entry(key, text, place) for key, text in texts.items())
+    return _settings(_Entry(key, values.as_text(value), place) for key, value in given.items())
 
 
 def parse_adjustments(overrides: Iterable[str], within: tuple[str, ...] = ("",)) -> Settings:
     """Overrides of a trained model's settings, as far as they lie `within` those sections."""
     settings = parse_overrides(overrides)
+    # The user's own model or backbone may be given again, which allows its import.
+    given_again = dict(extensions.named_in({key: settings.get(key) for key in _GIVEN_AGAIN}))
+    extensions.allow(given_again.values())
     allowed = tuple(key for key in _ADJUSTABLE if key.startswith(within))
     if fixed := [
-        k for k, value in settings.items() if value is not None and not k.startswith(allowed)
+        k
+        for k, value in settings.items()
+        if value is not None and not k.startswith(allowed) and k not in given_again
     ]:
         raise InputError(
             f"{fixed[0]} cannot be changed after training. These can: "
@@ -95,7 +101,7 @@ def parse_adjustments(overrides: Iterable[str], within: tuple[str, ...] = ("",))
 
 def make_config(settings: Settings, base: Config | None = None) -> Config:
     config = updated(base or Config(), settings)
-    check_demands(config)
+    validate(config)
     return config
 
 
@@ -141,7 +147,7 @@ def _walk(section: yaml.MappingNode, prefix: str, source: str) -> Iterator[_Entr
         elif isinstance(node, yaml.SequenceNode):
             items = [item.value if item.id == "scalar" else "..." for item in node.value]
             yield _Entry(key, items, place)
-        elif key in FIELDS:
+        elif _type_and_limits(key):
             raise InputError(f"{place}: {key} takes a value, not further keys.")
         else:
             yield _Entry(key, "", place)
@@ -151,12 +157,12 @@ def _settings(entries: Iterable[_Entry]) -> Settings:
     settings: Settings = {}
     places = {}
     for key, text, place in entries:
-        if key not in FIELDS:
+        if not (type_and_limits := _type_and_limits(key)):
             raise InputError(f"{place}: {_explain_unknown(key)}")
         if key in settings:
             raise InputError(f"{place}: {key} is set twice. Keep one.")
         try:
-            settings[key] = values.parse(text, FIELDS[key].type, FIELDS[key].metadata)
+            settings[key] = values.parse(text, *type_and_limits)
         except ValueError as error:
             raise InputError(f"{place}: {key} {error}") from None
         places[key] = place
@@ -169,7 +175,18 @@ def _settings(entries: Iterable[_Entry]) -> Settings:
     return settings
 
 
+def _type_and_limits(key: str) -> tuple[Any, Mapping[str, Any]] | None:
+    if key in FIELDS:
+        return FIELDS[key].type, FIELDS[key].metadata
+    for section, field in OPEN_SECTIONS.items():
+        if key.startswith(f"{section}.") and key != f"{section}.":
+            return get_args(field.type)[1], field.metadata
+    return None
+
+
 def _explain_unknown(key: str) -> str:
+    if key in OPEN_SECTIONS:
+        return f"{key} is a section. Set one of its keys, as in {key}.NAME=1."
     if key in _SECTIONS:
         example = next(known for known in FIELDS if known.startswith(f"{key}."))
         return f"{key} is a section. Set one of its keys, such as {example}."

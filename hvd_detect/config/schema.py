@@ -3,8 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+MODULE_AND_NAME = r"[\w.]+:\w+"
+
 Auto = Literal["auto"]
 Precision = Literal["float32", "bfloat16", "float16"]
+# What a model learns from: boxes, masks with their boxes, or a class for each image.
+Targets = Literal["boxes", "masks", "classes"]
 MatchBest = Literal["tied", "first", "off"]
 BoxLoss = Literal["l1", "smooth_l1", "l2", "iou", "giou"]
 Pooling = Literal["align", "crop", "plain_crop"]
@@ -33,12 +37,22 @@ def setting(default: Any, meaning: str, **limits: float | str) -> Any:
     return field(default=default, metadata={"meaning": meaning, **limits})
 
 
-def share(default: Any, meaning: str) -> Any:
+def extensible(default: Any, meaning: str) -> Any:
+    """A field that may name the user's own code, as module:name."""
+    return setting(default, meaning, pattern=MODULE_AND_NAME)
+
+
+def open_section(meaning: str, **limits: float) -> Any:
+    """A section whose keys the user chooses."""
+    return field(default_factory=dict, metadata={"meaning": meaning, **limits})
+
+
+def fraction(default: Any, meaning: str) -> Any:
     return setting(default, meaning, least=0, most=1)
 
 
 def box_scales(centre: float, size: float) -> Any:
-    return setting((centre, size), "factors on the codes of a box's centre and size", above=0)
+    return setting((centre, size), "factors on the deltas of a box's centre and size", above=0)
 
 
 @dataclass(frozen=True)
@@ -75,14 +89,14 @@ class AnchorConfig:
 @dataclass(frozen=True)
 class OneStageConfig:
     convolutions: int = setting(4, "depth of the towers that a pyramid's levels share", least=0)
-    background_iou: float = share(0.4, "an anchor below this is background")
-    object_iou: float = share(0.5, "an anchor from this up is an object")
+    background_iou: float = fraction(0.4, "an anchor below this IoU is a negative")
+    object_iou: float = fraction(0.5, "an anchor from this IoU up is a positive")
     match_best: MatchBest = setting("tied", "which of an object's best anchors count at any IoU")
-    focal_alpha: float = share(0.25, "weight of objects in the focal loss")
+    focal_alpha: float = fraction(0.25, "weight of positives in the focal loss")
     focal_gamma: float = setting(2.0, "exponent of the focal loss", least=1)
     score_by_iou: bool = setting(True, "scores learn their box's IoU (quality focal loss)")
     class_weight: float = setting(1.0, "weight of the classes' loss", least=0)
-    box_loss: BoxLoss = setting("giou", "loss of the boxes")
+    box_loss: BoxLoss | str = extensible("giou", "loss of the boxes")
     box_weight: float = setting(1.0, "weight of that loss", least=0)
     box_delta: float = setting(1.0, "where smooth_l1 turns from a square to a line", above=0)
     box_scales: tuple[float, float] = box_scales(1.0, 1.0)
@@ -91,13 +105,14 @@ class OneStageConfig:
 @dataclass(frozen=True)
 class RetinaNetConfig(OneStageConfig):
     group_norm: bool = setting(True, "group norm in the towers")
+    class_loss: Literal["focal"] | str = extensible("focal", "loss of the classes")
 
 
 @dataclass(frozen=True)
 class SsdConfig(OneStageConfig):
-    background_iou: float = share(0.5, "an anchor below this is background")
+    background_iou: float = fraction(0.5, "an anchor below this IoU is a negative")
     score_by_iou: bool = setting(False, "scores learn their box's IoU")
-    box_loss: BoxLoss = setting("smooth_l1", "loss of the boxes")
+    box_loss: BoxLoss | str = extensible("smooth_l1", "loss of the boxes")
     box_scales: tuple[float, float] = box_scales(10.0, 5.0)
     form: Literal["classic", "lite", "fpn", "fpnlite"] = setting(
         "classic", "extra layers or a pyramid; the lite forms have separable convolutions"
@@ -106,17 +121,19 @@ class SsdConfig(OneStageConfig):
         "auto", "outside the backbone; auto is model.norm, or group for frozen"
     )
     kernel_size: int = setting(3, "of the layers that give classes and boxes", least=1, most=7)
-    class_loss: Literal["auto", "softmax", "sigmoid", "focal"] = setting(
+    class_loss: Literal["auto", "softmax", "sigmoid", "focal"] | str = extensible(
         "auto", "auto is focal with a pyramid, and softmax without"
     )
-    mining: bool | Auto = setting("auto", "only the hardest background counts; auto: with softmax")
-    negatives_per_object: float = setting(3.0, "mining: hardest anchors per match", above=0)
+    mining: bool | Auto = setting("auto", "hard negative mining; auto: with softmax")
+    negatives_per_object: float = setting(3.0, "mining: negatives for each positive", above=0)
     least_negatives: int | Auto = setting(
-        "auto", "mining: in any image; auto is as many as for one match", least=0
+        "auto", "mining: in any image; auto is as many as for one positive", least=0
     )
     most_mined: int | None = setting(None, "mining: most anchors that count in an image", least=1)
     anchor_sizes: tuple[float, ...] = setting(
-        (0.2, 0.95), "without a pyramid, in shares of a side: the first and last, or all", above=0
+        (0.2, 0.95),
+        "without a pyramid, in fractions of a side: the first and last, or all",
+        above=0,
     )
     anchor_ratios: tuple[float, ...] = setting(
         (1.0, 0.5, 2.0, 0.3333, 3.0), "without a pyramid: heights over widths", above=0
@@ -150,31 +167,34 @@ class SsdConfig(OneStageConfig):
 
 @dataclass(frozen=True)
 class ClassifierConfig:
-    dropout: float = setting(0.2, "share of features dropped in training", least=0, most=0.95)
-    label_smoothing: float = share(0.0, "share of each target that is spread over all classes")
+    dropout: float = setting(0.2, "fraction of features dropped in training", least=0, most=0.95)
+    label_smoothing: float = fraction(
+        0.0, "fraction of each target that is spread over all classes"
+    )
+    class_loss: Literal["softmax"] | str = extensible("softmax", "loss of the classes")
 
 
 @dataclass(frozen=True)
 class QuantisationConfig:
     enabled: bool = setting(False, "round weights and activations to 8 bits")
     delay: int = setting(100, "steps in float first, which find the ranges", least=1, most=2**24)
-    momentum: float = share(0.99, "of the activations' ranges")
+    momentum: float = fraction(0.99, "of the activations' ranges")
 
 
 @dataclass(frozen=True)
 class RpnConfig:
-    background_iou: float = share(0.3, "an anchor below this is background")
-    object_iou: float = share(0.7, "an anchor from this up is an object")
+    background_iou: float = fraction(0.3, "an anchor below this IoU is a negative")
+    object_iou: float = fraction(0.7, "an anchor from this IoU up is a positive")
     samples: int = setting(256, "anchors per image in the loss", least=2)
-    object_share: float = share(0.5, "most objects among those")
+    object_share: float = fraction(0.5, "largest fraction of positives among those")
     candidates: int = setting(2000, "best anchors per map that enter NMS", least=1)
-    nms_iou: float = share(0.7, "proposals that overlap more are suppressed")
+    nms_iou: float = fraction(0.7, "proposals that overlap more are suppressed")
     proposals: int = setting(1000, "proposals per image", least=1)
     border: Literal["keep", "clip", "ignore"] = setting(
         "keep", "anchors that cross the canvas's edge; ignore: clipped, and left out of training"
     )
     objectness_weight: float = setting(1.0, "weight of the scores' loss", least=0)
-    box_loss: BoxLoss = setting("l1", "loss of the proposals' boxes")
+    box_loss: BoxLoss | str = extensible("l1", "loss of the proposals' boxes")
     box_weight: float = setting(1.0, "weight of that loss", least=0)
     box_scales: tuple[float, float] = box_scales(1.0, 1.0)
     match_best: MatchBest = setting("tied", "which of an object's best anchors count at any IoU")
@@ -183,9 +203,11 @@ class RpnConfig:
 
 @dataclass(frozen=True)
 class BoxHeadConfig:
-    object_iou: float = share(0.5, "a proposal from this up is an object")
+    object_iou: float = fraction(0.5, "a proposal from this IoU up is a positive")
     samples: int = setting(512, "proposals per image in the loss", least=4)
-    object_share: float = setting(0.25, "most objects among those", above=0, most=1)
+    object_share: float = setting(
+        0.25, "largest fraction of positives among those", above=0, most=1
+    )
     balance_classes: bool = setting(
         False, "an image's rare classes are sampled first, and its classes' masks weigh alike"
     )
@@ -196,13 +218,18 @@ class BoxHeadConfig:
     stride_16_size: float = setting(224.0, "side of the boxes that pool at stride 16", above=0)
     width: int = setting(1024, "units in each of the two dense layers", least=1)
     jitter: float = setting(
-        0.0, "true boxes join the proposals with edges moved by up to this share", least=0, most=0.4
+        0.0,
+        "ground-truth boxes join the proposals with edges moved by up to this fraction",
+        least=0,
+        most=0.4,
     )
     per_class: bool = setting(True, "each class refines boxes in its own way")
     score_by_iou: bool = setting(False, "scores learn their refined box's IoU")
-    class_loss: Literal["softmax", "sigmoid"] = setting("softmax", "sigmoid: each class by itself")
+    class_loss: Literal["softmax", "sigmoid"] | str = extensible(
+        "softmax", "loss of the classes; sigmoid scores each by itself"
+    )
     class_weight: float = setting(1.0, "weight of that loss", least=0)
-    box_loss: BoxLoss = setting("l1", "loss of the refined boxes")
+    box_loss: BoxLoss | str = extensible("l1", "loss of the refined boxes")
     box_weight: float = setting(1.0, "weight of that loss", least=0)
 
 
@@ -211,32 +238,33 @@ class MaskHeadConfig:
     convolutions: int = setting(4, "depth of the head", least=0)
     pool_size: int = setting(14, "side of a pooled region; masks have twice that", least=1)
     group_norm: bool = setting(False, "group norm in the head")
-    samples: int = setting(128, "most of the box head's objects that train this one", least=1)
+    samples: int = setting(128, "most of the box head's positives that train this one", least=1)
     weight: float = setting(1.0, "weight of its loss", least=0)
 
 
 @dataclass(frozen=True)
 class DetectionConfig:
     limit: int = setting(100, "most detections per image", least=1)
-    min_score: float = share(0.05, "lower scores are dropped")
-    nms_iou: float = share(0.5, "boxes of one class that overlap more are suppressed")
+    min_score: float = fraction(0.05, "lower scores are dropped")
+    nms_iou: float = fraction(0.5, "boxes of one class that overlap more are suppressed")
     clip_first: bool = setting(True, "boxes and proposals are clipped to the image before NMS")
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    type: Literal["retinanet", "ssd", "faster_rcnn", "mask_rcnn", "classifier"] = setting(
+    type: Literal["retinanet", "ssd", "faster_rcnn", "mask_rcnn", "classifier"] | str = extensible(
         "retinanet", "the model"
     )
-    backbone: BackboneName | str = setting(
-        "resnet50", "the feature extractor; your own is module:function", pattern=r"[\w.]+:\w+"
+    backbone: BackboneName | str = extensible("resnet50", "the feature extractor")
+    backbone_padding: Literal["auto", "exact", "same"] = setting(
+        "auto", "your own backbone: same pads its unpadded layers; auto is exact in a new run"
     )
     backbone_width: int = setting(64, "channels of a ResNet's stem; ImageNet's are 64", least=8)
     depth_multiplier: float = setting(1.0, "scales a MobileNet or Inception v2", least=0.1, most=4)
     weights: str = setting("auto", "of the backbone: a hub name, imagenet, a path or none")
     norm: NormKind = setting("auto", "the backbone's; auto is frozen with weights, group without")
     ghost_size: int = setting(4, "ghost norm: images in a group", least=2)
-    norm_momentum: float = share(0.9, "ghost and sync norm: of the moving statistics")
+    norm_momentum: float = fraction(0.9, "ghost and sync norm: of the moving statistics")
     frozen_stages: int | Auto = setting(
         "auto", "stages not trained, the stem first; auto is 2 with weights", least=0, most=5
     )
@@ -258,23 +286,7 @@ class ModelConfig:
     classifier: ClassifierConfig = ClassifierConfig()
     quantisation: QuantisationConfig = QuantisationConfig()
     detections: DetectionConfig = DetectionConfig()
-
-    @property
-    def has_masks(self) -> bool:
-        return self.type == "mask_rcnn"
-
-    @property
-    def has_two_stages(self) -> bool:
-        return self.type.endswith("rcnn")
-
-    @property
-    def pools_into_last_stage(self) -> bool:
-        return self.has_two_stages and not self.pyramid.enabled
-
-    @property
-    def most_detections(self) -> int:
-        limit = self.detections.limit
-        return min(limit, self.rpn.proposals) if self.has_two_stages else limit
+    options: dict[str, str | list[str]] = open_section("the settings of your own model")
 
     @property
     def has_own_backbone(self) -> bool:
@@ -284,25 +296,17 @@ class ModelConfig:
     def has_resnet(self) -> bool:
         return self.backbone.startswith("resnet") and not self.has_own_backbone
 
-    def has_norm(self, kind: str) -> bool:
-        return self.norm == kind or (self.type == "ssd" and self.ssd.norm == kind)
-
-    @property
-    def group_size(self) -> int:
-        """How many consecutive images must stay in one pass of one rank."""
-        return self.ghost_size if self.has_norm("ghost") else 1
-
 
 @dataclass(frozen=True)
 class AugmentConfig:
-    flip: float = share(0.5, "chance of a left-right flip")
-    vertical_flip: float = share(0.0, "chance of an upside-down flip")
+    flip: float = fraction(0.5, "chance of a left-right flip")
+    vertical_flip: float = fraction(0.0, "chance of an upside-down flip")
     scale: tuple[float, float] = setting(
         (1.0, 1.0), "range of the zoom; what outgrows the image is cut off", above=0, most=8
     )
-    crop: float = setting(1.0, "least share of each side that a crop keeps", above=0, most=1)
+    crop: float = setting(1.0, "least fraction of each side that a crop keeps", above=0, most=1)
     ssd_crop: bool = setting(False, "SSD's random crop, stretched to fill the image")
-    colour: float = share(0.0, "largest change of brightness, contrast and saturation")
+    colour: float = fraction(0.0, "largest change of brightness, contrast and saturation")
 
 
 @dataclass(frozen=True)
@@ -319,14 +323,15 @@ class DataConfig:
     path: str | None = setting(None, "a dataset folder, an annotation file or shapes (--data)")
     val: str | None = setting(None, "validation data, if not found in path (--val)")
     label_map: str | None = setting(None, "the .pbtxt of TFRecords, if it is not near them")
-    holdout: float = setting(0.1, "share held out when there is no such data", least=0, most=0.9)
-    max_unreadable: float = share(0.05, "share of images that may fail in mid-run; 0: none")
+    holdout: float = setting(0.1, "fraction held out when there is no such data", least=0, most=0.9)
+    max_unreadable: float = fraction(0.05, "fraction of images that may fail in mid-run; 0: none")
     size: int = setting(640, "longer side, in pixels", least=32)
     short_side: int | None = setting(None, "shorter side; size then caps the longer", least=32)
     stretch: bool = setting(False, "resize to exactly size wide and short_side (or size) high")
     buckets: int = setting(4, "most canvas shapes, besides one that holds all", least=1, most=16)
     resize: ResizeConfig = ResizeConfig()
     augment: AugmentConfig = AugmentConfig()
+    transforms: tuple[str, ...] | None = extensible(None, "your own augmentation, after augment")
 
 
 @dataclass(frozen=True)
@@ -337,7 +342,7 @@ class TrainConfig:
         4, "images per rank and step, or a list with one per rank; drops global_batch", least=1
     )
     global_batch: int | None = setting(None, "images per step; drops batch_per_rank", least=1)
-    micro_batch: int | None = setting(None, "most images per pass; gradients add up", least=1)
+    micro_batch: int | None = setting(None, "gradient accumulation: most images per pass", least=1)
     seed: int = setting(0, "decides new weights, order and augmentation", least=0, most=2**32 - 1)
     precision: Precision | Auto = setting(
         "auto", "of activations; auto is 16 bits where it is fast"
@@ -359,6 +364,7 @@ class TrainConfig:
     slow_work_seconds: float = setting(
         3600.0, "limit on one download, indexing, compilation, save or scoring", least=2
     )
+    loggers: tuple[str, ...] | None = extensible(None, "your own, told of each record on rank 0")
 
 
 @dataclass(frozen=True)
@@ -368,21 +374,21 @@ class OptimizerConfig:
     reference_batch: int = setting(8, "the global batch that the rate was tuned for", least=1)
     scaling: Literal["linear", "sqrt", "none"] = setting("linear", "how the rate follows the batch")
     warmup_steps: int = setting(100, "steps over which the rate rises from zero", least=0)
-    warmup_from: float | None = setting(None, "the first step's share of the rate", least=0)
+    warmup_from: float | None = setting(None, "the first step's fraction of the rate", least=0)
     decay: Literal["cosine", "linear", "step", "exponential", "none"] = setting(
         "cosine", "how the rate falls"
     )
     decay_start: float = setting(0.0, "steps at reference_batch before the decay begins", least=0)
     decay_end: float | None = setting(None, "the same for its end; none: the run's", above=0)
-    decay_to: float = share(0.0, "the least share of the rate that it falls to")
+    decay_to: float = fraction(0.0, "the least fraction of the rate that it falls to")
     factor_steps: tuple[float, ...] | None = setting(
         None, "steps at reference_batch from which each of factors holds", least=0
     )
     factors: tuple[float, ...] | None = setting(None, "on the rate, beside any decay", least=0)
-    decay_at: tuple[float, ...] = share((0.667, 0.889), "step decay: shares of the run")
+    decay_at: tuple[float, ...] = fraction((0.667, 0.889), "step decay: fractions of the run")
     decay_steps: float = setting(1e4, "exponential decay: its period at reference_batch", above=0)
     staircase: bool = setting(True, "exponential decay: only after each whole period")
-    decay_factor: float = share(0.1, "the factor at each of those shares, or over each period")
+    decay_factor: float = fraction(0.1, "the factor at each of those shares, or over each period")
     momentum: float = setting(0.9, "the momentum, or Adam's first beta", least=0, most=0.999)
     beta2: float = setting(0.999, "Adam's second beta", least=0, most=0.99999)
     adam_epsilon: float = setting(1e-8, "added to the root of Adam's second moment", above=0)
@@ -393,6 +399,19 @@ class OptimizerConfig:
         0.0, "of a moving average of the weights, which is scored; 0: none", least=0, most=0.999999
     )
     clip_norm: float = setting(10.0, "largest global gradient norm; 0 turns it off", least=0)
+    rate_factors: dict[str, float] = open_section(
+        "a factor on the rate of the backbone, or of layers whose names start so", least=0
+    )
+    weight_decays: dict[str, float] = open_section("their own weight_decay, likewise", least=0)
+
+
+@dataclass(frozen=True)
+class ScoringConfig:
+    limit: int | None = setting(
+        None,
+        "detections scored per image and class; none: the model's limit, at least 100",
+        least=10,
+    )
 
 
 @dataclass(frozen=True)
@@ -401,3 +420,4 @@ class Config:
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
+    scoring: ScoringConfig = ScoringConfig()

@@ -17,6 +17,9 @@ _NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: 
 
 def parse(text: Text, kind: Any, limits: Mapping[str, Any]) -> Any:
     """Raises ValueError with the end of a sentence that starts with the key."""
+    if kind == Text:
+        # The type is that of a user's own dataclass, which is known only once that is imported.
+        return [item.strip() for item in text] if isinstance(text, list) else text.strip()
     options = get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
     # None goes first, or a text setting would swallow it.
     for option in sorted(options, key=lambda option: option is not NoneType):
@@ -24,28 +27,39 @@ def parse(text: Text, kind: Any, limits: Mapping[str, Any]) -> Any:
             value = _convert(text, option)
         except (ValueError, KeyError):
             continue
-        if option is str and not re.fullmatch(limits.get("pattern", "(?s).*"), value):
+        items, pattern = value if isinstance(value, tuple) else (value,), limits.get("pattern")
+        is_text = str in (option, *get_args(option))
+        if pattern and is_text and not all(re.fullmatch(pattern, item) for item in items):
             continue
-        for item in value if isinstance(value, tuple) else (value,):
+        for item in items:
             if type(item) in (int, float):
                 _check_range(item, limits)
         return value
     words = [word for option in options if _is_choice(option) for word in get_args(option)]
     shown = f'"{text}"' if isinstance(text, str) else f"[{', '.join(text)}]"
-    kinds = describe(options[0] if "pattern" in limits else kind)
+    kinds = describe(kind, limits)
     raise ValueError(f"must be {kinds}, not {shown}.{suggestion(str(text), words)}")
 
 
-def describe(kind: Any) -> str:
-    parts = get_args(kind)
+def as_text(value: object) -> Text:
+    """What `parse` turns back into that value."""
+    return list(map(str, value)) if isinstance(value, list | tuple) else str(value)
+
+
+def describe(kind: Any, limits: Mapping[str, Any]) -> str:
+    parts, names_code = get_args(kind), "pattern" in limits
     if _is_choice(kind):
         return parts[0] if len(parts) == 1 else f"one of {', '.join(parts)}"
     if get_origin(kind) is tuple:
         count = "" if parts[-1] is ... else f"{len(parts)} "
+        if names_code:
+            return "a list of module:name"
         item = "name" if parts[0] is str else _NAMES[parts[0]].removeprefix("a ")
         return f"a list of {count}{item}s"
     if parts:
-        return " or ".join(describe(part) for part in parts)
+        return " or ".join(describe(part, limits) for part in parts)
+    if names_code and kind is str:
+        return "module:name"
     return "none" if kind is NoneType else _NAMES[kind]
 
 

@@ -12,8 +12,13 @@ class Batch(NamedTuple):
     sizes: tf.Tensor  # [images, 2], the height and width before padding
     seeds: tf.Tensor  # [images], the source of all randomness inside a model
     boxes: tf.Tensor  # [images, slots, 4]
-    labels: tf.Tensor  # [images, slots]
-    is_object: tf.Tensor  # [images, slots]
+    labels: tf.Tensor  # [images, slots], from 0
+    is_object: tf.Tensor  # [images, slots], the ground truth to learn
     is_ignored: tf.Tensor  # [images, slots], crowds and difficult objects
-    masks: tf.Tensor  # [images, slots, side, side], uint8; side is 1 where masks are not needed
-    mask_boxes: tf.Tensor  # [images, slots, 4], what each mask covers; empty where there is none
+    # Only for a model that learns masks.
+    masks: tf.Tensor | None = None  # [images, slots, side, side], uint8
+    mask_boxes: tf.Tensor | None = None  # [images, slots, 4], what each covers; empty without one
+
+    def take(self, rows: tf.Tensor | list[int]) -> "Batch":
+        """The batch of those images."""
+        return Batch(*(None if field is None else tf.gather(field, rows) for field in self))

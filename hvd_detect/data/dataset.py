@@ -9,13 +9,13 @@ from functools import cached_property
 import numpy as np
 
 from hvd_detect import console
-from hvd_detect.config.schema import DataConfig, ModelConfig
-from hvd_detect.data.checks import UNREADABLE, find_problems, unknown_classes
+from hvd_detect.config.schema import DataConfig, Targets
+from hvd_detect.data.checks.faults import UNREADABLE, find_problems, unknown_classes
 from hvd_detect.data.example import Split
-from hvd_detect.data.layouts import find_splits
+from hvd_detect.data.formats.layouts import scored_source, sources_of
+from hvd_detect.data.formats.sources import Source
+from hvd_detect.data.loading.unreadable import most_allowed
 from hvd_detect.data.problems import Problem, stop_at_errors, warn_briefly
-from hvd_detect.data.sources import Source
-from hvd_detect.data.unreadable import most_allowed
 from hvd_detect.errors import InputError
 
 
@@ -30,7 +30,7 @@ class Dataset:
         return zlib.crc32("\0".join(self.train.examples.ids).encode(errors="surrogatepass"))
 
 
-def load_dataset(config: DataConfig, model: ModelConfig, resuming: bool = False) -> Dataset:
+def load_dataset(config: DataConfig, targets: Targets, resuming: bool = False) -> Dataset:
     sources = sources_of(config)
     if "train" not in sources:
         raise InputError(f"{config.path} has {' and '.join(sources)} data, but no train split.")
@@ -41,7 +41,7 @@ def load_dataset(config: DataConfig, model: ModelConfig, resuming: bool = False)
     allowed = most_allowed(len(splits["train"].examples), config.max_unreadable)
     if resuming and sum(each.kind == UNREADABLE for each in problems) <= allowed:
         problems = [x._replace(severity="warning") if x.kind == UNREADABLE else x for x in problems]
-    splits = _accepted(splits, problems, arguments, model)
+    splits = _accepted(splits, problems, arguments, targets)
     train, val = splits["train"], splits.get("val")
     if val:
         return Dataset(train, with_classes(val, train.classes))
@@ -49,30 +49,18 @@ def load_dataset(config: DataConfig, model: ModelConfig, resuming: bool = False)
 
 
 def load_for_scoring(
-    config: DataConfig, data: str | None, classes: Sequence[str], model: ModelConfig
+    config: DataConfig, data: str | None, classes: Sequence[str], targets: Targets
 ) -> Split:
-    """`data`, or else the split that a run with this config is scored on."""
+    """The split at `data`, or else the one that a run with this config is scored on."""
     path = data or config.val
     source = scored_source(path, config.label_map) if path else sources_of(config).get("val")
-    split = source.read() if source else load_dataset(config, model).val
+    split = source.read() if source else load_dataset(config, targets).val
     if split is None:
         raise InputError(f"{config.path} has no validation split. Name one with --data.")
     problems = find_problems({"val": split}, thorough=False) if source else []
     problems += unknown_classes(split, classes)
-    split = _accepted({"val": split}, problems, [path or str(config.path)], model)["val"]
+    split = _accepted({"val": split}, problems, [path or str(config.path)], targets)["val"]
     return with_classes(split, classes)
-
-
-def sources_of(config: DataConfig) -> dict[str, Source]:
-    assert config.path is not None
-    sources = find_splits(config.path, config.label_map)
-    return sources | {"val": scored_source(config.val, config.label_map)} if config.val else sources
-
-
-def scored_source(path: str, label_map: str | None = None) -> Source:
-    """The `val` split of a dataset, or else its `test` split, or else all of it."""
-    sources = find_splits(path, label_map)
-    return next(sources[name] for name in ("val", "test", "train") if name in sources)
 
 
 def with_classes(split: Split, classes: Sequence[str]) -> Split:
@@ -104,13 +92,13 @@ def check_masks(split: Split) -> None:
         )
 
 
-def _check_kind(split: Split, model: ModelConfig) -> None:
-    if split.whole_images and model.type != "classifier":
+def _check_kind(split: Split, targets: Targets) -> None:
+    if split.whole_images and targets != "classes":
         raise InputError(
             f"{split.source} has a class for each image, but no annotations with boxes were found. "
             "To train a classifier on it, add --config classifier_r18_small."
         )
-    if model.type == "classifier" and len(split.examples) and not split.whole_images:
+    if targets == "classes" and len(split.examples) and not split.whole_images:
         raise InputError(
             f"{split.source} is annotated with boxes. A classifier needs a folder for each class, "
             "or TF-slim's records. For a detector, add --config retinanet_r18_small."
@@ -118,14 +106,14 @@ def _check_kind(split: Split, model: ModelConfig) -> None:
 
 
 def _accepted(
-    splits: Mapping[str, Split], problems: list[Problem], arguments: list[str], model: ModelConfig
+    splits: Mapping[str, Split], problems: list[Problem], arguments: list[str], targets: Targets
 ) -> dict[str, Split]:
     """Stops at any error, says what was mended, and drops what no rank needs."""
-    masks = model.has_masks
+    masks = targets == "masks"
     in_reading = [problem for split in splits.values() for problem in split.problems]
     stop_at_errors([*in_reading, *problems], shlex.join(arguments), masks)
     for split in splits.values():
-        _check_kind(split, model)
+        _check_kind(split, targets)
         warn_briefly(split.problems, split.source)
         if masks:
             check_masks(split)

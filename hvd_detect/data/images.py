@@ -82,7 +82,10 @@ def load_picture(example: Example) -> Image.Image:
 
 
 def upright_pixels(image: str | PathLike[str] | Image.Image | np.ndarray) -> np.ndarray:
-    """[height, width, 3], uint8, of an image that has no annotation to agree with."""
+    """An image that has no annotation to agree with, turned as its EXIF or XMP says.
+
+    Returns [height, width, 3], uint8.
+    """
     if isinstance(image, np.ndarray):
         if image.dtype != np.uint8 or image.shape[2:] != (3,) or not image.size:
             raise InputError(
@@ -90,6 +93,7 @@ def upright_pixels(image: str | PathLike[str] | Image.Image | np.ndarray) -> np.
             )
         return image
     if isinstance(image, Image.Image):
+        _require_known_range(image, (getattr(image, "filename", "") or "the image", ""))
         return np.asarray(_as_rgb(ImageOps.exif_transpose(image)))
     with _opened(Path(image), (str(image), "")) as opened:
         return upright_pixels(opened)
@@ -150,14 +154,18 @@ def _size(image: Image.Image, orientation: int) -> tuple[int, int]:
     return image.size if orientation in _SIDEWAYS else (image.height, image.width)
 
 
-def _check(image: Image.Image, example: Example) -> int:
-    """Returns the orientation to apply: the annotated size shows if the labeller saw EXIF's."""
+def _require_known_range(image: Image.Image, place: tuple[str, str]) -> None:
     if image.mode in ("I", "F"):
         raise DataError(
-            *example.place,
+            *place,
             "has 32 bits a pixel, and which of its values are black and white is not known. "
             "Convert it to 8 or 16 bits.",
         )
+
+
+def _check(image: Image.Image, example: Example) -> int:
+    """Returns the orientation to apply: the annotated size shows if the labeller saw EXIF's."""
+    _require_known_range(image, example.place)
     for orientation in (_orientation(image), UPRIGHT):
         if _size(image, orientation) == example.size:
             return orientation

@@ -1,22 +1,24 @@
-"""Holds the outlines of a split's objects in little memory."""
+"""The outlines of a split's objects, held in little memory or left in their records."""
 
+import io
 import math
 from array import array
 from typing import Any
 
 import numpy as np
+from PIL import Image
 from pycocotools import mask as coco_mask
 
 from hvd_detect.data.outlines import Outline
 from hvd_detect.data.problems import DataError
 from hvd_detect.data.record_files import Record, read_record
-from hvd_detect.data.record_masks import mask_pixels
 
 # The first polygon and how many there are; or an index, and one of the two kinds below.
 Key = tuple[int, int]
 NO_OUTLINE = (0, 0)
 _RLE, _IN_RECORD = -1, -2
 _CHUNK = 2**20
+MASK_KEY = "image/object/mask"
 
 
 def in_record(number: int) -> Key:
@@ -92,3 +94,23 @@ def _from_record(record: Record, numbers: list[int], size: tuple[int, int]) -> l
         return [coco_mask.encode(mask) if mask.any() else None for mask in masks]
     except ValueError as error:
         raise DataError(record.file, record.place, f"{error}. Write the record again.") from error
+
+
+def count_masks(features: Any, size: tuple[int, int]) -> float:
+    masks = features[MASK_KEY]
+    return len(masks.bytes_list.value) or len(masks.float_list.value) / (size[0] * size[1])
+
+
+def mask_pixels(features: Any, number: int, size: tuple[int, int]) -> np.ndarray:
+    """[height, width], bool. Raises ValueError where the mask is faulty."""
+    masks, pixels = features[MASK_KEY], size[0] * size[1]
+    if not masks.bytes_list.value:
+        return np.reshape(masks.float_list.value[number * pixels : (number + 1) * pixels], size) > 0
+    try:
+        with Image.open(io.BytesIO(masks.bytes_list.value[number])) as image:
+            if image.size != size[::-1]:
+                raise ValueError(f"mask {number + 1} is {image.size} px, its image {size[::-1]}")
+            plain = image if len(image.getbands()) == 1 else image.convert("RGB")
+            return np.atleast_3d(np.asarray(plain)).max(axis=2) > 0
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        raise ValueError(f"mask {number + 1} is not a whole PNG") from error

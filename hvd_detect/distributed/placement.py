@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from hvd_detect.config.schema import ModelConfig
 from hvd_detect.console import counted
 from hvd_detect.errors import InputError
+from hvd_detect.models.registry import has_norm, spec_of
 
 
 @dataclass(frozen=True)
@@ -85,14 +86,13 @@ def automatic_settings(
 ) -> dict[str, str | bool]:
     """What `auto` means here: the precision that the oldest device runs fast, and XLA on GPUs."""
     capability, on_gpu = min(each.capability for each in placements), bool(placements[0].gpu)
-    # On a CPU, only plain convolutions gain from bfloat16.
-    is_plain = model.has_resnet and not (model.type == "ssd" and model.ssd.is_separable)
+    is_plain = spec_of(model).has_plain_convolutions(model)
     has_bfloat16 = capability >= 8 or (is_plain and all(x.cpu_has_bfloat16 for x in placements))
     precision = "bfloat16" if has_bfloat16 else "float16" if capability == 7 else "float32"
     return {
         # Sixteen bits cannot hold an 8-bit grid exactly.
         "train.precision": "float32" if model.quantisation.enabled else precision,
-        "train.xla": on_gpu and not model.has_norm("sync"),
+        "train.xla": on_gpu and not has_norm(model, "sync"),
     }
 
 

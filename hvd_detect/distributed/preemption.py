@@ -25,14 +25,22 @@ _held = False
 
 
 def listen() -> None:
-    """Python runs a handler only between the main thread's calls, so a thread does the work."""
+    """Listens on a thread, since Python runs a handler only between the main thread's calls."""
     heard, told = os.pipe()
     os.set_blocking(told, False)
     signal.set_wakeup_fd(told)
     for number in _SIGNALS:
         signal.signal(number, lambda *_: None)
         signal.siginterrupt(number, False)
+    # A forked child, such as a worker of multiprocessing, would tell of its own signals.
+    os.register_at_fork(after_in_child=_stop_listening)
     threading.Thread(target=_watch, args=[heard], name="preemption", daemon=True).start()
+
+
+def _stop_listening() -> None:
+    signal.set_wakeup_fd(-1)
+    for number in _SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
 
 
 def stop_cause() -> str | None:
@@ -64,10 +72,11 @@ def _watch(heard: int) -> None:
         ready = dict(events.poll(500))
         if _STDOUT in ready:
             events.unregister(_STDOUT)
-        if heard in ready:
-            number = signal.Signals(os.read(heard, 1)[0])
-            cause = "Ctrl-C" if number == signal.SIGINT else number.name
-        elif _cause is None and (ready or (shell and _has_ended(shell))):
+        # The pipe hears of every signal that has a Python handler, the user's own included.
+        number = os.read(heard, 1)[0] if heard in ready else None
+        if number in _SIGNALS:
+            cause = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
+        elif _cause is None and (_STDOUT in ready or (shell and _has_ended(shell))):
             cause = "the end of the launcher"
         else:
             continue

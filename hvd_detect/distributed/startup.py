@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
 _NEVER = 2_000_000  # seconds; in milliseconds, it still fits 32 bits
 _DEFAULTS = {
-    "TF_ENABLE_ONEDNN_OPTS": "1",  # off by default on some CPUs, and a third faster
     "TF_CPP_MIN_LOG_LEVEL": "3",
     # It takes rank 0's honest work for a stall. The heartbeat knows the difference.
     "HOROVOD_STALL_CHECK_DISABLE": "1",

@@ -39,7 +39,7 @@ class World:
 
     @property
     def hosts(self) -> list[str]:
-        """Each rank's."""
+        """The name of each rank's host."""
         return [each.host for each in self.placements]
 
     def broadcast(self, value: Value, root: int = 0) -> Value:

@@ -35,7 +35,7 @@ def score(
     by_class = {name: {"objects": int(n)} for name, n in zip(split.classes, counts, strict=True)}
     scores: dict[str, Any] = {}
     for kind in ["bbox"] * boxes + ["segm"] * masks:
-        precision, recall = _accumulate(split, predictions, kind, max(limit, COCO_LIMIT))
+        precision, recall = _accumulate(split, predictions, kind, limit)
         scores |= _means(kind, _overall(precision, recall))
         for label, name in enumerate(split.classes):
             own = precision[:, :, label, 0, -1]

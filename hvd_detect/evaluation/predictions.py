@@ -8,7 +8,7 @@ import numpy as np
 from pycocotools import mask as coco_mask
 
 from hvd_detect.data.example import Split
-from hvd_detect.data.json_files import corners, identifier, read_json, reading
+from hvd_detect.data.formats.json_files import corners, identifier, read_json, reading
 from hvd_detect.data.outlines import read_outline, to_rle
 from hvd_detect.errors import InputError
 

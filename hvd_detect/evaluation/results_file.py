@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from hvd_detect import console
-from hvd_detect.data.dataset import check_masks, scored_source
+from hvd_detect.data.dataset import check_masks
+from hvd_detect.data.formats.layouts import scored_source
 from hvd_detect.data.problems import stop_at_errors, warn_briefly
 from hvd_detect.errors import InputError
 from hvd_detect.evaluation.coco_scores import score

@@ -5,18 +5,24 @@ from typing import Any
 
 import numpy as np
 
-from hvd_detect.config.schema import ModelConfig
+from hvd_detect.config.schema import Config
 from hvd_detect.data.example import Split
 from hvd_detect.evaluation import coco_scores
 from hvd_detect.evaluation.predictions import Prediction
+from hvd_detect.stored.checkpoints import State
 
 
-def score_model(
-    model: ModelConfig, split: Split, predictions: Sequence[Prediction]
-) -> dict[str, Any]:
-    if model.type == "classifier":
+def score_model(state: State, split: Split, predictions: Sequence[Prediction]) -> dict[str, Any]:
+    """The metrics follow from the model's targets."""
+    if state.targets == "classes":
         return accuracy(split, predictions)
-    return coco_scores.score(split, predictions, model.detections.limit, masks=model.has_masks)
+    limit = scoring_limit(state.config)
+    return coco_scores.score(split, predictions, limit, masks=state.targets == "masks")
+
+
+def scoring_limit(config: Config) -> int:
+    """The most detections of one class that count in an image."""
+    return config.scoring.limit or max(config.model.detections.limit, coco_scores.COCO_LIMIT)
 
 
 def accuracy(split: Split, predictions: Sequence[Prediction]) -> dict[str, Any]:

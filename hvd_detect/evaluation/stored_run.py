@@ -17,10 +17,9 @@ from hvd_detect.evaluation.inference import Inference
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.evaluation.scores import score_model
 from hvd_detect.evaluation.tables import limit_warning
-from hvd_detect.models.building import build_model
 from hvd_detect.stored.checkpoints import State, read_state
 from hvd_detect.stored.run_folder import chosen_checkpoint
-from hvd_detect.stored.weights import restore_on_all_ranks
+from hvd_detect.stored.weights import build_stored_model, restore_on_all_ranks
 
 
 def score_run(
@@ -43,20 +42,19 @@ class Scorer:
     def __init__(self, state: State, data: str | None, overrides: Settings, world: World) -> None:
         require_same_software(world)
         world.check_devices()
+        given = {key: value for key, value in overrides.items() if value != "auto"}
+        model = make_config(given, state.config).model
         # What suited the GPUs that trained it is slow or missing on a CPU.
-        automatic = automatic_settings(world.placements, state.config.model)
+        automatic = automatic_settings(world.placements, model)
         if not world.placement.gpu and state.config.train.precision != automatic["train.precision"]:
             automatic["train.precision"] = "float32"
-        asked = {
-            key: automatic[key] if value == "auto" else value for key, value in overrides.items()
-        }
-        config = make_config(automatic | asked, state.config)
+        config = make_config(automatic | given, state.config)
         self._config, self._world = config, world
-        self._model = build_model(config.model, len(state.classes), config.train.precision)
+        self._model = build_stored_model(replace(state, config=config))
 
         def load() -> Split:
-            split = load_for_scoring(config.data, data, state.classes, config.model)
-            if warning := limit_warning(split, config.model.most_detections):
+            split = load_for_scoring(config.data, data, state.classes, state.targets)
+            if warning := limit_warning(split, self._model.spec.most_detections(config.model)):
                 console.warn(warning)
             return split
 
@@ -75,9 +73,7 @@ def val_record(
     state: State, split: Split, predictions: Sequence[Prediction], extras: Extras, world: World
 ) -> dict[str, Any] | None:
     def score() -> dict[str, Any]:
-        return extras.produce(split, predictions) | score_model(
-            state.config.model, split, predictions
-        )
+        return extras.produce(split, predictions) | score_model(state, split, predictions)
 
     scores, done = world.from_chief(score, "scoring"), state.progress
     record = {"kind": "val", "step": done.step, "images": done.position, "data": split.source}

@@ -1,11 +1,11 @@
-"""Areas, overlaps and the coding of boxes. Leading dimensions broadcast."""
+"""Areas, overlaps and the deltas between boxes. Leading dimensions broadcast."""
 
 import math
 from collections.abc import Sequence
 
 import tensorflow as tf
 
-# The factors on the codes of a centre, and of a size.
+# The factors on the deltas of a centre, and of a size.
 CoderWeights = tuple[float, float]
 
 _TINY = 1e-6
@@ -57,16 +57,16 @@ def generalized_iou(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
 
 
 def encode(boxes: tf.Tensor, references: tf.Tensor, weights: CoderWeights) -> tf.Tensor:
-    """The shift of the centre, in reference sides, and the log of the growth: [..., 4]."""
+    """The deltas, [..., 4]: the centre's shift in reference sides, and the log of the growth."""
     centre, sides = _centre_and_sides(boxes)
     reference_centre, reference_sides = _centre_and_sides(references)
     shift = (centre - reference_centre) / reference_sides
     return tf.concat([shift * weights[0], tf.math.log(sides / reference_sides) * weights[1]], -1)
 
 
-def decode(codes: tf.Tensor, references: tf.Tensor, weights: CoderWeights) -> tf.Tensor:
+def decode(deltas: tf.Tensor, references: tf.Tensor, weights: CoderWeights) -> tf.Tensor:
     """The inverse of `encode`."""
-    shift, log_growth = tf.split(codes / [weights[n] for n in (0, 0, 1, 1)], 2, axis=-1)
+    shift, log_growth = tf.split(deltas / [weights[n] for n in (0, 0, 1, 1)], 2, axis=-1)
     reference_centre, reference_sides = _centre_and_sides(references)
     centre = reference_centre + shift * reference_sides
     half = tf.exp(tf.minimum(log_growth, _LARGEST_LOG_GROWTH)) * reference_sides / 2
@@ -75,5 +75,5 @@ def decode(codes: tf.Tensor, references: tf.Tensor, weights: CoderWeights) -> tf
 
 def _centre_and_sides(boxes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     low, high = tf.split(boxes, 2, axis=-1)
-    # Padding is empty boxes: their codes must be finite, or zero times them is not zero.
+    # Padding is empty boxes: their deltas must be finite, or zero times them is not zero.
     return (low + high) / 2, tf.maximum(high - low, 1e-3)

@@ -1,4 +1,4 @@
-"""Decides, for each anchor or proposal, which object it stands for, if any."""
+"""Decides, for each anchor or proposal, which ground-truth box it stands for, if any."""
 
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
@@ -15,11 +15,11 @@ _TIE = 1e-5
 
 
 class Matches(NamedTuple):
-    """Each is [images, candidates]. What is neither object nor background is left out."""
+    """Each is [images, candidates]. What is neither positive nor negative is ignored."""
 
-    slot: tf.Tensor
-    is_object: tf.Tensor
-    is_background: tf.Tensor
+    slot: tf.Tensor  # of the nearest ground-truth box
+    is_positive: tf.Tensor
+    is_negative: tf.Tensor
 
 
 class _Best(NamedTuple):
@@ -38,10 +38,10 @@ def match(
 ) -> Matches:
     """candidates: [images or 1, candidates, 4]; boxes: [images, slots, 4].
 
-    A candidate is background below the first IoU threshold and an object from the second up.
-    At any IoU, `rescue` makes objects of all that tie for an object's best, or of the first. As in
-    the Object Detection API, that first one then stands for that object.
-    One that lies mostly inside an ignored box is never background.
+    A candidate is a negative below the first IoU threshold, and a positive from the second up.
+    `rescue` allows low-quality matches: at any IoU, it makes positives of all candidates that tie
+    for an object's best, or of the first. As in the Object Detection API, that first one then
+    stands for that object. A candidate that lies mostly inside an ignored box is never a negative.
     """
     shape, padding = [boxes.shape[0], candidates.shape[1]], [[0, 0], [0, -boxes.shape[1] % _CHUNK]]
     # [images, slots, candidates]: the long axis last, where CPUs vectorise.

@@ -9,12 +9,12 @@ from hvd_detect.geometry.matching import Matches
 _BITS = 29
 
 
-class Sample(NamedTuple):
-    """Each is [images, count], with the objects first."""
+class Subsample(NamedTuple):
+    """The chosen candidates, positives first. Each is [images, num_samples]."""
 
     index: tf.Tensor
-    is_object: tf.Tensor
-    is_used: tf.Tensor
+    is_positive: tf.Tensor
+    is_used: tf.Tensor  # false where too few candidates were labelled
 
 
 def random_priority(seeds: tf.Tensor, ids: tf.Tensor, purpose: int) -> tf.Tensor:
@@ -25,7 +25,7 @@ def random_priority(seeds: tf.Tensor, ids: tf.Tensor, purpose: int) -> tf.Tensor
 
 
 def random_fraction(seeds: tf.Tensor, ids: tf.Tensor, purpose: int) -> tf.Tensor:
-    """The same draw, from 0 to 1."""
+    """The draw of `random_priority`, as a float from 0 to 1."""
     return tf.cast(random_priority(seeds, ids, purpose), tf.float32) / 2**_BITS
 
 
@@ -41,20 +41,27 @@ def class_sizes(labels: tf.Tensor, counted: tf.Tensor, classes: int) -> tf.Tenso
     return tf.maximum(tf.gather(tf.reduce_sum(members, 1), labels, batch_dims=1), 1)
 
 
-def most_objects(count: int, object_share: float) -> int:
-    return max(1, int(count * object_share))
+def most_positives(num_samples: int, positive_fraction: float) -> int:
+    return max(1, int(num_samples * positive_fraction))
 
 
-def sample(matches: Matches, priority: tf.Tensor, count: int, object_share: float) -> Sample:
-    """Objects up to their share of `count`, then background, each by falling priority."""
+def subsample_labels(
+    matches: Matches, priority: tf.Tensor, num_samples: int, positive_fraction: float
+) -> Subsample:
+    """Chooses the candidates that a loss covers.
+
+    priority: [images, candidates], from `random_priority`; the highest are chosen.
+    num_samples: how many to choose in each image.
+    positive_fraction: the most of those that may be positives. Negatives fill the rest.
+    """
     available = priority.shape[1]
-    object_priority = tf.where(matches.is_object, priority, -1)
-    quota = min(most_objects(count, object_share), available)
-    lowest_chosen = tf.math.top_k(object_priority, quota).values[:, -1:]
-    chosen = matches.is_object & (priority >= lowest_chosen)
-    ranks = tf.where(chosen, priority + 2**_BITS, tf.where(matches.is_background, priority, -1))
-    ranks, index = tf.math.top_k(ranks, min(count, available))
-    return Sample(index, ranks >= 2**_BITS, ranks >= 0)
+    positive_priority = tf.where(matches.is_positive, priority, -1)
+    quota = min(most_positives(num_samples, positive_fraction), available)
+    lowest_chosen = tf.math.top_k(positive_priority, quota).values[:, -1:]
+    chosen = matches.is_positive & (priority >= lowest_chosen)
+    order = tf.where(chosen, priority + 2**_BITS, tf.where(matches.is_negative, priority, -1))
+    order, index = tf.math.top_k(order, min(num_samples, available))
+    return Subsample(index, order >= 2**_BITS, order >= 0)
 
 
 def _scramble(bits: tf.Tensor) -> tf.Tensor:

@@ -12,6 +12,7 @@ from hvd_detect.errors import InputError
 from hvd_detect.legacy.job import fit_batch
 from hvd_detect.legacy.pipeline import translate_pipeline
 from hvd_detect.legacy.pipeline_file import read_pipeline
+from hvd_detect.models.registry import spec_of
 
 
 def convert_pipeline(source: Path, folder: Path) -> None:
@@ -19,7 +20,8 @@ def convert_pipeline(source: Path, folder: Path) -> None:
     fitted, job.report.notes[:] = fit_batch(job, {}, ranks=1, resumed=None)
     settings = job.checked(fitted)
     try:
-        make_config(settings)
+        translated = make_config(settings)
+        spec_of(translated.model).validate(translated)
     except InputError as error:
         raise InputError(f"{source}, as translated: {error}") from None
     nested: dict[str, Any] = {}

@@ -1,14 +1,11 @@
 """The TensorBoard tags that the Object Detection API and TF-slim write, and the report."""
 
-from pathlib import Path
-
 import numpy as np
 
-from hvd_detect.config.schema import Config
-from hvd_detect.models.parameters import Variables
 from hvd_detect.stored.checkpoints import write_durably
 from hvd_detect.stored.run_folder import Record
 from hvd_detect.stored.summaries import Summaries
+from hvd_detect.training.loggers import Logger, RunInfo
 
 _BOX_HEAD, _RPN = "Loss/BoxClassifierLoss/", "Loss/RPNLoss/"
 _TERMS = {
@@ -35,22 +32,28 @@ _SCORES |= {
 }
 
 
-class Dashboards:
-    def __init__(self, report: str, run: Path, config: Config, first_step: int) -> None:
-        write_durably(run / "translation.txt", report.encode(errors="replace"))
-        self._config = config
-        self._train, self._eval = (Summaries(run / name, first_step) for name in ("train", "eval"))
+class Dashboards(Logger):
+    def __init__(self, report: str) -> None:
+        self._report = report
 
-    def __call__(self, record: Record, weights: Variables) -> None:
-        if record["kind"] == "val":
-            scores = {tag: record[key] for key, tag in _SCORES.items() if key in record}
-            return self._eval.add_scalars(scores, record["step"])
-        terms = _TERMS.get(self._config.model.type, _TWO_STAGE_TERMS)
+    def start(self, run: RunInfo) -> None:
+        write_durably(run.folder / "translation.txt", self._report.encode(errors="replace"))
+        self._run = run
+        self._train, self._eval = (
+            Summaries(run.folder / x, run.first_step) for x in ("train", "eval")
+        )
+
+    def scores(self, record: Record) -> None:
+        scores = {tag: record[key] for key, tag in _SCORES.items() if key in record}
+        self._eval.add_scalars(scores, record["step"])
+
+    def step(self, record: Record) -> None:
+        kind, decay = self._run.settings["model.type"], self._run.settings["optimizer.weight_decay"]
+        terms = _TERMS.get(kind, _TWO_STAGE_TERMS)
         tags = {tag: record[f"loss/{key}"] for key, tag in terms.items() if f"loss/{key}" in record}
-        decay = self._config.optimizer.weight_decay
-        kernels = (x for name, x in weights.items() if decay and name.endswith("/kernel"))
+        kernels = (x for name, x in self._run.weights.items() if decay and name.endswith("/kernel"))
         penalty = decay / 2 * sum(float(np.square(each).sum()) for each in kernels)
-        prefix = "" if self._config.model.type == "classifier" else "Loss/"
+        prefix = "" if kind == "classifier" else "Loss/"
         tags |= {
             f"{prefix}total_loss": record["loss"] + penalty,
             f"{prefix}regularization_loss": penalty,

@@ -49,6 +49,10 @@ _TRUTH = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": F
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false"}
 
 
+def is_pipeline(path: str) -> bool:
+    return path.lower().endswith((".config", ".config.txt", ".pbtxt"))
+
+
 def split_flags(words: Sequence[str], known: Mapping[str, type]) -> tuple[Flags, list[str]]:
     """The `known` flags, read as absl reads them, and the other words."""
     flags, others, remaining = Flags(), [], list(words)

@@ -9,9 +9,9 @@ from hvd_detect.legacy.augmentation import translate_augmentation
 from hvd_detect.legacy.faster_rcnn import translate_faster_rcnn
 from hvd_detect.legacy.fields import Fields
 from hvd_detect.legacy.job import NO_LIMIT, Job, settle_weights
+from hvd_detect.legacy.lint import lint_pipeline
 from hvd_detect.legacy.optimizer import translate_optimizer
 from hvd_detect.legacy.report import Report
-from hvd_detect.legacy.slips import find_slips
 from hvd_detect.legacy.ssd import translate_ssd
 
 _MODELS = {"ssd": translate_ssd, "faster_rcnn": translate_faster_rcnn}
@@ -46,7 +46,7 @@ def translate_pipeline(
     else:
         train.ignore(_CHECKPOINT_KINDS, "there is no fine_tune_checkpoint")
     settings, notes = settle_weights(settings, overrides)
-    warnings = notes + find_slips(settings, overrides, model.num_classes)
+    warnings = notes + lint_pipeline(settings, overrides, model.num_classes)
     return Job(settings, Report(source, pipeline.lines(), warnings, []), fields)
 
 

@@ -1,14 +1,14 @@
 """Reads a pipeline config as people save it, and refuses the models that we lack."""
 
 import re
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from google.protobuf import text_format
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
 from hvd_detect.data.text_files import as_text, read_bytes
 from hvd_detect.errors import InputError, suggestion
-from hvd_detect.legacy.schema import pipeline_type
 
 # What word processors and web pages make of plain characters.
 _PLAIN = str.maketrans("\u201c\u201d\u201e\u2018\u2019\u00a0", '"""\'\' ')
@@ -26,6 +26,16 @@ _LACKING = [
     (r"""["']ssd_mobiledet""", "SSD on MobileDet", "ssdlite_mobilenet_v3"),
     (r"""["']ssd_mobilenet_edgetpu""", "SSD on MobileNet EdgeTPU", "ssdlite_mobilenet_v3"),
 ]
+
+
+@cache
+def pipeline_type() -> Any:
+    """The protobuf class of a pipeline config."""
+    text = Path(__file__).with_name("pipeline.textproto").read_text()
+    file = text_format.Parse(text, descriptor_pb2.FileDescriptorProto())
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName(file.message_type[0].name))
 
 
 def read_pipeline(path: Path, pipeline: Any = None, section: str = "") -> Any:

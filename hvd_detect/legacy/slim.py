@@ -111,8 +111,8 @@ def translate_slim(flags: Flags, overrides: Settings) -> Job:
 def fit_slim(job: Job, flags: Flags, overrides: Settings) -> Settings:
     """What needs the data's size, or the model's layers."""
     from hvd_detect.config.loading import make_config
-    from hvd_detect.data.dataset import sources_of
-    from hvd_detect.legacy.zoo.slim_scopes import prefixes_of
+    from hvd_detect.data.formats.layouts import sources_of
+    from hvd_detect.weights.zoo.slim_scopes import prefixes_of
 
     own, config = SimpleNamespace(**SLIM_DEFAULTS | flags), make_config(job.checked() | overrides)
     settings: Settings = {}

@@ -1,1 +1,1 @@
-"""Detectors. They know nothing of ranks or flags."""
+"""Detectors and classifiers. They know nothing of ranks or flags."""

@@ -12,18 +12,25 @@ _CANDIDATES_PER_DETECTION = 50
 
 
 class Detections(NamedTuple):
-    """Best first. Unused slots have a score of zero."""
+    """A model's answer, best first. Unused slots have a score of zero."""
 
     boxes: tf.Tensor  # [images, limit, 4], in the pixels of the model's input
     scores: tf.Tensor  # [images, limit]
     labels: tf.Tensor  # [images, limit]
     masks: tf.Tensor | None = None  # [images, limit, side, side], probabilities within each box
 
+    def row(self, index: int) -> "Detections":
+        """Those of one image, as arrays."""
+        return Detections(*(None if field is None else field.numpy()[index] for field in self))
+
 
 def select_detections(
     boxes: tf.Tensor, scores: tf.Tensor, sizes: tf.Tensor, config: DetectionConfig
 ) -> Detections:
-    """boxes: [images, regions, classes or 1, 4]; scores: [images, regions, classes]."""
+    """The best boxes that survive NMS within their class, clipped to their image.
+
+    boxes: [images, regions, classes or 1, 4]; scores: [images, regions, classes].
+    """
     images, regions, classes = scores.shape
     count = min(regions * classes, _CANDIDATES_PER_DETECTION * config.limit)
     scores, index = tf.math.top_k(tf.reshape(scores, [images, -1]), count)

@@ -2,7 +2,8 @@
 
 import tensorflow as tf
 
-from hvd_detect.config.schema import BoxLoss
+from hvd_detect.config import extensions
+from hvd_detect.errors import InputError
 from hvd_detect.geometry import boxes as box_ops
 
 
@@ -12,42 +13,58 @@ def binary_loss(logits: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
 
 
 def focal_loss(logits: tf.Tensor, targets: tf.Tensor, gamma: float) -> tf.Tensor:
-    """Element-wise. With targets between 0 and 1, it is the quality focal loss."""
+    """The element-wise focal loss. With targets between 0 and 1, it is the quality focal loss."""
     error = tf.sigmoid(logits) - targets
     focus = tf.square(error) if gamma == 2 else tf.abs(error) ** gamma
     return focus * binary_loss(logits, targets)
 
 
 def box_loss(
-    kind: BoxLoss,
-    codes: tf.Tensor,
+    kind: str,
+    deltas: tf.Tensor,
     references: tf.Tensor,
     targets: tf.Tensor,
     weights: box_ops.CoderWeights,
     delta: float = 1.0,
 ) -> tf.Tensor:
-    """Predicted codes, the boxes that they refine and the true boxes: [..., 4] -> [...]."""
+    """Predicted deltas, the boxes that they refine and the ground truth: [..., 4] -> [...]."""
+    if extensions.is_extension(kind):
+        predicted = box_ops.decode(deltas, references, weights)
+        # The loss of an unmatched row is multiplied by zero, which would not clear a NaN.
+        targets = tf.where(box_ops.area(targets)[..., None] > 0, targets, [0.0, 0.0, 1.0, 1.0])
+        return custom_loss(kind, "box_loss", predicted, targets)
     if kind in ("iou", "giou"):
         overlap = box_ops.iou if kind == "iou" else box_ops.generalized_iou
-        return 1 - overlap(box_ops.decode(codes, references, weights), targets)
-    errors = tf.abs(codes - box_ops.encode(targets, references, weights))
+        return 1 - overlap(box_ops.decode(deltas, references, weights), targets)
+    errors = tf.abs(deltas - box_ops.encode(targets, references, weights))
     if kind == "smooth_l1":
         errors = tf.where(errors < delta, errors * errors / 2, delta * (errors - delta / 2))
     return tf.reduce_sum(errors * errors / 2 if kind == "l2" else errors, -1)
 
 
+def custom_loss(name: str, key: str, predicted: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+    """The user's own loss, of each row: [..., values] twice -> [...]."""
+    losses = extensions.load(name, key)(predicted, targets)
+    if losses.shape != predicted.shape[:-1]:
+        raise InputError(
+            f"{key}: {name} gives shape {losses.shape} for inputs of shape {predicted.shape}. "
+            "Reduce over the last axis, and over no other."
+        )
+    return losses
+
+
 def hardest(chosen: tf.Tensor, losses: tf.Tensor, quota: tf.Tensor) -> tf.Tensor:
-    """Which are each image's `quota` largest chosen losses: [images, n] twice, and [images]."""
+    """A mask of each image's `quota` largest chosen losses: [images, n] twice, [images]."""
     order = tf.argsort(tf.where(chosen, losses, -1.0), direction="DESCENDING", stable=True)
     places = tf.argsort(order)
     return chosen & (tf.cast(places, tf.float32) < quota[:, None])
 
 
 def sum_where(chosen: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
-    """[images, n] and [images, n] -> [images]"""
+    """Each image's sum of the chosen values: [images, n] twice -> [images]."""
     return tf.reduce_sum(values * tf.cast(chosen, tf.float32), axis=1)
 
 
 def count(chosen: tf.Tensor) -> tf.Tensor:
-    """[images, n] -> [images]"""
+    """How many each image has chosen, as floats: [images, n] -> [images]."""
     return tf.reduce_sum(tf.cast(chosen, tf.float32), axis=1)

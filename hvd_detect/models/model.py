@@ -1,63 +1,113 @@
-"""What every detector, and the classifier, offers to training and to evaluation."""
+"""What every detector and classifier offers to training, scoring and exporting."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 import tensorflow as tf
 
+from hvd_detect.config.schema import ModelConfig
 from hvd_detect.data.batch import Batch
-from hvd_detect.models.backbones.choice import build_backbone
+from hvd_detect.errors import InputError, suggestion
+from hvd_detect.models.backbones.building import build_backbone
 from hvd_detect.models.detections import Detections
-from hvd_detect.models.parameters import Scope
-from hvd_detect.models.passes import SumOverRanks, alone
-from hvd_detect.models.quantisation import count_steps
+from hvd_detect.models.registry import spec_of
+from hvd_detect.nn.context import ForwardContext, SumOverRanks, alone, apply_updates
+from hvd_detect.nn.quantisation import quantised
+from hvd_detect.nn.scope import Scope, Variables, VariableStore
 
 
-class Losses(NamedTuple):
+class TrainingPass(NamedTuple):
     """No image's values depend on another image, except through a ghost or sync norm."""
 
-    terms: dict[str, tf.Tensor]  # each [images]
-    changes: tf.Tensor  # [images, values]; the mean over the global batch comes back to `observe`
+    terms: dict[str, tf.Tensor]  # of the loss; each [images]
+    updates: tf.Tensor  # of the moving variables; [images, values]
 
 
 class Model(ABC):
-    # The layers whose shapes follow the list of classes, as prefixes of variable names.
-    class_layers: tuple[str, ...]
+    """A subclass makes its layers in `__init__`, each under a child of `scope`.
 
-    def __init__(self, scope: Scope, classes: int, precision: str) -> None:
-        self.config, self.variables, self._passes = scope.config, scope.variables, scope.passes
-        assert "auto" not in (self.config.norm, self.config.frozen_stages), "resolve these first"
-        self.classes, self.precision = classes, precision
-        count_steps(scope)
-        self.backbone = build_backbone(scope.child("backbone"))
+    It then has `backbone`, `config` (the `model` settings), `classes` (their number) and `options`
+    (an instance of its spec's dataclass).
+    """
 
-    @property
-    def changing(self) -> dict[str, tf.Variable]:
-        """The variables that training changes, whether by a gradient or not."""
-        return {n: v for n, v in self.variables.items() if v.trainable or n in self._passes.moving}
+    # As prefixes of variable names: the layers whose shapes follow the list of classes, and those
+    # that a fine-tuning may add or drop.
+    class_layers: tuple[str, ...] = ()
+    optional_layers: tuple[str, ...] = ()
 
-    def losses(self, batch: Batch, sum_over_ranks: SumOverRanks = alone) -> Losses:
-        """Has static shapes, and compiles under XLA. Only a sync norm calls `sum_over_ranks`."""
-        with self._passes.training(batch.images.shape[0], sum_over_ranks):
-            return Losses(self._terms(batch), self._passes.changes())
+    def __init__(self, scope: Scope, config: ModelConfig, classes: int) -> None:
+        assert "auto" not in (config.norm, config.frozen_stages), "resolve these first"
+        self.config, self.classes, self.spec = config, classes, spec_of(config)
+        self.options, self.precision = self.spec.parse_options(config), scope.dtype
+        self.store, self.variables = scope.store, scope.store.variables
+        self._quantisation = scope.quantisation
+        backbone = replace(scope.child("backbone"), in_backbone=True)
+        self.backbone = build_backbone(backbone, config, self.spec.backbone_use(config))
 
-    def correction(self, changes: tf.Tensor) -> tf.Tensor:
-        """A factor for the step's loss and gradients that only the whole global batch can tell."""
-        return tf.constant(1.0)
+    @abstractmethod
+    def losses(self, batch: Batch, context: ForwardContext) -> dict[str, tf.Tensor]:
+        """The terms of the loss by name, each float32 [images].
 
-    def observe(self, changes: tf.Tensor) -> None:
-        """Called once per step, after the all-reduce."""
-        self._passes.apply(changes)
-
-    def measure_ranges(self, images: tf.Tensor) -> None:
-        """Moves a quantised model's ranges as a step on these images would."""
-        with self._passes.training(images.shape[0], alone):
-            self.predict(images, tf.constant([list(images.shape[1:3])] * images.shape[0]))
-            self.observe(tf.reduce_mean(self._passes.changes(), 0))
+        An image's terms must not depend on the other images of the batch. All shapes are static,
+        and it compiles under XLA.
+        """
 
     @abstractmethod
     def predict(self, images: tf.Tensor, sizes: tf.Tensor) -> Detections:
         """images: [images, height, width, 3], RGB to 255; sizes: [images, 2], before padding."""
 
-    @abstractmethod
-    def _terms(self, batch: Batch) -> dict[str, tf.Tensor]: ...
+    def probabilities(self, images: tf.Tensor) -> tf.Tensor:
+        """Each class's probability, [images, classes]. Only a classifier has these."""
+        raise NotImplementedError(f"{self.spec.title} learns classes, so it needs probabilities()")
+
+    def training_pass(self, batch: Batch, sum_over_ranks: SumOverRanks = alone) -> TrainingPass:
+        """The losses in a context of their own. Only a sync norm calls `sum_over_ranks`."""
+        with ForwardContext(batch.seeds, sum_over_ranks).active() as context:
+            terms = self.losses(batch, context)
+        images = context.images
+        for name, term in terms.items():
+            if term.shape != [images] or term.dtype != tf.float32:
+                raise InputError(
+                    f'{self.spec.title}: the loss term "{name}" is {term.dtype.name} of shape '
+                    f"{term.shape}. Return one float32 for each of the {images} images, and leave "
+                    "the mean over the global batch to training."
+                )
+        return TrainingPass(terms, context.updates(self.store.moving))
+
+    def apply_updates(self, updates: tf.Tensor) -> None:
+        """Ends a step. updates: [values], the mean of a `TrainingPass`'s over the global batch."""
+        apply_updates(self.store.moving, updates)
+        if self._quantisation:
+            self._quantisation.steps.assign_add(1.0, read_value=False)
+
+
+def build_model(
+    config: ModelConfig,
+    classes: int,
+    precision: str = "float32",
+    seed: int = 0,
+    variables: Variables | None = None,
+) -> Model:
+    """A model with random weights, or on those `variables`."""
+    scope = Scope(VariableStore(seed, variables or {}), only=config.trainable or ("",))
+    if config.quantisation.enabled:
+        scope = quantised(scope, config.quantisation.delay, config.quantisation.momentum)
+    model = spec_of(config).build(replace(scope, dtype=precision), config, classes)
+    trainable = [name for name, variable in model.variables.items() if variable.trainable]
+    require_layers("model.trainable", config.trainable or (), trainable, "trainable layer")
+    return model
+
+
+def require_layers(
+    key: str, prefixes: Iterable[str], names: Collection[str], kind: str = "layer"
+) -> None:
+    """Raises unless each of a setting's prefixes starts one of these variables' names."""
+    for prefix in prefixes:
+        if not any(name.startswith(prefix) for name in names):
+            parts = {"/".join(name.split("/")[:-1][:2]): 0 for name in names}
+            raise InputError(
+                f'{key}: no {kind} starts with "{prefix}".{suggestion(prefix, parts)}\n'
+                f"There are: {', '.join(parts)}"
+            )

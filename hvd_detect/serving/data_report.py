@@ -8,11 +8,11 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from hvd_detect.data.checks.survey import Survey
 from hvd_detect.data.example import Split
 from hvd_detect.data.images import load_picture
 from hvd_detect.data.outlines import to_rle
 from hvd_detect.data.problems import DataError
-from hvd_detect.data.survey import Survey
 from hvd_detect.errors import InputError
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.serving.drawing import draw

@@ -9,11 +9,13 @@ import numpy as np
 from pycocotools import mask as coco_mask
 
 from hvd_detect import console
-from hvd_detect.data.canvas import fitted_size, serving_canvases
-from hvd_detect.data.readers.label_map import label_map_text
+from hvd_detect.data.formats.label_map import label_map_text
+from hvd_detect.data.loading.canvas import fitted_size, serving_canvases
 from hvd_detect.errors import InputError, RunError
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.models.model import Model
+from hvd_detect.models.registry import spec_of
+from hvd_detect.models.spec import ModelSpec
 from hvd_detect.quiet_tensorflow import held_stderr
 from hvd_detect.serving.calibration import calibrated
 from hvd_detect.serving.exported import SUFFIXES, Exported
@@ -34,7 +36,7 @@ def export(
     trained: Trained, target: Exported, data: str | None, int8: bool = False, encoded: bool = False
 ) -> None:
     state = trained.state
-    _refuse_what_cannot_work(state, target, int8, encoded)
+    _refuse_what_cannot_work(spec_of(state.config.model), target, int8, encoded)
     module, is_quantised = target.module, state.config.model.quantisation.enabled
     calibrating = int8 and not is_quantised
     samples = Samples(state, data, needed=calibrating)
@@ -66,14 +68,12 @@ def export(
         console.say(f"input   uint8 RGB, {width} wide and {height} high")
 
 
-def _refuse_what_cannot_work(state: State, target: Exported, int8: bool, encoded: bool) -> None:
-    model, path, suffix = state.config.model, target.path, SUFFIXES.get(target.format)
+def _refuse_what_cannot_work(spec: ModelSpec, target: Exported, int8: bool, encoded: bool) -> None:
+    path, suffix = target.path, SUFFIXES.get(target.format)
     taken = path.exists() and not (path.is_dir() and not suffix and not any(path.iterdir()))
     refusals = {
-        "LiteRT is for ssd, retinanet and classifier: a two-stage model's pooling of regions is "
-        "too slow for a phone, and has no 8-bit form. Use --format onnx or saved_model.": (
-            target.format == "litert" and model.has_two_stages
-        ),
+        f"{spec.title} cannot be exported as {target.format}. Use --format "
+        f"{' or '.join(spec.exports)}.": target.format not in spec.exports,
         "--int8 goes with --format litert.": int8 and target.format != "litert",
         "--encoded-input goes with --format saved_model.": encoded
         and target.format != "saved_model",
@@ -116,8 +116,10 @@ def _check(draft: Exported, model: Model, state: State, samples: Samples, rounde
     scores, boxes, masks = np.max([_difference(*pair) for pair in pairs], axis=0)
     text = f"on {samples.describe(_IMAGES_CHECKED)}, the best scores differ from the checkpoint's"
     text += f" by up to {scores:.1g}"
-    text += f", and their boxes by {boxes:.1g} px" * (state.config.model.type != "classifier")
-    text += f"; {masks:.0%} of their masks differ" * state.config.model.has_masks
+    if state.targets != "classes":
+        text += f", and their boxes by {boxes:.1g} px"
+    if state.targets == "masks":
+        text += f"; {masks:.0%} of their masks differ"
     is_in_place = boxes <= _LARGEST_SHIFT and masks <= _LARGEST_MASK_DIFFERENCE
     if not (scores <= _LARGEST_DIFFERENCE[rounded] and (rounded or is_in_place)):
         fix = "Fine-tune with model.quantisation.enabled=true, or export without --int8."
@@ -126,7 +128,7 @@ def _check(draft: Exported, model: Model, state: State, samples: Samples, rounde
 
 
 def _difference(expected: Prediction, found: Prediction) -> Sequence[float]:
-    """Of the best scores, and of the typical best box and mask from their nearest match."""
+    """How far the best scores differ, and the typical best box and mask from their match."""
     count = _DETECTIONS_COMPARED
     first, second = (np.pad(each.scores, (0, count))[:count] for each in (expected, found))
     scores = abs(first - second).max()

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hvd_detect import console
-from hvd_detect.data.builder import SplitBuilder
 from hvd_detect.data.example import Split
-from hvd_detect.data.image_files import IMAGE_SUFFIXES, files_in, folders_within
+from hvd_detect.data.formats.builder import SplitBuilder
+from hvd_detect.data.formats.image_files import IMAGE_SUFFIXES, files_in, folders_within
 from hvd_detect.errors import InputError
 
 

@@ -4,25 +4,30 @@ import io
 import json
 import sys
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+from PIL import Image
 from tqdm import tqdm
 
 from hvd_detect import console
 from hvd_detect.config.loading import Settings
-from hvd_detect.data.canvas import serving_canvases
-from hvd_detect.data.example import Example, Split
-from hvd_detect.data.images import load_picture
+from hvd_detect.data.example import Split
+from hvd_detect.data.images import upright_pixels
+from hvd_detect.data.loading.canvas import Canvases
 from hvd_detect.data.problems import DataError
 from hvd_detect.distributed.agreement import require_same_software
 from hvd_detect.distributed.world import World
 from hvd_detect.errors import InputError, RunError
-from hvd_detect.evaluation.inference import Inference
+from hvd_detect.evaluation.inference import batch_size, fixed_batches
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.serving.drawing import draw, draw_classes
 from hvd_detect.serving.image_lists import list_images, skipped
+from hvd_detect.serving.predictor import Predictor, Prepared
 from hvd_detect.serving.trained import Trained
 from hvd_detect.stored.checkpoints import State
 from hvd_detect.stored.weights import restore_on_all_ranks
@@ -39,6 +44,12 @@ class Job(NamedTuple):
     threshold: float | None  # for drawing; None draws nothing
     best: bool = False
     overrides: Settings | None = None
+
+
+class _Image(NamedTuple):
+    name: str
+    pixels: np.ndarray
+    prepared: Prepared
 
 
 class _Result(NamedTuple):
@@ -59,28 +70,51 @@ def predict_images(job: Job, world: World) -> None:
     )
     state, model = trained.state, trained.new_model()
     restore_on_all_ranks(model, trained.checkpoint, world)
-    canvases = serving_canvases(state.config.data, state.canvas)
-    inference = Inference(model, split, state.config, world, canvases)
+    size = batch_size(state.config.data, world)
+    predictor = Predictor(model, state, size)
+    canvases = Canvases(split.examples.sizes, state.config.data, predictor.canvases)
+    batches = [each.tolist() for each in fixed_batches(canvases, size)]
+    # Every rank takes part in each round, with an empty batch once it has none left.
+    batches += [[]] * (-len(batches) % world.size)
     with ExitStack() as stack:
         writers = [stack.enter_context(_writing(job, split, world))] if world.is_chief else []
-        for found in inference.rounds():
-            with world.doing("drawing"):
-                own = {
-                    i: _result(split.examples[i], x, state, job.threshold) for i, x in found.items()
-                }
-            results = [each for part in world.gather(own) for each in part.items()]
+        pool = stack.enter_context(ThreadPoolExecutor(world.placement.threads))
+        for images in _read_ahead(batches[world.rank :: world.size], split, predictor, pool):
+            read = {index: x for index, x in images.items() if isinstance(x, _Image)}
+            results: dict[int, _Result | str]
+            results = {index: x for index, x in images.items() if isinstance(x, str)}
+            with world.doing("predicting"):
+                found = predictor.predict([image.prepared for image in read.values()])
+                for (index, image), prediction in zip(read.items(), found, strict=True):
+                    results[index] = _result(image, prediction, state, job.threshold)
+            gathered = [each for part in world.gather(results) for each in part.items()]
             for writer in writers:
-                writer.add(results)
+                writer.add(gathered)
 
 
-def _result(
-    example: Example, found: Prediction | str, state: State, threshold: float | None
-) -> _Result | str:
-    if isinstance(found, str):
-        return found
-    is_classifier, entries = state.config.model.type == "classifier", []
-    for slot, score in enumerate(found.scores[: _TOP_CLASSES if is_classifier else None].tolist()):
-        entry: dict[str, Any] = {"file_name": example.id}
+def _read_ahead(
+    batches: list[list[int]], split: Split, predictor: Predictor, pool: ThreadPoolExecutor
+) -> Iterator[dict[int, _Image | str]]:
+    """Each batch's images, or why one cannot be read. The next batch is read meanwhile."""
+
+    def read(index: int) -> _Image | str:
+        example = split.examples[index]
+        try:
+            pixels = upright_pixels(example.name)
+        except DataError as error:
+            return str(error)
+        return _Image(example.id, pixels, predictor.prepare(pixels))
+
+    submitted = ({index: pool.submit(read, index) for index in batch} for batch in [*batches, []])
+    for current, _ in pairwise(submitted):
+        yield {index: future.result() for index, future in current.items()}
+
+
+def _result(image: _Image, found: Prediction, state: State, threshold: float | None) -> _Result:
+    is_classifier, entries = state.targets == "classes", []
+    listed = min(_TOP_CLASSES, state.config.model.detections.limit) if is_classifier else None
+    for slot, score in enumerate(found.scores[:listed].tolist()):
+        entry: dict[str, Any] = {"file_name": image.name}
         entry |= {"category": state.classes[found.labels[slot]], "score": round(score, 5)}
         if not is_classifier:
             x0, y0, x1, y1 = found.boxes[slot].tolist()
@@ -91,10 +125,7 @@ def _result(
         entries.append(entry)
     if threshold is None:
         return _Result(entries, None)
-    try:
-        picture = load_picture(example)
-    except DataError as error:
-        return str(error)
+    picture = Image.fromarray(image.pixels)
     if is_classifier:
         picture = draw_classes(picture, found, state.classes)
     else:
@@ -130,7 +161,7 @@ class _Writer:
 
 
 class _Lines:
-    """A launcher's tags, and a log, garble a bar that redraws itself."""
+    """Takes a progress bar as whole lines, which a launcher's tags and a log do not garble."""
 
     @staticmethod
     def write(text: str) -> None:

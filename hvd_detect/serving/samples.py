@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from hvd_detect import console
-from hvd_detect.data.canvas import Size
+from hvd_detect.data.formats.layouts import SHAPES, find_splits
 from hvd_detect.data.images import load_picture
-from hvd_detect.data.layouts import SHAPES, find_splits
+from hvd_detect.data.loading.canvas import Size
 from hvd_detect.data.problems import DataError
 from hvd_detect.errors import InputError
 from hvd_detect.serving.image_lists import list_images, skipped

@@ -1,9 +1,11 @@
-"""Scores an exported file, in its own runtime."""
+"""Scores an exported file, in its local runtime."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from hvd_detect.config.loading import Settings, make_config
 from hvd_detect.data.dataset import load_for_scoring
 from hvd_detect.data.images import load_picture
 from hvd_detect.data.problems import DataError
@@ -18,23 +20,29 @@ from hvd_detect.serving.signature import predict_with
 
 
 def score_exported(
-    exported: Exported, data: str | None, extras: Extras, world: World
+    exported: Exported,
+    data: str | None,
+    extras: Extras,
+    world: World,
+    overrides: Settings | None = None,
 ) -> dict[str, Any] | None:
     state = world.from_chief(exported.read_state)
-    config = state.config
+    config = make_config(overrides or {}, state.config)
+    state = replace(state, config=config)
     with held_stderr():
         runner = exported.open_runner(state)
     split = world.from_chief(
-        lambda: load_for_scoring(config.data, data, state.classes, config.model), "reading the data"
+        lambda: load_for_scoring(config.data, data, state.classes, state.targets),
+        "reading the data",
     )
-    own: dict[int, Prediction | str] = {}
+    local: dict[int, Prediction | str] = {}
     for index in range(world.rank, len(split.examples), world.size):
         with world.doing("predicting"):
             try:
-                own[index] = predict_with(
+                local[index] = predict_with(
                     runner, np.asarray(load_picture(split.examples[index])), state
                 )
             except DataError as error:
-                own[index] = str(error)
-    found = gather_predictions(split, own, config.data.max_unreadable, world)
+                local[index] = str(error)
+    found = gather_predictions(split, local, config.data.max_unreadable, world)
     return val_record(state, *found, extras, world)

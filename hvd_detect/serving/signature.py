@@ -7,13 +7,13 @@ import numpy as np
 import tensorflow as tf
 
 from hvd_detect.config.schema import DataConfig
-from hvd_detect.data.augment import resized_from_corner
-from hvd_detect.data.canvas import Size, serving_canvases
-from hvd_detect.evaluation.inference import in_original_pixels
+from hvd_detect.data.loading.canvas import Size, serving_canvases
+from hvd_detect.data.transforms.augment import resized_from_corner
+from hvd_detect.evaluation.inference import from_probabilities, in_original_pixels
 from hvd_detect.evaluation.predictions import Prediction
-from hvd_detect.models.classifier import Classifier
 from hvd_detect.models.detections import Detections
 from hvd_detect.models.model import Model
+from hvd_detect.nn.context import ForwardContext
 from hvd_detect.stored.checkpoints import State
 
 Outputs = dict[str, tf.Tensor]
@@ -44,7 +44,7 @@ def serving_function(model: Model, state: State) -> tf.types.experimental.Polymo
 
 
 def fitted(image: tf.Tensor, config: DataConfig, within: Size | None = None) -> tf.Tensor:
-    """[1, height, width, 3], as floats, resized as in training; or further, to fit `within`."""
+    """The image, [1, height, width, 3], as floats at training's size, or shrunk to `within`."""
     source = tf.shape(image)[1:3]
     sides, short = tf.cast(source, tf.float32), config.short_side or config.size
     scale = tf.minimum(config.size / tf.reduce_max(sides), short / tf.reduce_min(sides))
@@ -66,7 +66,7 @@ def holds(canvas: Size, image: tf.Tensor) -> tf.Tensor:
 
 
 def outputs_on(model: Model, state: State, canvas: Size, image: tf.Tensor) -> Outputs:
-    """For a `fitted` image."""
+    """The signature's outputs for a `fitted` image, on that canvas."""
     padded = on_canvas(image, canvas, state.config.data)
     return outputs(model, padded, tf.shape(image)[1:3], state.class_ids)
 
@@ -78,10 +78,11 @@ def on_canvas(image: tf.Tensor, canvas: Size, config: DataConfig) -> tf.Tensor:
 
 
 def outputs(model: Model, canvas: tf.Tensor, size: tf.Tensor, ids: list[int]) -> Outputs:
-    """Boxes are shares of `size`, the part of the canvas that the image covers."""
-    if isinstance(model, Classifier):
-        return {"probabilities": model.probabilities(canvas)}
-    found = model.predict(canvas, size[None])
+    """The signature's outputs. Boxes are fractions of `size`, the image's part of the canvas."""
+    with ForwardContext(portable=True).active():
+        if model.spec.targets == "classes":
+            return {"probabilities": model.probabilities(canvas)}
+        found = model.predict(canvas, size[None])
     is_real = tf.cast(found.scores > 0, tf.float32)
     boxes = tf.gather(found.boxes, _Y_FIRST, axis=2) / tf.cast(tf.tile(size, [2]), tf.float32)
     result = {
@@ -97,9 +98,7 @@ def predict_with(runner: Runner, pixels: np.ndarray, state: State) -> Prediction
     found = {name: np.asarray(value)[0] for name, value in runner(pixels).items()}
     size = pixels.shape[0], pixels.shape[1]
     if "probabilities" in found:
-        labels = np.argsort(-found["probabilities"], kind="stable")
-        whole = np.tile([0.0, 0.0, *size[::-1]], (len(labels), 1))
-        return Prediction(whole, found["probabilities"][labels], labels, [])
+        return from_probabilities(found["probabilities"], size)
     label_of = {id: label for label, id in enumerate(state.class_ids)}
     labels = np.array([label_of[round(id)] for id in found["detection_classes"].tolist()])
     boxes, scores = found["detection_boxes"][:, _Y_FIRST], found["detection_scores"]

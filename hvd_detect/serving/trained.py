@@ -5,12 +5,11 @@ from pathlib import Path
 
 from hvd_detect.config.loading import Settings, make_config
 from hvd_detect.errors import InputError
-from hvd_detect.models.building import build_model
 from hvd_detect.models.model import Model
 from hvd_detect.stored import checkpoints
 from hvd_detect.stored.checkpoints import State
 from hvd_detect.stored.run_folder import chosen_checkpoint
-from hvd_detect.stored.weights import restore_for_use
+from hvd_detect.stored.weights import build_stored_model, restore_for_use
 
 # What suited the GPUs that trained it is slow or missing elsewhere.
 _PORTABLE = {"train.precision": "float32", "train.xla": False}
@@ -31,8 +30,7 @@ class Trained:
         return Trained(checkpoint, replace(state, config=config))
 
     def new_model(self) -> Model:
-        config = self.state.config
-        return build_model(config.model, len(self.state.classes), config.train.precision)
+        return build_stored_model(self.state)
 
     def load_model(self) -> Model:
         restore_for_use(model := self.new_model(), self.checkpoint)

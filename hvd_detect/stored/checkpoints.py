@@ -16,9 +16,11 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
+from hvd_detect.config.keys import updated
 from hvd_detect.config.loading import from_yaml
-from hvd_detect.config.schema import Config
+from hvd_detect.config.schema import Config, Targets
 from hvd_detect.errors import InputError
+from hvd_detect.models.registry import spec_of
 
 FORMAT_VERSION = 1
 Tensors = Mapping[str, np.ndarray]
@@ -52,13 +54,17 @@ class State:
     # As the user gave it. Resuming with the same value keeps the global batch.
     batch_per_rank: PerRank
     order_checksum: int | None
+    # What the model learns, so that an export is scored without importing the model's module.
+    targets: Targets
     # Older checkpoints have neither.
     last_step: int | None = None
     canvas: tuple[int, int] | None = None  # which holds most training images
+    # The run began in a release that imported its backbone's module unasked, and so it stays.
+    backbone_allowed: bool = False
 
     @property
     def class_ids(self) -> list[int]:
-        """The data's own, if a float32 holds them all. Of several for a class, the last."""
+        """The data's id of each class, if a float32 holds them all. Of several, the last."""
         own = {label: id for id, label in self.label_of_id.items()}
         ids = [own.get(label, "") for label in range(len(self.classes))]
         if all(re.fullmatch("0|[1-9][0-9]{0,6}", id) for id in ids):
@@ -90,13 +96,13 @@ def find_checkpoint(path: Path) -> Path:
 
 
 def describe(state: State) -> dict[str, Any]:
-    """As state.json holds it."""
+    """The state as state.json holds it."""
     fields = asdict(state)
     return {"format_version": FORMAT_VERSION, **fields.pop("progress"), **fields}
 
 
 def write_checkpoint(run: Path, state: State, weights: Tensors, optimizer: Tensors) -> None:
-    """The folder appears whole or not at all, even if the power fails."""
+    """Writes a checkpoint, whose folder appears whole or not at all, even if the power fails."""
     final = checkpoint_path(run, state.progress.step)
     partial = final.with_name(".partial")
     shutil.rmtree(partial, ignore_errors=True)
@@ -117,14 +123,14 @@ def write_checkpoint(run: Path, state: State, weights: Tensors, optimizer: Tenso
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def last_good_state(run: Path) -> tuple[State | None, dict[int, str]]:
+def last_good_state(run: Path, with_tensors: bool = True) -> tuple[State | None, dict[int, str]]:
     """The newest checkpoint that reads whole, and what is wrong with each after it."""
     damaged: dict[int, str] = {}
     for step in reversed(saved_steps(run)):
         checkpoint = checkpoint_path(run, step)
         try:
             state = read_state(checkpoint)
-            for part in _PARTS:
+            for part in _PARTS if with_tensors else ():
                 read_tensors(checkpoint, part)
             return state, damaged
         except DamagedError as error:
@@ -161,22 +167,28 @@ def read_state_file(path: Path) -> State:
         if stored["format_version"] > FORMAT_VERSION:
             raise InputError(f"{path} was written by a newer hvd_detect. Upgrade to read it.")
         per_rank = stored["batch_per_rank"]
+        config = from_yaml(json.dumps(stored["config"], ensure_ascii=False), str(path))
+        if "backbone_padding" not in stored["config"]["model"]:
+            # Before there was a choice, a user's backbone was padded throughout.
+            config = updated(config, {"model.backbone_padding": "same"})
         return State(
             Progress(stored["step"], stored["position"]),
-            from_yaml(json.dumps(stored["config"], ensure_ascii=False), str(path)),
+            config,
             tuple(stored["classes"]),
             stored["label_of_id"],
             tuple(per_rank) if isinstance(per_rank, list) else per_rank,
             stored.get("order_checksum"),
+            stored.get("targets") or spec_of(config.model).targets,
             stored.get("last_step"),
             tuple(stored["canvas"]) if stored.get("canvas") else None,
+            stored.get("backbone_allowed", config.model.has_own_backbone),
         )
     except (KeyError, TypeError) as error:
         raise DamagedError(path, repr(error)) from error
 
 
 def read_tensors(checkpoint: Path, part: str) -> dict[str, np.ndarray]:
-    """`part` is "weights" or "optimizer"."""
+    """The tensors of one `part`: "weights" or "optimizer"."""
     path = checkpoint / f"{part}.safetensors"
     try:
         content = path.read_bytes()

@@ -6,15 +6,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from PIL.Image import Image
-
 from hvd_detect import console
 from hvd_detect.config.loading import to_yaml
 from hvd_detect.config.schema import Config
 from hvd_detect.errors import ExplainedError, InputError, RunError
 from hvd_detect.stored import checkpoints
 from hvd_detect.stored.checkpoints import State, Tensors, write_durably
-from hvd_detect.stored.summaries import Summaries
 
 Record = dict[str, Any]
 
@@ -70,7 +67,6 @@ class RunFolder:
     def __init__(self, path: Path, config: Config, first_step: int, finished: bool = False) -> None:
         """Forgets what was logged from `first_step` on: those steps are about to be redone."""
         self.path, self._keep = path, config.train.keep_checkpoints
-        self.pictures = path / "pictures"
         logged = read_records(path)
         records = [record for record in logged if record["step"] < first_step]
         if len(records) < len(logged):
@@ -78,31 +74,19 @@ class RunFolder:
                 f"the last job got to step {logged[-1]['step']}, but left no good checkpoint after "
                 f"step {first_step - 1}: the steps between are redone"
             )
-        self.evaluations = [record for record in records if record["kind"] == "val"]
         with writing_to(path, InputError):
             path.mkdir(parents=True, exist_ok=True)
             if not finished:
                 write_durably(path / "config.yaml", (_CONFIG_HEADER + to_yaml(config)).encode())
-            write_durably(path / "metrics.jsonl", b"".join(map(_line, records)))
-            self._summaries = Summaries(path / "tensorboard", first_step)
+            write_durably(path / "metrics.jsonl", b"".join(map(json_line, records)))
+
+    @property
+    def evaluations(self) -> list[Record]:
+        return [record for record in read_records(self.path) if record["kind"] == "val"]
 
     @property
     def best(self) -> Record | None:
         return best_record(self.evaluations, checkpoints.saved_steps(self.path))
-
-    def log(self, record: Record) -> None:
-        with writing_to(self.path), (self.path / "metrics.jsonl").open("ab") as file:
-            file.write(_line(record))
-            self._summaries.add_record(record)
-        if record["kind"] == "val":
-            self.evaluations.append(record)
-
-    def show(self, pictures: list[Image], step: int) -> None:
-        with writing_to(self.path):
-            self.pictures.mkdir(exist_ok=True)
-            for number, picture in enumerate(pictures, 1):
-                picture.save(self.pictures / f"val-{number}.jpg", quality=90)
-            self._summaries.add_pictures(pictures, step)
 
     def prune(self) -> None:
         """Keep the newest checkpoints and the best."""
@@ -133,5 +117,5 @@ def writing_to(run: Path, kind: type[ExplainedError] = RunError) -> Iterator[Non
         ) from error
 
 
-def _line(record: Record) -> bytes:
+def json_line(record: Record) -> bytes:
     return json.dumps(record).encode() + b"\n"

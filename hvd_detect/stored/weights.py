@@ -1,18 +1,43 @@
-"""Puts a checkpoint's tensors back into variables."""
+"""Rebuilds a checkpoint's model, and puts its tensors back into variables."""
 
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
+from hvd_detect import console
+from hvd_detect.config import extensions
+from hvd_detect.distributed.launch import read_launch
 from hvd_detect.distributed.world import World
 from hvd_detect.errors import InputError
-from hvd_detect.models.model import Model
-from hvd_detect.models.parameters import Variables, assign, values_of
+from hvd_detect.models.model import Model, build_model
+from hvd_detect.models.registry import spec_of
+from hvd_detect.nn.scope import Variables, assign, values_of
 from hvd_detect.stored import checkpoints
+from hvd_detect.stored.checkpoints import State
 
 # What the names of averaged weights start with.
 AVERAGE = "average/"
+
+
+def build_stored_model(state: State) -> Model:
+    """The model of a checkpoint, still with random weights."""
+    allow_released_backbone(state)
+    config = state.config
+    spec_of(config.model).validate(config)
+    return build_model(config.model, len(state.classes), config.train.precision)
+
+
+def allow_released_backbone(state: State) -> None:
+    name = state.config.model.backbone
+    if state.backbone_allowed and not extensions.is_allowed(name):
+        if read_launch().rank == 0:
+            console.warn(
+                f"the run has model.backbone={name}, which is imported now, and so runs its code. "
+                "A run of a newer release would need --allow-import "
+                f"{name.partition(':')[0]}, which also ends this warning."
+            )
+        extensions.allow([name])
 
 
 def split_weights(
@@ -29,7 +54,7 @@ def scored_weights(stored: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 
 def restore_for_use(model: Model, checkpoint: Path) -> None:
-    """The averaged weights, where the run has them."""
+    """Restores the averaged weights where the run has them, and else the trained ones."""
     stored = scored_weights(checkpoints.read_tensors(checkpoint, "weights"))
     restore(model.variables, stored, checkpoint)
 

@@ -9,19 +9,18 @@ import numpy as np
 import tensorflow as tf
 
 from hvd_detect.data.dataset import Dataset
-from hvd_detect.data.layouts import SHAPES
-from hvd_detect.data.shapes import generate_shapes
+from hvd_detect.data.formats.layouts import SHAPES
+from hvd_detect.data.formats.shapes import generate_shapes
 from hvd_detect.distributed.placement import describe
 from hvd_detect.distributed.world import World
-from hvd_detect.models.parameters import assign, values_of
+from hvd_detect.nn.scope import assign, values_of
 from hvd_detect.timing.tables import Timing
 from hvd_detect.training import reporting
 from hvd_detect.training.feed import Feed
-from hvd_detect.training.initial_weights import load_initial_weights
 from hvd_detect.training.plan import Plan, make_plan
 from hvd_detect.training.preflight import check_ranks
-from hvd_detect.training.replica import Replica
 from hvd_detect.training.request import Request
+from hvd_detect.training.step import Replica
 
 _WARM_UP_STEPS = 3
 _GENERATED_IMAGES = 16
@@ -36,7 +35,7 @@ def time_steps(request: Request, world: World, steps: int, synthetic: bool) -> T
     if synthetic:
         replica.batches = itertools.repeat(next(replica.batches))
     else:
-        world.from_chief(lambda: load_initial_weights(replica), "loading the weights")
+        world.from_chief(replica.load_weights, "loading the weights")
         assign(replica.weights, world.from_chief(lambda: values_of(replica.weights)))
     for _ in range(_WARM_UP_STEPS):
         replica.step()
@@ -44,8 +43,8 @@ def time_steps(request: Request, world: World, steps: int, synthetic: bool) -> T
     while len(times) < steps:
         step = replica.step()
         # A new canvas is compiled first, which every rank learns from the others' times.
-        if step.outcome.seconds.all():
-            times.append((step.seconds, step.data_seconds, float(step.outcome.summing)))
+        if step.outcome.rank_seconds.all():
+            times.append((step.seconds, step.data_seconds, float(step.outcome.all_reduce_seconds)))
     whole, waiting, summing = np.mean(world.gather(times), axis=0).T
     host, gpu = np.max(world.gather(_peak_bytes(world)), axis=0).tolist()
     loader = None if synthetic else min(world.gather(_loader_speed(plan, world)))
@@ -88,12 +87,12 @@ def _peak_bytes(world: World) -> tuple[int, int]:
 
 def _loader_speed(plan: Plan, world: World) -> float:
     """With the recipe's augmentation, while the other ranks do the same."""
-    places = max(plan.shares)
+    rows = max(plan.local_batches)
     with world.doing("timing the loader"):
-        batches = Feed(plan, world.rank).batches(places, world.placement.threads)
+        batches = Feed(plan, world.rank).batches(rows, world.placement.threads)
         next(batches)
         started, count = time.perf_counter(), 0
         while (seconds := time.perf_counter() - started) < _LOADER_SECONDS or count < 10:
             next(batches)
             count += 1
-    return count * places / seconds
+    return count * rows / seconds

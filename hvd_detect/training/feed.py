@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator
 
-from hvd_detect.data.canvas import Canvases
+import numpy as np
+
 from hvd_detect.data.example import Example
-from hvd_detect.data.fetching import Order
-from hvd_detect.data.pipeline import Loaded, load_batches
-from hvd_detect.data.stream import Stream
+from hvd_detect.data.loading.batching import Loaded, load_batches
+from hvd_detect.data.loading.canvas import Canvases, Size
+from hvd_detect.data.loading.fetching import LoadRequest
+from hvd_detect.data.loading.stream import Stream
+from hvd_detect.data.transforms.custom import CustomTransforms
+from hvd_detect.models.registry import spec_of
 from hvd_detect.training.plan import Plan
 
 # Slots for boxes grow fourfold from here, so that one crowded image does not slow every step.
@@ -16,20 +20,22 @@ _USUAL_SLOTS = 128
 class Feed:
     def __init__(self, plan: Plan, rank: int) -> None:
         self._plan, self._examples = plan, plan.dataset.train.examples
-        self._first, self._share = sum(plan.shares[:rank]), plan.shares[rank]
+        self._first, self._local_batch = sum(plan.local_batches[:rank]), plan.local_batches[rank]
         self._canvases = Canvases(self._examples.sizes, plan.config.data)
         self._stream = Stream(self._canvases.bucket_of, plan.config.train.seed)
         self._objects = self._examples.object_counts
-        self._most_slots = -(-int(self._objects.max()) // 8) * 8
+        self._transforms = CustomTransforms(plan.config.data)
+        most = int(self._objects.max()) * self._transforms.examples + self._transforms.added_objects
+        self._most_slots = -(-most // 8) * 8
 
-    def batches(self, places: int, threads: int) -> Iterator[Loaded]:
-        """This rank's batch of each remaining step, filled up to `places` images."""
+    def batches(self, rows: int, threads: int) -> Iterator[Loaded]:
+        """This rank's batch of each remaining step, filled up to `rows` images."""
         plan = self._plan
         return load_batches(
-            lambda step: self.orders(plan.start.position + step * plan.global_batch, places),
+            lambda step: self.requests(plan.start.position + step * plan.global_batch, rows),
             plan.last_step - plan.start.step,
             plan.config.data,
-            plan.config.model.has_masks,
+            spec_of(plan.config.model).targets == "masks",
             threads,
         )
 
@@ -37,16 +43,33 @@ class Feed:
         """The images of all ranks, in the step that starts at `position`."""
         return [self._examples[i] for i in self._stream.examples(position, self._plan.global_batch)]
 
-    def orders(self, position: int, places: int) -> list[Order]:
-        count = self._plan.global_batch
-        indices, seeds = self._stream.examples(position, count), self._stream.seeds(position, count)
+    def requests(self, position: int, rows: int) -> list[LoadRequest]:
+        """This rank's images of that step, each followed by those that its transforms add."""
+        count, stream = self._plan.global_batch, self._stream
+        draws = [(stream.examples(position, count), stream.seeds(position, count))]
+        draws += [stream.partners(position, count, n) for n in range(1, self._transforms.examples)]
         # Shapes come from the whole step, never from this rank's slice.
-        canvas, slots = self._canvases.for_step(indices), _USUAL_SLOTS
-        while slots < self._objects[indices].max():
+        canvas, slots = self._canvases.for_step(draws[0][0]), _USUAL_SLOTS
+        objects = np.sum([self._objects[indices] for indices, _ in draws], axis=0)
+        while slots < objects.max() + self._transforms.added_objects:
             slots *= 4
         slots = min(slots, self._most_slots)
-        own = [max(self._first + min(place, self._share - 1), 0) for place in range(places)]
+        offsets = [max(self._first + min(row, self._local_batch - 1), 0) for row in range(rows)]
         return [
-            Order(self._examples[index], self._canvases.fitted[index], canvas, slots, seed)
-            for index, seed in zip(indices[own], seeds[own], strict=True)
+            LoadRequest(
+                self._examples[indices[offset]],
+                _within(self._canvases.fitted[indices[offset]], canvas),
+                canvas,
+                slots,
+                seeds[offset],
+                position + offset,
+            )
+            for offset in offsets
+            for indices, seeds in draws
         ]
+
+
+def _within(frame: np.ndarray, canvas: Size) -> list[int]:
+    """Shrinks the frame of a further example, which has no say in the canvas."""
+    scale = min(1, *np.divide(canvas, frame))
+    return np.maximum((frame * scale).round(), 1).astype(int).tolist()

@@ -6,16 +6,18 @@ new ranks then resume from that checkpoint as any job would.
 
 from contextlib import closing
 
+from hvd_detect.config import extensions
+from hvd_detect.config.keys import flatten
 from hvd_detect.distributed.world import World
 from hvd_detect.errors import RunError
 from hvd_detect.stored import checkpoints
 from hvd_detect.stored.run_folder import save_checkpoint
+from hvd_detect.training.local_batches import KeptBatch
 from hvd_detect.training.lock import RunLock
 from hvd_detect.training.loop import Run, Snapshot
 from hvd_detect.training.plan import Plan, make_plan
 from hvd_detect.training.preflight import check_images, check_ranks
 from hvd_detect.training.request import Request
-from hvd_detect.training.shares import KeptBatch
 
 # Regroupings in a row, with no rank lost and no step finished.
 _MOST_FRUITLESS = 2
@@ -27,8 +29,8 @@ def train(request: Request, world: World) -> None:
         run, before = None, snapshot.step if snapshot else 0
         with closing(RunLock(request.output, world.elastic_job)) as lock:
             try:
-                run = Run(_plan(request, world, lock, snapshot), world, lock)
-                if run.train(request.profile):
+                run = Run(_plan(request, world, lock, snapshot), world, lock, request)
+                if run.train():
                     return
                 snapshot = run.snapshot()
             except Exception as error:
@@ -62,6 +64,8 @@ def _plan(request: Request, world: World, lock: RunLock, snapshot: Snapshot | No
         return make_plan(request, world.placements, kept)
 
     plan = world.from_chief(settle, "reading the data and the checkpoint")
+    # Rank 0 has refused any name that the user did not give or allow.
+    extensions.allow(name for _, name in extensions.named_in(flatten(plan.config)))
     train = plan.config.train
     world.limits.stall, world.limits.slow_work = train.stall_seconds, train.slow_work_seconds
     check_images(plan.dataset, world)

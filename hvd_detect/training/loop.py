@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hvd_detect import console
-from hvd_detect.data.unreadable import Unreadable
+from hvd_detect.data.loading.unreadable import Unreadable
 from hvd_detect.distributed.placement import describe
 from hvd_detect.distributed.preemption import stop_cause, stops_held
 from hvd_detect.distributed.replicas import check_replicas
@@ -14,18 +14,19 @@ from hvd_detect.distributed.stalls import name_ranks
 from hvd_detect.distributed.world import World
 from hvd_detect.errors import RunError
 from hvd_detect.evaluation.inference import Inference
-from hvd_detect.models.parameters import assign, values_of
+from hvd_detect.models.registry import ghost_group_size, has_norm
+from hvd_detect.nn.scope import assign, values_of
 from hvd_detect.stored.checkpoints import State, Tensors
 from hvd_detect.stored.run_folder import save_checkpoint
-from hvd_detect.training import balance, reporting
-from hvd_detect.training.initial_weights import load_initial_weights
+from hvd_detect.training import reporting
+from hvd_detect.training.local_batches import KeptBatch, StepTimes, balanced_batches, find_straggler
 from hvd_detect.training.lock import RunLock
 from hvd_detect.training.plan import Plan
 from hvd_detect.training.preflight import check_shared_folder
 from hvd_detect.training.profiling import Profile
 from hvd_detect.training.recorder import Recorder
-from hvd_detect.training.replica import Replica, Step
-from hvd_detect.training.shares import KeptBatch
+from hvd_detect.training.request import Request
+from hvd_detect.training.step import Replica, Step
 
 # Storage that goes away must stop a large run within minutes, not within an epoch.
 _UNREADABLE_WINDOW = 2000
@@ -45,27 +46,39 @@ class Snapshot(NamedTuple):
 
 
 class Run:
-    def __init__(self, plan: Plan, world: World, lock: RunLock) -> None:
-        self._plan, self._world, self._lock = plan, world, lock
+    def __init__(self, plan: Plan, world: World, lock: RunLock, request: Request) -> None:
+        self._plan, self._world, self._lock, self._request = plan, world, lock, request
         self._config, self._hosts = plan.config.train, world.hosts
         self._replica = Replica(plan, world)
         self._inference = None
         if plan.dataset.val and self._config.eval_every:
             self._inference = Inference(
-                self._replica.average.model, plan.dataset.val, plan.config, world
+                self._replica.ema.model, plan.dataset.val, plan.config, world
             )
         self._recorder: Recorder | None = None
         self._has_weights = False
-        self._pace, self._times = reporting.Pace(), balance.StepTimes()
+        self._pace, self._times = reporting.Pace(), StepTimes()
         self._stragglers: set[int] = set()
         window = min(len(plan.dataset.train.examples), _UNREADABLE_WINDOW)
         self._unreadable = Unreadable(window, plan.config.data.max_unreadable)
 
-    def train(self, profiled: bool) -> bool:
+    def train(self) -> bool:
         """Returns whether the run is finished. If not, an elastic job's hosts have changed."""
+        finished = False
+        try:
+            self._start()
+            finished = self._take_steps()
+        finally:
+            if self._recorder:
+                with self._world.doing("closing the loggers"):
+                    self._recorder.end(finished)
+        if finished:
+            self._world.from_chief(self._summarise)
+        return finished
+
+    def _take_steps(self) -> bool:
         world, replica, config = self._world, self._replica, self._config
-        self._start()
-        saved_at, profile = time.monotonic(), Profile(self._plan, world, profiled)
+        saved_at, profile = time.monotonic(), Profile(self._plan, world, self._request.profile)
         with stops_held():
             while replica.done.step < self._plan.last_step:
                 overdue = 0 < config.checkpoint_seconds < time.monotonic() - saved_at
@@ -73,11 +86,11 @@ class Run:
                     step = replica.step(wants_save=overdue and world.is_chief)
                 self._pace.add(step.seconds, step.data_seconds)
 
-                wishes, first = step.outcome.wishes, replica.done.step == self._plan.start.step + 1
+                flags, first = step.outcome.flags, replica.done.step == self._plan.start.step + 1
                 evaluating = self._inference is not None and self._due(config.eval_every)
                 saving = evaluating or self._due(config.checkpoint_every)
-                saving |= wishes.save or wishes.stop or wishes.regroup
-                if wishes.tell_of_images:
+                saving |= flags.save or flags.stop or flags.regroup
+                if flags.report_unreadable:
                     self._count_unreadable(step.unread)
                 if first or self._due(config.log_every):
                     self._log(step)
@@ -87,22 +100,25 @@ class Run:
                     world.from_chief(self._save, f"saving step {replica.done.step}")
                     saved_at = time.monotonic()
                 unfinished = replica.done.step < self._plan.last_step
-                if wishes.stop and (unfinished or evaluating):
+                if flags.stop and (unfinished or evaluating):
                     raise self._stopped()
                 if evaluating:
                     self._evaluate()
                 if saving and self._recorder:
                     with world.doing("removing old checkpoints"):
                         self._recorder.folder.prune()
-                if wishes.regroup and unfinished:
+                if flags.regroup and unfinished:
                     self._say("saved, since the list of hosts has changed")
                     return False
                 # Under a sync norm, each rank's time holds its waiting for the others.
-                timed = not self._plan.config.model.has_norm("sync")
-                if timed and (seconds := self._times.add(step.outcome.seconds)) is not None:
+                timed = not has_norm(self._plan.config.model, "sync")
+                if timed and (seconds := self._times.add(step.outcome.rank_seconds)) is not None:
                     self._review_speeds(seconds)
-        world.from_chief(lambda: self._recorder.finish(replica.done) if self._recorder else None)
         return True
+
+    def _summarise(self) -> None:
+        assert self._recorder
+        self._recorder.summarise(self._replica.done)
 
     def snapshot(self) -> Snapshot | None:
         if not self._has_weights:
@@ -130,24 +146,26 @@ class Run:
             self._evaluate()
 
     def _open(self) -> bool:
-        """Returns whether the checkpoint lacks scores: a job can end between the two."""
+        """Loads the weights and opens the folder. Returns whether the checkpoint lacks scores."""
         plan, world = self._plan, self._world
         console.say(reporting.opening_summary(plan, describe(world.placements, world.backend)))
-        load_initial_weights(self._replica)
+        self._replica.load_weights()
         self._lock.take()
-        self._recorder = Recorder(plan, world.size, self._replica.model.variables)
+        self._recorder = Recorder(
+            plan, world.size, self._replica.model.variables, self._request.loggers
+        )
         scored = [record["step"] for record in self._recorder.folder.evaluations]
         return plan.start.step > 0 and plan.start.step not in scored
 
     def _log(self, step: Step) -> None:
-        steps_per_second, own_wait = self._pace.take()
-        data_wait = max(self._world.gather(own_wait))
+        steps_per_second, local_wait = self._pace.take()
+        data_wait = max(self._world.gather(local_wait))
         if self._recorder:
             with self._world.doing("writing the log", "quick"):
                 self._recorder.log_step(self._replica.done, step, steps_per_second, data_wait)
 
-    def _count_unreadable(self, own: list[str]) -> None:
-        faults, done = [x for part in self._world.gather(own) for x in part], self._replica.done
+    def _count_unreadable(self, local: list[str]) -> None:
+        faults, done = [x for part in self._world.gather(local) for x in part], self._replica.done
         for fault in self._unreadable.add(faults, done.position):
             if self._world.is_chief:
                 console.warn(f"step {done.step}: {fault} It counts for nothing.")
@@ -169,25 +187,24 @@ class Run:
     def _stopped(self) -> RunError:
         causes = self._world.gather(stop_cause())
         ranks = [rank for rank, cause in enumerate(causes) if cause]
-        where = f" at {name_ranks(ranks, self._hosts)}" * (len(ranks) < len(causes))
+        where = f" at {name_ranks(ranks, self._hosts)}" if len(ranks) < len(causes) else ""
         return RunError(
             f"stopped by {causes[ranks[0]]}{where}. Step {self._replica.done.step} is saved; "
             "run the same command to resume."
         )
 
     def _review_speeds(self, seconds: np.ndarray) -> None:
-        largest_pass, group = self._plan.largest_pass, self._plan.config.model.group_size
-        shares = self._replica.plan.shares
-        better = balance.better_shares(shares, seconds.tolist(), largest_pass, group)
-        straggler = balance.find_straggler(seconds)
+        largest_pass, group = self._plan.largest_pass, ghost_group_size(self._plan.config.model)
+        batches = self._replica.plan.local_batches
+        better = balanced_batches(batches, seconds.tolist(), largest_pass, group)
+        straggler = find_straggler(seconds)
         if straggler and straggler[0] not in self._stragglers:
             self._stragglers.add(straggler[0])
             advise = better is not None and not self._config.balance
+            advice = " train.balance=true would make it smaller." if advise else ""
             self._say(
-                f"{name_ranks(straggler[:1], self._hosts)} is a straggler: its share takes "
-                f"{straggler[1]:.1f} times as long as the others'."
-                + " train.balance=true would make it smaller."
-                * advise
+                f"{name_ranks(straggler[:1], self._hosts)} is a straggler: its local batch takes "
+                f"{straggler[1]:.1f} times as long as the others'.{advice}"
             )
         if better and self._config.balance:
             self._replica.divide(better, largest_pass)

@@ -5,23 +5,27 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hvd_detect import console
+from hvd_detect.config import extensions
 from hvd_detect.config.keys import differences, flatten, updated
 from hvd_detect.config.loading import Settings, make_config, read_settings
 from hvd_detect.config.schema import Config
-from hvd_detect.data.canvas import usual_canvas
 from hvd_detect.data.dataset import Dataset, load_dataset
-from hvd_detect.data.layouts import SHAPES
+from hvd_detect.data.formats.layouts import SHAPES
+from hvd_detect.data.loading.canvas import usual_canvas
 from hvd_detect.distributed.launch import read_launch
 from hvd_detect.distributed.placement import Placement
 from hvd_detect.errors import InputError
+from hvd_detect.models.registry import ghost_group_size, spec_of
 from hvd_detect.stored import checkpoints
 from hvd_detect.stored.checkpoints import PerRank, Progress, State
 from hvd_detect.stored.run_folder import stored_config
+from hvd_detect.stored.weights import allow_released_backbone
 from hvd_detect.training import resuming
-from hvd_detect.training.automatic import resolve
-from hvd_detect.training.request import Importer, Listener, Request
+from hvd_detect.training.local_batches import KeptBatch, divide_into_passes, divide_step
+from hvd_detect.training.request import Request
+from hvd_detect.training.resolving import resolve
 from hvd_detect.training.schedule import last_step
-from hvd_detect.training.shares import KeptBatch, divide_share, divide_step
+from hvd_detect.weights.zoo.finding import locate
 
 
 @dataclass(frozen=True)
@@ -29,27 +33,28 @@ class Plan:
     config: Config  # with nothing left `auto`, and with `global_batch` set
     output: Path
     dataset: Dataset
-    shares: tuple[int, ...]
+    local_batches: tuple[int, ...]  # each rank's
     micro_batch: int | None
     batch_per_rank: PerRank
     start: Progress
     last_step: int
     damaged: tuple[int, ...] = ()  # the steps of checkpoints that were passed over
-    importer: Importer | None = None  # if the first weights need one
-    listener: Listener | None = None
+    backbone_allowed: bool = False  # as in `State`
 
     @property
     def largest_pass(self) -> int:
         """The most images that the user has shown to fit a device."""
-        return self.micro_batch or max(self.shares)
+        return self.micro_batch or max(self.local_batches)
 
     @property
     def global_batch(self) -> int:
-        return sum(self.shares)
+        return sum(self.local_batches)
 
-    def passes(self, share: int) -> tuple[int, int]:
-        """How many that share takes, and the images in each."""
-        return divide_share(share, self.micro_batch, self.config.model.group_size)
+    def passes(self, local_batch: int) -> tuple[int, int]:
+        """How many passes a local batch of that size takes, and the images in each."""
+        return divide_into_passes(
+            local_batch, self.micro_batch, ghost_group_size(self.config.model)
+        )
 
     def state_at(self, progress: Progress) -> State:
         train = self.dataset.train
@@ -60,8 +65,10 @@ class Plan:
             train.label_of_id,
             self.batch_per_rank,
             self.dataset.order_checksum,
+            spec_of(self.config.model).targets,
             self.last_step,
             usual_canvas(train.examples.sizes, self.config.data),
+            self.backbone_allowed,
         )
 
 
@@ -71,33 +78,37 @@ def make_plan(
     kept: KeptBatch | None = None,
     dataset: Dataset | None = None,
 ) -> Plan:
-    """A `dataset` stands in for the config's."""
+    """The plan of a new or resumed run. A `dataset` stands in for the config's."""
     output = request.output
     old, damaged = checkpoints.last_good_state(output)
     for damage in damaged.values():
         assert old
         console.warn(f"{damage} Going back to step {old.progress.step}.")
-    if request.refit:
-        request = replace(
-            request, from_file=request.refit(len(placements), old.config if old else None)
-        )
+    if old:
+        allow_released_backbone(old)
     asked = make_config(_all_settings(request, old, placements))
     if asked.data.path is None:
         raise InputError("no data. Add --data FOLDER, or --data shapes for a generated set.")
-    source, importer = asked.model.init_from, None
+    _check_extensions(asked)
+    spec = spec_of(asked.model)
+    spec.validate(asked)
+    source = asked.model.init_from
     if source and not old and not checkpoints.holds_checkpoint(Path(source).expanduser()):
-        importer = request.importer
-        importer.check(source) if importer else checkpoints.find_checkpoint(Path(source))
+        locate(source)
     config = resolve(asked, placements, old)
     if old:
         resuming.refuse_other_model(old.config, config, output)
         resuming.warn_of_other_devices(config, request.settings, placements)
     from_checkpoint, per_rank = resuming.kept_batch(asked.train, old)
     elastic = bool(kept) or read_launch().elastic
-    shares, micro_batch = divide_step(config, len(placements), kept or from_checkpoint, elastic)
-    config = updated(config, {"train.global_batch": sum(shares), "train.batch_per_rank": None})
+    local_batches, micro_batch = divide_step(
+        config, len(placements), kept or from_checkpoint, elastic
+    )
+    config = updated(
+        config, {"train.global_batch": sum(local_batches), "train.batch_per_rank": None}
+    )
 
-    dataset = dataset or load_dataset(config.data, config.model, resuming=bool(old or kept))
+    dataset = dataset or load_dataset(config.data, spec.targets, resuming=bool(old or kept))
     if old:
         if old.order_checksum not in (None, dataset.order_checksum):
             console.say(
@@ -107,24 +118,32 @@ def make_plan(
         for change in differences(old.config, config).values():
             console.say(f"changed since the checkpoint: {change}")
     start = old.progress if old else Progress()
-    end = last_step(config.train, len(dataset.train.examples), sum(shares), start)
+    end = last_step(config.train, len(dataset.train.examples), sum(local_batches), start)
     if config.model.quantisation.enabled and config.model.quantisation.delay >= end:
         console.warn(
             f"the run ends at step {end}, before quantisation starts, so it only measures ranges. "
             "Lower model.quantisation.delay, or train for longer."
         )
-    plan = Plan(config, output, dataset, shares, micro_batch, per_rank, start, end, tuple(damaged))
-    return replace(plan, importer=importer, listener=request.listener)
+    plan = Plan(
+        config, output, dataset, local_batches, micro_batch, per_rank, start, end, tuple(damaged)
+    )
+    return replace(plan, backbone_allowed=bool(old and old.backbone_allowed))
+
+
+def _check_extensions(config: Config) -> None:
+    """A typo in a module's name shows now, and not after the data has been read."""
+    for key, name in extensions.named_in(flatten(config)):
+        extensions.load(name, key)
 
 
 def _all_settings(request: Request, old: State | None, placements: Sequence[Placement]) -> Settings:
-    """Without --config, the base is the run's own config, or for `shapes` the demo's."""
+    """The overrides, over --config; or else over the run's own config, or the demo's."""
     stored = stored_config(request.output)
     data = request.overrides.get("data.path")
-    if request.from_file is not None and old:
-        return resuming.continued(request.from_file, old.config, placements) | request.overrides
     if request.from_file is not None:
-        return request.settings
+        base = request.from_file | request.fitted
+        base = resuming.continued(base, old.config, placements) if old else base
+        return base | request.overrides
     if stored and (old or data is None):
         base = read_settings(str(stored))
     elif old:

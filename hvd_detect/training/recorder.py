@@ -1,27 +1,37 @@
-"""What rank 0 writes and says as a run goes on."""
+"""Makes a run's records on rank 0, prints them, and hands them to the loggers."""
 
+import copy
 import math
+import traceback
+from collections.abc import Sequence
 
 from hvd_detect import console
+from hvd_detect.config import extensions
+from hvd_detect.config.keys import flatten
 from hvd_detect.data.example import Split
-from hvd_detect.data.layouts import SHAPES
+from hvd_detect.data.formats.layouts import SHAPES
 from hvd_detect.errors import InputError
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.evaluation.scores import score_model
 from hvd_detect.evaluation.tables import headline, limit_warning, score_table
-from hvd_detect.models.parameters import Variables
+from hvd_detect.models.registry import spec_of
+from hvd_detect.nn.scope import Variables
 from hvd_detect.serving.drawing import sample_pictures
 from hvd_detect.stored import checkpoints
 from hvd_detect.stored.checkpoints import Progress
-from hvd_detect.stored.run_folder import Record, RunFolder, writing_to
+from hvd_detect.stored.run_folder import RunFolder, writing_to
 from hvd_detect.training import reporting
+from hvd_detect.training.loggers import JsonLines, Logger, PictureFiles, RunInfo, TensorBoard
 from hvd_detect.training.plan import Plan
-from hvd_detect.training.replica import Step
+from hvd_detect.training.step import Step
 
 
 class Recorder:
-    def __init__(self, plan: Plan, ranks: int, weights: Variables) -> None:
+    def __init__(
+        self, plan: Plan, ranks: int, weights: Variables, loggers: Sequence[Logger] = ()
+    ) -> None:
         self._plan, self._ranks, config, val = plan, ranks, plan.config, plan.dataset.val
+        self._users_loggers = {name: _load_logger(name) for name in config.train.loggers or ()}
         later = {step for step in checkpoints.saved_steps(plan.output) if step > plan.start.step}
         if later != set(plan.damaged):
             raise InputError(
@@ -33,16 +43,24 @@ class Recorder:
                 console.say(
                     f"the damaged checkpoint is now {checkpoints.set_aside(plan.output, step)}"
                 )
+        most_detections = spec_of(config.model).most_detections(config.model)
         scored = val if config.train.eval_every else None
-        if scored and (warning := limit_warning(scored, config.model.most_detections)):
+        if scored and (warning := limit_warning(scored, most_detections)):
             console.warn(warning)
         finished = plan.start.step >= plan.last_step
         self.folder = RunFolder(plan.output, config, plan.start.step + 1, finished)
+        self._loggers = [JsonLines(), TensorBoard(), PictureFiles(), *loggers]
+        classes, settings = plan.dataset.train.classes, flatten(config)
+        run = RunInfo(plan.output, plan.start.step + 1, plan.last_step, classes, settings, weights)
         with writing_to(plan.output, InputError):
-            self._listener = plan.listener and plan.listener(
-                plan.output, config, plan.start.step + 1
-            )
-        self._weights = weights
+            for logger in self._loggers:
+                logger.start(run)
+        self._failing: set[tuple[str, str]] = set()
+        for name, logger in self._users_loggers.items():
+            try:
+                logger.start(run)
+            except Exception as error:
+                raise InputError(f"train.loggers: {name} cannot start:\n{_trace(error)}") from error
         if finished:
             console.say(
                 f"This run finished at step {plan.start.step}. Raise train.epochs or train.steps "
@@ -64,22 +82,35 @@ class Recorder:
             "gradient_norm": norm if math.isfinite(norm) else None,
             **{f"loss/{name}": float(value) for name, value in outcome.terms.items()},
         }
-        self._log(record)
+        self._tell("step", record)
         console.say(reporting.progress_line(record, self._plan))
 
     def log_scores(self, done: Progress, split: Split, predictions: list[Prediction]) -> None:
-        scores = score_model(self._plan.config.model, split, predictions)
-        self._log({"kind": "val", "step": done.step, "images": done.position, **scores})
-        self.folder.show(sample_pictures(split, predictions), done.step)
+        scores = score_model(self._plan.state_at(done), split, predictions)
+        self._tell("scores", {"kind": "val", "step": done.step, "images": done.position, **scores})
+        self._tell("pictures", sample_pictures(split, predictions), done.step)
         console.say(f"step {done.step}: {headline(scores)}")
 
-    def _log(self, record: Record) -> None:
-        self.folder.log(record)
-        if self._listener:
-            with writing_to(self._plan.output):
-                self._listener(record, self._weights)
+    def end(self, finished: bool) -> None:
+        self._tell("end", finished)
 
-    def finish(self, done: Progress) -> None:
+    def _tell(self, event: str, *arguments: object) -> None:
+        with writing_to(self._plan.output):
+            for logger in self._loggers:
+                getattr(logger, event)(*arguments)
+        for name, logger in self._users_loggers.items():
+            try:
+                getattr(logger, event)(*copy.deepcopy(arguments))
+            except Exception as error:
+                # A tracker that is down must not cost a run.
+                if (name, event) not in self._failing:
+                    self._failing.add((name, event))
+                    console.warn(
+                        f"train.loggers: {name} failed in {event}(). The run goes on, and this is "
+                        f"not said again.\n{_trace(error)}"
+                    )
+
+    def summarise(self, done: Progress) -> None:
         folder, output = self.folder, self._plan.output
         lines = [f"checkpoint  {checkpoints.checkpoint_path(output, done.step)}"]
         if (best := folder.best) and folder.evaluations[-1]["step"] == done.step:
@@ -87,7 +118,7 @@ class Recorder:
             if best["step"] != done.step:
                 path = checkpoints.checkpoint_path(output, best["step"])
                 lines.append(f"best        {path} ({headline(best)})")
-            lines.append(f"pictures    {folder.pictures}")
+            lines.append(f"pictures    {output / 'pictures'}")
         lines.append(f"curves      tensorboard --logdir {output / 'tensorboard'}")
         if self._plan.config.data.path == SHAPES:
             lines.append(
@@ -95,3 +126,14 @@ class Recorder:
                 "  --config retinanet_r18_small --data FOLDER --output runs/mine"
             )
         console.say("\n" + "\n".join(lines))
+
+
+def _load_logger(name: str) -> Logger:
+    logger = extensions.load_instance(name, "train.loggers")
+    if not isinstance(logger, Logger):
+        raise InputError(f"train.loggers: {name} must be a subclass of hvd_detect.extend.Logger.")
+    return logger
+
+
+def _trace(error: Exception) -> str:
+    return "".join(traceback.format_exception(error)).rstrip()

@@ -4,12 +4,10 @@ from datetime import timedelta
 
 from hvd_detect.config.schema import Config, ModelConfig
 from hvd_detect.console import counted
+from hvd_detect.models.registry import has_norm, spec_of
 from hvd_detect.stored.run_folder import Record
 from hvd_detect.training.plan import Plan
 from hvd_detect.training.schedule import peak_rate
-
-_TITLES = {"retinanet": "RetinaNet", "faster_rcnn": "Faster R-CNN", "mask_rcnn": "Mask R-CNN"}
-_TITLES |= {"ssd": "SSD", "classifier": "Classifier"}
 
 
 class Pace:
@@ -24,7 +22,7 @@ class Pace:
         self._waiting += waiting_for_data
 
     def take(self) -> tuple[float, float]:
-        """Steps per second and the share spent waiting, since the last call."""
+        """Steps per second and the fraction spent waiting, since the last call."""
         result = self._steps / self._seconds, self._waiting / self._seconds
         self._steps, self._seconds, self._waiting = 0, 0.0, 0.0
         return result
@@ -36,8 +34,8 @@ def opening_summary(plan: Plan, ranks: str) -> str:
     epochs = plan.start.position + (plan.last_step - plan.start.step) * plan.global_batch
     resumed = f", resuming after step {plan.start.step}" if plan.start.step else ""
     features = {
-        f"ghost norm over {model.ghost_size} images": model.has_norm("ghost"),
-        "sync norm": model.has_norm("sync"),
+        f"ghost norm over {model.ghost_size} images": has_norm(model, "ghost"),
+        "sync norm": has_norm(model, "sync"),
         f"8 bits after step {model.quantisation.delay}": model.quantisation.enabled,
         "averaged weights are scored": plan.config.optimizer.ema_decay,
     }
@@ -49,7 +47,7 @@ def opening_summary(plan: Plan, ranks: str) -> str:
             f"{len(val.examples) if val else 0} val images",
             ranks,
             f"{batch_sum(plan)}    {_rate(plan)}",
-            *[used] * bool(used),
+            *([used] if used else []),
             f"{plan.last_step} steps ({epochs / len(train.examples):.1f} epochs) "
             f"{arithmetic(plan.config)}, into {plan.output}{resumed}",
         ]
@@ -57,12 +55,11 @@ def opening_summary(plan: Plan, ranks: str) -> str:
 
 
 def model_title(model: ModelConfig) -> str:
-    form = f" ({model.ssd.form})" * (model.type == "ssd")
-    return f"{_TITLES[model.type]}{form}, {model.backbone}"
+    return f"{spec_of(model).describe(model)}, {model.backbone}"
 
 
 def arithmetic(config: Config) -> str:
-    compiler = " under XLA" * bool(config.train.xla)
+    compiler = " under XLA" if config.train.xla else ""
     return f"at {config.data.size} px in {config.train.precision}{compiler}"
 
 
@@ -80,11 +77,11 @@ def progress_line(record: Record, plan: Plan) -> str:
 
 
 def batch_sum(plan: Plan) -> str:
-    shares = plan.shares
-    even = len(set(shares)) == 1
-    parts = f"{shares[0]} per rank x {len(shares)}" if even else " + ".join(map(str, shares))
-    passes, size = plan.passes(max(shares))
-    return f"batch {parts} = {plan.global_batch}" + f", {size} per pass" * (passes > 1)
+    batches = plan.local_batches
+    even = len(set(batches)) == 1
+    parts = f"{batches[0]} per rank x {len(batches)}" if even else " + ".join(map(str, batches))
+    passes, size = plan.passes(max(batches))
+    return f"batch {parts} = {plan.global_batch}" + (f", {size} per pass" if passes > 1 else "")
 
 
 def _rate(plan: Plan) -> str:

@@ -1,25 +1,17 @@
-"""What the user asked `train` for. It is read before TensorFlow loads, so slips show at once."""
+"""What the user asked `train` for. It is read before TensorFlow loads, so typos show at once."""
 
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING
 
+from hvd_detect.config import extensions
 from hvd_detect.config.loading import Settings, parse_overrides, read_settings
-from hvd_detect.config.schema import Config
 from hvd_detect.errors import InputError
 
-
-class Importer(NamedTuple):
-    """Reads a `model.init_from` that is not one of our runs."""
-
-    check: Callable[[str], object]  # raises if it is not there
-    load: Callable[[Any, str, list[int]], None]  # into a model, whose classes have these ids
-
-
-# From a run's folder, its config and its first step, to what takes each record and the weights.
-Listener = Callable[[Path, Config, int], Callable[[dict[str, Any], Any], None]]
+if TYPE_CHECKING:
+    from hvd_detect.training.loggers import Logger
 
 
 @dataclass(frozen=True)
@@ -28,11 +20,9 @@ class Request:
     overrides: Settings
     output: Path
     profile: bool = False
-    # Rank 0 calls these three. This one gives a better `from_file`, once it knows the number of
-    # ranks and the config of the run that resumes.
-    refit: Callable[[int, Config | None], Settings] | None = None
-    importer: Importer | None = None
-    listener: Listener | None = None
+    loggers: tuple["Logger", ...] = ()  # beside ours, and those of train.loggers
+    # Changes to `from_file` that follow from the number of ranks. Only rank 0's count.
+    fitted: Settings = field(default_factory=dict)
 
     @property
     def settings(self) -> Settings:
@@ -62,6 +52,7 @@ def make_request(
     if val:
         settings["data.val"] = val
     settings |= parse_overrides(overrides)
+    extensions.allow(name for _, name in extensions.named_in((from_file or {}) | settings))
     if output is None:
         source = Path(((from_file or {}) | settings).get("data.path") or "shapes").resolve()
         # Many sets have a train.json; their folders tell them apart.

@@ -1,6 +1,7 @@
 """What a resumed run keeps from its checkpoint, and what it may not change."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from hvd_detect import console
@@ -9,8 +10,9 @@ from hvd_detect.config.loading import Settings
 from hvd_detect.config.schema import Config, TrainConfig
 from hvd_detect.distributed.placement import Placement, automatic_settings
 from hvd_detect.errors import InputError
+from hvd_detect.models.registry import spec_of
 from hvd_detect.stored.checkpoints import PerRank, State
-from hvd_detect.training.shares import KeptBatch
+from hvd_detect.training.local_batches import KeptBatch
 
 # Values that shipped configs had in a release, and have now. A run of that release keeps its own.
 _RETUNED = {
@@ -40,7 +42,7 @@ def kept_batch(asked: TrainConfig, old: State | None) -> tuple[KeptBatch | None,
     per_rank = old.batch_per_rank if asked.global_batch == total else per_rank
     if per_rank is None or per_rank != old.batch_per_rank:
         return None, per_rank
-    # On fewer ranks, the shares outgrow what the user chose to fit a GPU.
+    # On fewer ranks, the local batches outgrow what the user chose to fit a GPU.
     return KeptBatch(total, per_rank if isinstance(per_rank, int) else max(per_rank)), per_rank
 
 
@@ -54,6 +56,9 @@ def warn_of_other_devices(config: Config, asked: Settings, placements: Sequence[
 
 
 def refuse_other_model(old: Config, new: Config, output: Path) -> None:
+    if old.model.type == new.model.type:
+        # The user's dataclass may have gained a field since, which the run has at its default.
+        old = replace(old, model=spec_of(old.model).resolve(old.model, None))
     changes = [
         change
         for key, change in differences(old, new).items()

@@ -36,8 +36,8 @@ def learning_rate(config: OptimizerConfig, global_batch: int, done: Progress, en
         "none": 1.0,
     }[config.decay]
     factor = (1.0, *(config.factors or ()))[bisect.bisect(config.factor_steps or (), now)]
-    share = _warm_up(config, done.step) * max(decay, config.decay_to) * factor
-    return peak_rate(config, global_batch) * share
+    fraction = _warm_up(config, done.step) * max(decay, config.decay_to) * factor
+    return peak_rate(config, global_batch) * fraction
 
 
 def _warm_up(config: OptimizerConfig, steps_done: int) -> float:

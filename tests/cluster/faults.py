@@ -33,27 +33,27 @@ def hang():
 def out_of_memory(_):
     import tensorflow as tf
 
-    from hvd_detect.training.gradients import Gradients
+    from hvd_detect.training.step import Gradients
 
     before(Gradients, "__call__", lambda: tf.ones([1 << 23, 1 << 23]), rank=1, call=8)
 
 
 def bug_on_every_rank(_):
-    from hvd_detect.training.gradients import Gradients
+    from hvd_detect.training.step import Gradients
 
     before(Gradients, "__call__", lambda: 1 / 0, RANK, call=8)
 
 
 def stuck_reading(_):
-    from hvd_detect.data import fetching
+    from hvd_detect.data.loading import fetching
 
     before(fetching, "encoded_image", hang, rank=1, call=40)
 
 
 def endless_download(_):
-    from hvd_detect.training import loop
+    from hvd_detect.training import step
 
-    before(loop, "load_initial_weights", hang, rank=0)
+    before(step, "load_first_weights", hang, rank=0)
 
 
 def first_all_reduce_hangs(world):
@@ -66,11 +66,11 @@ def first_all_reduce_hangs(world):
 
 def slow_honest_work(_):
     from hvd_detect.stored import checkpoints
-    from hvd_detect.training import loop, plan, recorder
+    from hvd_detect.training import plan, recorder, step
 
     for owner, name in (
         (plan, "load_dataset"),
-        (loop, "load_initial_weights"),
+        (step, "load_first_weights"),
         (checkpoints, "write_checkpoint"),
         (recorder, "score_model"),
     ):
@@ -85,12 +85,12 @@ def killed_while_saving(_):
 
 
 def slow_rank(_):
-    from hvd_detect.training.gradients import Gradients
+    from hvd_detect.training.step import Gradients
 
     compute = Gradients.__call__
 
     def slowly(self, *arguments):
-        time.sleep(0.04 * self.places * RANK)
+        time.sleep(0.04 * self.rows * RANK)
         return compute(self, *arguments)
 
     Gradients.__call__ = slowly

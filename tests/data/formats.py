@@ -9,7 +9,7 @@ import tensorflow as tf
 from PIL import Image
 
 from hvd_detect.config.schema import DataConfig
-from hvd_detect.data.survey import survey
+from hvd_detect.data.checks.survey import survey
 from tests.sample_data import write_image, write_voc
 
 SIZE = HEIGHT, WIDTH = 120, 160

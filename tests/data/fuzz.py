@@ -16,9 +16,9 @@ from hvd_detect.quiet_tensorflow import tensorflow
 tensorflow()
 with atheris.instrument_imports(include=["hvd_detect"]):
     from hvd_detect.config.loading import make_config, read_settings
-    from hvd_detect.data import index_cache
-    from hvd_detect.data.layouts import find_splits
-    from hvd_detect.data.readers.label_map import read_label_map
+    from hvd_detect.data.formats import index_cache
+    from hvd_detect.data.formats.label_map import read_label_map
+    from hvd_detect.data.formats.layouts import find_splits
     from hvd_detect.data.record_files import framed
     from hvd_detect.errors import InputError
     from tests.data import formats

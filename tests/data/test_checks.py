@@ -5,9 +5,9 @@ import json
 
 import pytest
 
-from hvd_detect.config.schema import DataConfig, ModelConfig
+from hvd_detect.config.schema import DataConfig
 from hvd_detect.data.dataset import load_dataset
-from hvd_detect.data.unreadable import Unreadable
+from hvd_detect.data.loading.unreadable import Unreadable
 from hvd_detect.errors import InputError
 from hvd_detect.limits import MOST_BOXES
 from hvd_detect.serving.data_report import write_report
@@ -36,7 +36,7 @@ def test_each_awkward_set_gives_its_expected_result():
         else:
             assert case["error_names"] in str(look(path).errors[0]).replace(str(path), "")
             with pytest.raises(InputError, match=case["error_names"]):
-                load_dataset(DataConfig(path=str(path)), ModelConfig())
+                load_dataset(DataConfig(path=str(path)), "boxes")
 
 
 def test_stale_names_windows_paths_and_zero_sizes_are_seen_through(tmp_path):
@@ -91,7 +91,7 @@ def test_boxes_that_are_wrong_as_a_whole_stop_the_run(box, count, message, tmp_p
     path = formats.csv(tmp_path)
     formats.written(path, path.read_text() + f"a.jpg,160,120,cat,{box}\n" * count)
     with pytest.raises(InputError, match=message):
-        load_dataset(DataConfig(path=str(tmp_path)), ModelConfig())
+        load_dataset(DataConfig(path=str(tmp_path)), "boxes")
 
 
 def test_faults_between_splits_are_pointed_out(tmp_path):
@@ -116,7 +116,7 @@ def test_the_command_lists_every_error_and_gives_status_two(tmp_path):
     ]
     assert "a.xml, object 1: <bndbox/xmin> must be" in printed and "Traceback" not in printed
     with pytest.raises(InputError, match=r"1 more error follows; see: .*check_data"):
-        load_dataset(DataConfig(path=str(tmp_path)), ModelConfig())
+        load_dataset(DataConfig(path=str(tmp_path)), "boxes")
 
 
 def test_a_class_name_stays_text_in_the_report(tmp_path):
@@ -140,9 +140,9 @@ def test_only_recent_failures_count_and_each_image_once():
 def test_a_resumed_run_puts_up_with_what_a_running_one_does(tmp_path):
     config = DataConfig(path=str(formats.coco(tmp_path)))
     (tmp_path / "a.jpg").unlink()
-    assert len(load_dataset(config, ModelConfig(), resuming=True).train.examples) == 3
+    assert len(load_dataset(config, "boxes", resuming=True).train.examples) == 3
     with pytest.raises(InputError, match="is missing"):
-        load_dataset(config, ModelConfig())
+        load_dataset(config, "boxes")
     (tmp_path / "b.jpg").unlink()
     with pytest.raises(InputError, match="is missing"):
-        load_dataset(config, ModelConfig(), resuming=True)
+        load_dataset(config, "boxes", resuming=True)

@@ -6,16 +6,17 @@ import pytest
 import tensorflow as tf
 from PIL import Image
 
-from hvd_detect.config.schema import DataConfig, ModelConfig
+from hvd_detect.config.schema import DataConfig
 from hvd_detect.data.conversion import convert
 from hvd_detect.data.dataset import load_dataset
 from hvd_detect.errors import InputError
+from hvd_detect.models.registry import SPECS
 from tests.data import formats
 from tests.sample_data import SHARED, needs_shared, write_class_folders, write_image
 
 
 def load(path, type="classifier"):
-    return load_dataset(DataConfig(path=str(path), holdout=0), ModelConfig(type=type))
+    return load_dataset(DataConfig(path=str(path), holdout=0), SPECS[type].targets)
 
 
 def class_of_each(split):

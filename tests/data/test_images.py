@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageOps
 
-from hvd_detect.data.fetching import Order
 from hvd_detect.data.images import load_picture
-from hvd_detect.data.pipeline import load_batches
+from hvd_detect.data.loading.batching import load_batches
+from hvd_detect.data.loading.fetching import LoadRequest
 from tests.data import formats
 from tests.data.formats import SIZE, assert_clean, look
 from tests.sample_data import PLAIN
@@ -56,8 +56,8 @@ def test_every_kind_of_file_named_jpg_shows_what_was_labelled(tmp_path):
         formats.voc(tmp_path / name)
         save(picture, tmp_path / name / "a.jpg")
         examples.append(assert_clean(tmp_path / name).splits["train"].examples[0])
-    orders = [Order(example, SIZE, SIZE, 2) for example in examples]
-    batch, faults = next(load_batches(lambda _: orders, 1, PLAIN, False, 1))
+    requests = [LoadRequest(example, SIZE, SIZE, 2) for example in examples]
+    batch, faults = next(load_batches(lambda _: requests, 1, PLAIN, False, 1))
     assert faults == {}
     for name, example, trained_on in zip(SAVERS, examples, batch.images.numpy(), strict=True):
         grey = name.startswith(("L", "16"))

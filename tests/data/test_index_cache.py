@@ -1,8 +1,8 @@
 import os
 import time
 
-from hvd_detect.data.index_cache import cached
-from hvd_detect.data.readers.records import read_records
+from hvd_detect.data.formats.index_cache import cached
+from hvd_detect.data.formats.records import read_records
 from tests.data import formats
 
 

@@ -9,9 +9,9 @@ from pycocotools import mask as coco_mask
 
 from hvd_detect.config.schema import DataConfig, ModelConfig
 from hvd_detect.data.dataset import load_dataset, load_for_scoring
-from hvd_detect.data.layouts import find_splits
+from hvd_detect.data.formats.layouts import find_splits
+from hvd_detect.data.formats.shapes import generate_shapes
 from hvd_detect.data.outlines import read_outline
-from hvd_detect.data.shapes import generate_shapes
 from hvd_detect.errors import InputError
 from tests.sample_data import SHARED, needs_shared, write_coco, write_image, write_json, write_voc
 
@@ -72,12 +72,11 @@ def test_the_official_coco_layout_is_found(tmp_path):
 
 def test_without_a_validation_split_the_same_images_are_held_out(tmp_path, capsys):
     config = DataConfig(path=str(write_coco(tmp_path, [SIZE] * 20)))
-    data = load_dataset(config, ModelConfig())
+    data = load_dataset(config, "boxes")
     train, val = ({each.id for each in split.examples} for split in (data.train, data.val))
     assert (len(train), len(val), train & val) == (18, 2, set())
     assert {
-        each.id
-        for each in load_for_scoring(config, None, data.train.classes, ModelConfig()).examples
+        each.id for each in load_for_scoring(config, None, data.train.classes, "boxes").examples
     } == val
     assert "2 of its images are held out" in capsys.readouterr().err
 

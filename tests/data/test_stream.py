@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hvd_detect.config.schema import DataConfig
-from hvd_detect.data.canvas import Canvases, fitted_size, serving_canvases, usual_canvas
-from hvd_detect.data.stream import Stream
+from hvd_detect.data.loading.canvas import Canvases, fitted_size, serving_canvases, usual_canvas
+from hvd_detect.data.loading.stream import Stream
 
 buckets = st.lists(st.integers(0, 3), min_size=1, max_size=200).map(np.array)
 seeds = st.integers(0, 2**32 - 1)
@@ -30,8 +30,8 @@ def test_a_position_means_the_same_however_the_stream_is_cut(bucket_of, seed, st
 
 def test_epochs_and_seeds_differ():
     first, second = (Stream(np.zeros(50, int), seed) for seed in (0, 1))
-    orders = [first.examples(0, 50), first.examples(50, 50), second.examples(0, 50)]
-    assert len({tuple(order) for order in orders}) == 3
+    requests = [first.examples(0, 50), first.examples(50, 50), second.examples(0, 50)]
+    assert len({tuple(order) for order in requests}) == 3
     assert len({*first.seeds(0, 100), *second.seeds(0, 100)}) == 200
 
 

@@ -38,12 +38,12 @@ def giou(a, b):
 
 
 def encode(a, reference, weights):
-    codes = [0.0] * 4
+    deltas = [0.0] * 4
     for i in (0, 1):
         side = float(reference[i + 2] - reference[i])
-        codes[i] = float(a[i] + a[i + 2] - reference[i] - reference[i + 2]) / 2 / side
-        codes[i + 2] = math.log(float(a[i + 2] - a[i]) / side)
-    return np.multiply(codes, weights)
+        deltas[i] = float(a[i] + a[i + 2] - reference[i] - reference[i + 2]) / 2 / side
+        deltas[i + 2] = math.log(float(a[i + 2] - a[i]) / side)
+    return np.multiply(deltas, weights)
 
 
 def numeric_gradient(function, point, step=1e-5):

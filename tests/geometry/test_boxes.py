@@ -38,17 +38,17 @@ def test_coding_follows_the_paper_and_decoding_inverts_it(target, reference):
     point, reference = tf.constant(target), tf.constant(reference)
     with tf.GradientTape(persistent=True) as tape:
         tape.watch(point)
-        codes = boxes.encode(point, reference, WEIGHTS)
-        decoded = boxes.decode(codes, reference, WEIGHTS)
-        total, mixed = tf.reduce_sum(codes), tf.reduce_sum(decoded * [1, 2, 3, 4])
+        deltas = boxes.encode(point, reference, WEIGHTS)
+        decoded = boxes.decode(deltas, reference, WEIGHTS)
+        total, mixed = tf.reduce_sum(deltas), tf.reduce_sum(decoded * [1, 2, 3, 4])
 
     def expected(a):
         return references.encode(a, reference.numpy(), np.repeat(WEIGHTS, 2))
 
-    np.testing.assert_allclose(codes, expected(target), rtol=1e-5, atol=1e-5)
+    np.testing.assert_allclose(deltas, expected(target), rtol=1e-5, atol=1e-5)
     slope = references.numeric_gradient(lambda a: expected(a).sum(), target, 1e-3)
     np.testing.assert_allclose(tape.gradient(total, point), slope, rtol=1e-2, atol=1e-2)
-    if (codes[2:] / 5 < np.log(1000 / 16)).numpy().all():
+    if (deltas[2:] / 5 < np.log(1000 / 16)).numpy().all():
         np.testing.assert_allclose(decoded, target, atol=1e-4)
         np.testing.assert_allclose(tape.gradient(mixed, point), [1, 2, 3, 4], atol=1e-4)
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hvd_detect.geometry.matching import Matches, match
-from hvd_detect.geometry.sampling import random_priority, sample
+from hvd_detect.geometry.sampling import random_priority, subsample_labels
 from tests.geometry import references
 from tests.geometry.references import box_lists
 
@@ -14,7 +14,7 @@ def check_against_definition(candidates, objects, ignored, rescue):
     boxes = np.concatenate([objects, ignored, np.zeros((2, 4), np.float32)])
     kinds = np.repeat([0, 1, 2], [len(objects), len(ignored), 2])[None]
     inputs = map(tf.constant, (candidates[None], boxes[None], kinds == 0, kinds == 1))
-    slots, is_object, is_background = (x.numpy()[0] for x in match(*inputs, (0.25, 0.5), rescue))
+    slots, is_object, is_negative = (x.numpy()[0] for x in match(*inputs, (0.25, 0.5), rescue))
 
     ious = np.reshape([references.iou(c, o) for c in candidates for o in objects], (len(slots), -1))
     for index, candidate in enumerate(candidates):
@@ -27,7 +27,7 @@ def check_against_definition(candidates, objects, ignored, rescue):
             references.shared(candidate, i) > references.area(candidate) / 2 for i in ignored
         )
         assert is_object[index] == wanted
-        assert is_background[index] == (best < 0.25 and not wanted and not hidden)
+        assert is_negative[index] == (best < 0.25 and not wanted and not hidden)
         if rescue == "first" and best_of.any():
             assert slots[index] == best_of.argmax()
         elif wanted:
@@ -53,7 +53,9 @@ def test_a_sample_has_its_objects_first_and_ignores_the_order_of_the_list(kinds,
     def chosen(ids):
         matches = Matches(None, *(tf.constant(kinds[ids][None] == kind) for kind in "ob"))
         priority = random_priority(tf.constant([seed], tf.int64), ids[None], purpose=1)
-        index, is_object, is_used = (x.numpy()[0] for x in sample(matches, priority, 16, 0.25))
+        index, is_object, is_used = (
+            x.numpy()[0] for x in subsample_labels(matches, priority, 16, 0.25)
+        )
         assert (is_object == (kinds[ids[index]] == "o") & is_used).all()
         return ids[index[is_used]].tolist()
 

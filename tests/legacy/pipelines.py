@@ -1,10 +1,12 @@
 """Small pipeline configs of the tests' own, and what they become."""
 
+from hvd_detect.config.keys import updated
 from hvd_detect.config.loading import make_config
 from hvd_detect.legacy.job import fit_batch
 from hvd_detect.legacy.pipeline import translate_pipeline
 from hvd_detect.legacy.pipeline_file import read_pipeline
-from hvd_detect.training.automatic import resolve_model
+from hvd_detect.models.registry import resolve_model
+from hvd_detect.weights.loading import load_first_weights
 
 LAYERS = """conv_hyperparams {
   activation: RELU_6 regularizer { l2_regularizer { weight: 4e-5 } }
@@ -55,6 +57,11 @@ def job_of(path, overrides=None):
 def config_of(path, overrides=None, ranks=1, resumed=None):
     job, overrides = job_of(path, overrides), overrides or {}
     return make_config(job.checked(fit_batch(job, overrides, ranks, resumed)[0]) | overrides)
+
+
+def load(model, checkpoint, ids):
+    model.config = updated(model.config, {"init_from": str(checkpoint)})
+    load_first_weights(model, list(map(str, ids)), ids)
 
 
 def model_of(path, overrides=None):

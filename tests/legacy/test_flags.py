@@ -1,8 +1,9 @@
 import pytest
 
 from hvd_detect.config.loading import make_config
+from hvd_detect.entry import request_for
 from hvd_detect.errors import InputError
-from hvd_detect.legacy.door import evaluation_arguments, request_for
+from hvd_detect.legacy.command_line import evaluation_arguments
 from hvd_detect.legacy.exporter import export_arguments
 from hvd_detect.legacy.flags import TRAINING, check_launch, split_flags
 from hvd_detect.train import read_arguments

@@ -12,8 +12,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from hvd_detect.config.schema import DataConfig
 from hvd_detect.data.conversion import convert
+from hvd_detect.entry import fit_to_ranks, request_for
 from hvd_detect.errors import InputError
-from hvd_detect.legacy.door import request_for
 from hvd_detect.train import read_arguments
 from hvd_detect.training.job import train
 from hvd_detect.training.plan import make_plan
@@ -53,7 +53,8 @@ def jobs(data, tmp_path_factory, world):
     lines = [[pipeline, f"--model_dir={folder / name}", FLOAT32] for name in ("two", "one")]
     slim = [*SLIM.format(folder=folder).split(), FLOAT32]
     printed = run([*gloo(2), *JOBS, json.dumps([["train", *lines[0]], ["train", *slim]])])
-    train(request_for(**read_arguments([*lines[1], "train.eval_every=0"])), world)
+    request = request_for(**read_arguments([*lines[1], "train.eval_every=0"]))
+    train(fit_to_ranks(request, world), world)
     return folder, printed
 
 
@@ -100,7 +101,8 @@ def test_slims_fine_tuning_trains_the_last_layer_alone(jobs):
 def test_a_missing_checkpoint_or_tensorflows_own_run_is_never_passed_over(data, tmp_path, world):
     def plan(more):
         path = saved(tmp_path, pipeline_text(data, more=more))
-        make_plan(request_for(str(path), None, None, str(tmp_path / "run"), []), world.placements)
+        request = request_for(str(path), None, None, str(tmp_path / "run"), [])
+        make_plan(fit_to_ranks(request, world), world.placements)
 
     with pytest.raises(InputError, match=r"(?s)nowhere/ckpt-0 does not exist.*ImageNet"):
         plan("fine_tune_checkpoint: 'nowhere/ckpt-0'")
@@ -113,7 +115,7 @@ def test_a_missing_checkpoint_or_tensorflows_own_run_is_never_passed_over(data, 
 def test_several_input_paths_are_one_split(data, tmp_path, world):
     second = f'-of-00001" input_path: "{data}/val.record-00000-of-00001"'
     path = saved(tmp_path, pipeline_text(data).replace('-of-00001"', second, 1))
-    request = request_for(str(path), None, None, str(tmp_path / "run"), [])
+    request = fit_to_ranks(request_for(str(path), None, None, str(tmp_path / "run"), []), world)
     assert len(make_plan(request, world.placements).dataset.train.examples) == 150 + 18
 
 

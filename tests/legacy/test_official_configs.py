@@ -6,8 +6,8 @@ import pytest
 
 from hvd_detect.errors import InputError
 from hvd_detect.legacy.fields import LEFT_OUT
-from hvd_detect.legacy.schema import pipeline_type
-from hvd_detect.models.building import build_model
+from hvd_detect.legacy.pipeline_file import pipeline_type
+from hvd_detect.models.model import build_model
 from tests.launching import ROOT
 from tests.legacy.pipelines import job_of, model_of
 from tests.legacy.shared_files import OD_API, needs_od_api

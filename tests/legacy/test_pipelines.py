@@ -6,9 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hvd_detect.config.loading import make_config, parse_overrides, read_settings
+from hvd_detect.entry import request_for
 from hvd_detect.errors import InputError
 from hvd_detect.legacy.conversion import convert_pipeline
-from hvd_detect.legacy.door import request_for
+from hvd_detect.models.registry import ghost_group_size
 from hvd_detect.stored.checkpoints import Progress
 from hvd_detect.training.schedule import learning_rate
 from tests.legacy.pipelines import SSD, config_of, job_of, pipeline_text, saved
@@ -131,7 +132,7 @@ def test_where_the_batch_covers_the_ranks_they_change_nothing(tmp_path_factory, 
     path = saved(tmp_path_factory.getbasetemp(), pipeline_text(batch=max(batch, ranks)))
     config = config_of(path)
     assert config == config_of(path, ranks=ranks)
-    groups, spare = divmod(config.train.global_batch, config.model.group_size)
+    groups, spare = divmod(config.train.global_batch, ghost_group_size(config.model))
     assert groups >= ranks and not spare
 
 

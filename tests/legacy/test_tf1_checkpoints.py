@@ -4,11 +4,11 @@ import tensorflow as tf
 
 from hvd_detect.config.loading import make_config, parse_overrides
 from hvd_detect.errors import InputError
-from hvd_detect.legacy.zoo.finding import locate
-from hvd_detect.legacy.zoo.loading import load
-from hvd_detect.legacy.zoo.slim_scopes import backbone_names, prefixes_of, scope_of
-from hvd_detect.models.building import build_model
-from hvd_detect.training.automatic import resolve_model
+from hvd_detect.models.model import build_model
+from hvd_detect.models.registry import resolve_model
+from hvd_detect.weights.zoo.finding import locate
+from hvd_detect.weights.zoo.slim_scopes import backbone_names, prefixes_of, scope_of
+from tests.legacy.pipelines import load
 from tests.legacy.slim_networks import inception_v3, resnet_v1_50
 
 PIXELS = tf.constant(np.random.default_rng(0).uniform(0, 255, (2, 96, 96, 3)), tf.float32)
@@ -26,7 +26,7 @@ def classifier(backbone, *overrides):
 
 
 def assert_same_features(model, expected):
-    found = model.backbone(PIXELS, "float32")[5]
+    found = model.backbone(PIXELS)[5]
     assert np.linalg.norm(found - expected) < 1e-4 * np.linalg.norm(expected)
 
 

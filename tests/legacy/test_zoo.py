@@ -7,15 +7,14 @@ import pytest
 import tensorflow as tf
 from PIL import Image
 
-from hvd_detect.data.pipeline import Order, load_batches, unaugmented
+from hvd_detect.data.loading.batching import LoadRequest, load_batches, unaugmented
 from hvd_detect.errors import InputError
 from hvd_detect.geometry.boxes import iou
 from hvd_detect.geometry.matching import match
-from hvd_detect.legacy.zoo.loading import load
-from hvd_detect.models.building import build_model
+from hvd_detect.models.model import build_model
+from hvd_detect.models.registry import resolve_model
 from hvd_detect.serving.signature import serving_function
-from hvd_detect.training.automatic import resolve_model
-from tests.legacy.pipelines import config_of, model_of
+from tests.legacy.pipelines import config_of, load, model_of
 from tests.legacy.shared_files import OD_API, needs_od_api, write_zoo_checkpoint
 from tests.sample_data import make_split
 
@@ -36,8 +35,8 @@ def zoo(request, tmp_path_factory):
     truth = zip(*(expected.get(f"groundtruth_{x}", []) for x in ("boxes", "classes")), strict=True)
     objects = [{"box": box[Y_FIRST] * (size[::-1] * 2), "label": id - 1} for box, id in truth]
     example = make_split(IMAGE, size, objects, classes=list(map(str, IDS))).examples[0]
-    orders = [Order(example, sides, (config.data.size,) * 2, slots=8)]
-    batch = next(load_batches(lambda _: orders, 1, unaugmented(config.data), False, 1)).batch
+    requests = [LoadRequest(example, sides, (config.data.size,) * 2, slots=8)]
+    batch = next(load_batches(lambda _: requests, 1, unaugmented(config.data), False, 1)).batch
     return SimpleNamespace(**locals())
 
 
@@ -58,15 +57,15 @@ def in_their_order(ours, model):
 def test_the_raw_outputs_are_the_originals(zoo):
     model, batch, expected = zoo.model, zoo.batch, zoo.expected
     if model.config.type == "ssd":
-        logits, codes, anchors = model._forward(batch.images)
+        logits, deltas, anchors = model._forward(batch.images)
         found = in_their_order(anchors, model)[:, Y_FIRST] / zoo.config.data.size
         assert_close(found, expected["anchors"])
-        assert_close(in_their_order(codes[0], model)[:, Y_FIRST], expected["box_encodings"])
+        assert_close(in_their_order(deltas[0], model)[:, Y_FIRST], expected["box_encodings"])
         found = in_their_order(logits[0], model)[expected["class_rows"]]
         return assert_close(found, expected["class_logits"][:, 1:])
     maps, first = model._first_stage(batch.images)
     assert_close(in_their_order(first.anchors, model)[:, Y_FIRST], expected["anchors"])
-    assert_close(in_their_order(first.codes[0], model)[:, Y_FIRST], expected["rpn_box_encodings"])
+    assert_close(in_their_order(first.deltas[0], model)[:, Y_FIRST], expected["rpn_box_encodings"])
     assert_close(in_their_order(first.logits[0], model), np.diff(expected["rpn_logits"])[:, 0])
     proposals = model._rpn.propose(first, batch.sizes)
     boxes = proposals.boxes[0].numpy()[proposals.is_real[0]]
@@ -77,9 +76,9 @@ def test_the_raw_outputs_are_the_originals(zoo):
     assert not unpaired
     boxes = boxes[order]
     assert_close(boxes[:, Y_FIRST] / 640, expected["proposals"] / 640)
-    logits, codes = model._box_head._forward(maps, tf.constant(boxes[None]))
+    logits, deltas = model._box_head._forward(maps, tf.constant(boxes[None]))
     assert_close(np.roll(logits[0], 1, axis=1), expected["class_logits"])
-    assert_close(codes[0, :, 0].numpy()[:, Y_FIRST], expected["box_encodings"])
+    assert_close(deltas[0, :, 0].numpy()[:, Y_FIRST], expected["box_encodings"])
 
 
 def test_the_served_detections_are_the_originals(zoo):
@@ -97,7 +96,7 @@ def test_ssd_matches_and_loses_as_the_original_does(zoo):
     truth = batch.boxes, batch.is_object, batch.is_ignored
     anchors = model._forward(batch.images).anchors
     found = match(anchors[None], *truth, (0.5, 0.5), "first")
-    slots = in_their_order(np.where(found.is_object, found.slot, -1)[0], model)
+    slots = in_their_order(np.where(found.is_positive, found.slot, -1)[0], model)
     if (tied := np.flatnonzero(slots != expected["matches"])).size:
         # The original's rounding chose another of two anchors that are equally good.
         (slot,) = set(slots[tied]) - {-1}
@@ -107,7 +106,7 @@ def test_ssd_matches_and_loses_as_the_original_does(zoo):
     # The original also learns a column for the background, which here is one more class.
     load(model := build_model(model.config, 91), zoo.prefix, [*IDS, 0])
     model.variables["head/mean_matches"].assign(np.sum(slots >= 0))
-    terms = model.losses(batch).terms
+    terms = model.training_pass(batch).terms
     assert terms["box"][0].numpy() == pytest.approx(expected["localization_loss"], rel=1e-3)
     assert terms["class"][0].numpy() == pytest.approx(expected["classification_loss"], rel=1e-3)
 

@@ -2,17 +2,20 @@
 
 import zlib
 from dataclasses import replace
+from types import SimpleNamespace
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from hvd_detect.config.schema import ModelConfig, PyramidConfig
+from hvd_detect.config import extensions
+from hvd_detect.config.schema import ModelConfig
 from hvd_detect.errors import InputError
-from hvd_detect.models.backbones.choice import build_backbone, imagenet_values
+from hvd_detect.models.backbones.building import build_backbone
 from hvd_detect.models.backbones.keras_applications import APPLICATIONS
-from hvd_detect.models.parameters import Scope, assign
+from hvd_detect.nn.scope import Scope, assign
+from hvd_detect.weights.keras import import_keras
 from tests.models import own_network
 from tests.models.make_references import picture
 
@@ -37,10 +40,16 @@ def each_of(names):
     return [pytest.param(x, marks=[pytest.mark.lengthy] * (x in LARGE)) for x in names]
 
 
-def backbone(name, **settings):
+def backbone(name, use="maps", **settings):
     config = ModelConfig(**{"backbone": name, "norm": "frozen", "frozen_stages": 2} | settings)
-    scope = Scope(config)
-    return build_backbone(scope.child("backbone")), scope
+    extensions.allow([name])
+    scope = Scope()
+    built = build_backbone(scope.child("backbone"), config, use)
+    return built, SimpleNamespace(config=config, use=use, variables=scope.store.variables)
+
+
+def imagenet_values(scope, **settings):
+    return import_keras(replace(scope.config, **settings), scope.use, scope.variables).arrays
 
 
 def original_with_lively_weights(name, top=False):
@@ -73,13 +82,13 @@ def assert_close(found, expected):
 def test_features_are_those_of_the_keras_original(name, tmp_path):
     original, images, inputs = original_with_lively_weights(name)
     original.save_weights(file := tmp_path / "saved.weights.h5")
-    ours, scope = backbone(name, type="classifier", weights=str(file))
-    values = imagenet_values(scope.config, scope.variables)
+    ours, scope = backbone(name, "last_map", weights=str(file))
+    values = imagenet_values(scope)
     assert all(key.endswith("/scale") for key in scope.variables.keys() - values.keys())
     assign(scope.variables, values)
     expected = original(inputs)
     assert tf.norm(expected[0] - expected[1]) > 0.01 * tf.norm(expected[0])
-    assert_close(ours(images, "float32")[5], expected)
+    assert_close(ours(images)[5], expected)
     file.unlink()
 
 
@@ -87,10 +96,9 @@ def test_features_are_those_of_the_keras_original(name, tmp_path):
 def test_vggs_dense_layers_are_its_box_head(tmp_path):
     original, images, inputs = original_with_lively_weights("vgg16", top=True)
     original.save_weights(file := tmp_path / "saved.weights.h5")
-    one_map = {"type": "faster_rcnn", "pyramid": PyramidConfig(enabled=False)}
-    ours, scope = backbone("vgg16", weights=str(file), **one_map)
-    assign(scope.variables, imagenet_values(scope.config, scope.variables))
-    regions = tf.nn.max_pool2d(ours(images, "float32", last_level=4)[4], 2, 2, "VALID")
+    ours, scope = backbone("vgg16", "regions", weights=str(file))
+    assign(scope.variables, imagenet_values(scope))
+    regions = tf.nn.max_pool2d(ours(images, last_level=4)[4], 2, 2, "VALID")
     expected = keras.Model(original.input, original.get_layer("fc2").output)(inputs)
     assert_close(ours.last_stage(regions), expected)
     file.unlink()
@@ -99,7 +107,7 @@ def test_vggs_dense_layers_are_its_box_head(tmp_path):
 @pytest.mark.parametrize("name", each_of(CHANNELS))
 def test_every_backbone_keeps_the_contract_on_an_odd_size(name):
     ours, scope = backbone(name)
-    features = ours(tf.constant(np.stack([picture()] * 2)), "float32")
+    features = ours(tf.constant(np.stack([picture()] * 2)))
     sides = {level: (-(-75 // 2**level), -(-106 // 2**level)) for level in range(2, 6)}
     assert list(ours.channels.values()) == CHANNELS[name]
     assert {n: x.shape for n, x in features.items()} == {
@@ -127,12 +135,11 @@ def test_stored_names_do_not_follow_keras_automatic_ones():
 def test_weights_that_keras_cannot_load_are_an_error(tmp_path):
     _, scope = backbone("mobilenet_v1", depth_multiplier=0.25)
     file = tmp_path / "wrong.weights.h5"
-    config = replace(scope.config, weights=str(file))
     with pytest.raises(InputError, match="neither imagenet nor a file"):
-        imagenet_values(config, scope.variables)
+        imagenet_values(scope, weights=str(file))
     keras.Sequential([keras.Input([2]), keras.layers.Dense(1)]).save_weights(file)
     with pytest.raises(InputError, match=r"MobileNet\(include_top=False\)"):
-        imagenet_values(config, scope.variables)
+        imagenet_values(scope, weights=str(file))
 
 
 def test_ones_own_network_gives_its_own_maps_or_is_refused(tmp_path):
@@ -140,8 +147,8 @@ def test_ones_own_network_gives_its_own_maps_or_is_refused(tmp_path):
     original.set_weights([x + random.uniform(0, 0.1, x.shape) for x in original.get_weights()])
     original.save_weights(file := tmp_path / "own.weights.h5")
     ours, scope = backbone("tests.models.own_network:build", weights=str(file))
-    assign(scope.variables, imagenet_values(scope.config, scope.variables))
-    found = ours(tf.constant(picture()[None]), "float32").values()
+    assign(scope.variables, imagenet_values(scope))
+    found = ours(tf.constant(picture()[None])).values()
     for pair in zip(found, original(picture()[None] / 127.5 - 1), strict=True):
         assert_close(*pair)
     for name, message in {"dilated": "dilation_rate", "absent": "cannot be imported"}.items():

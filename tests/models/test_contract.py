@@ -7,11 +7,11 @@ import pytest
 import tensorflow as tf
 
 from hvd_detect.config.loading import make_config, read_settings
-from hvd_detect.data.pipeline import Order, load_batches
-from hvd_detect.data.readers.coco import read_coco
-from hvd_detect.models.building import build_model
+from hvd_detect.data.formats.coco import read_coco
+from hvd_detect.data.loading.batching import LoadRequest, load_batches
 from hvd_detect.models.losses import focal_loss
-from hvd_detect.training.automatic import resolve_model
+from hvd_detect.models.model import build_model
+from hvd_detect.models.registry import resolve_model
 from tests.launching import tiny_config
 from tests.models.make_references import REFERENCES
 from tests.sample_data import PLAIN
@@ -35,8 +35,10 @@ MODELS = {
 def batch(dataset):
     """Images with no object, one and two."""
     examples = list(read_coco(dataset / "train" / "annotations.json").examples)[:3]
-    orders = [Order(each, each.size, (48, 80), 4, seed) for seed, each in enumerate(examples)]
-    return next(load_batches(lambda _: orders, 1, PLAIN, masks=True, threads=1)).batch
+    requests = [
+        LoadRequest(each, each.size, (48, 80), 4, seed) for seed, each in enumerate(examples)
+    ]
+    return next(load_batches(lambda _: requests, 1, PLAIN, masks=True, threads=1)).batch
 
 
 @pytest.fixture(scope="module", params=MODELS)
@@ -47,7 +49,7 @@ def model(request):
 def losses_and_gradients(model, batch):
     trainable = {name: each for name, each in model.variables.items() if each.trainable}
     with tf.GradientTape() as tape:
-        terms = model.losses(batch).terms
+        terms = model.training_pass(batch).terms
         total = tf.add_n(list(terms.values()))
     return terms, tf.nest.map_structure(tf.convert_to_tensor, tape.gradient(total, trainable))
 
@@ -74,24 +76,24 @@ def test_xla_compiles_a_quantised_classifier_with_ghost_norm_and_dropout(batch):
 
 
 def test_an_images_loss_does_not_depend_on_its_neighbours(model, batch):
-    together = model.losses(batch).terms
+    together = model.training_pass(batch).terms
     for row in range(3):
-        alone = model.losses(tf.nest.map_structure(lambda x, row=row: x[row : row + 1], batch))
+        alone = model.training_pass(batch.take([row]))
         for name, value in alone.terms.items():
             assert float(value[0]) == pytest.approx(float(together[name][row]), rel=1e-4)
 
 
 def test_a_batch_of_background_gives_every_variable_a_finite_gradient(model, batch):
-    terms, gradients = losses_and_gradients(model, tf.nest.map_structure(lambda x: x[:1], batch))
+    terms, gradients = losses_and_gradients(model, batch.take([0]))
     assert terms["class"][0] > 0 and terms["box"][0] == 0
     assert all(np.isfinite(each).all() for each in gradients.values())
 
 
 def test_a_crowd_is_not_taught_as_background(model, batch):
-    background = tf.nest.map_structure(lambda x: x[:1], batch)
+    background = batch.take([0])
     everywhere = tf.constant([[[-999.0, -999, 999, 999]] * 4])
     crowded = background._replace(boxes=everywhere, is_ignored=tf.ones([1, 4], tf.bool))
-    assert all(value[0] == 0 for value in model.losses(crowded).terms.values())
+    assert all(value[0] == 0 for value in model.training_pass(crowded).terms.values())
 
 
 def test_predictions_compile_and_lie_inside_the_image_best_first(model, batch):

@@ -9,27 +9,27 @@ from safetensors.numpy import save_file
 from hvd_detect.config.schema import ModelConfig
 from hvd_detect.errors import InputError
 from hvd_detect.models.backbones.resnet import ResNet
-from hvd_detect.models.backbones.resnet_weights import pretrained_values
-from hvd_detect.models.norms import group_norm
-from hvd_detect.models.parameters import Scope, assign
+from hvd_detect.nn.norms import group_norm
+from hvd_detect.nn.scope import Scope, assign
+from hvd_detect.weights.torch import import_resnet
 from tests.models.make_references import REFERENCES, picture
 
 
 def resnet(name, width=64):
-    scope = Scope(ModelConfig(backbone=name, backbone_width=width, norm="frozen", frozen_stages=2))
-    return ResNet(scope.child("backbone")), scope.variables
+    config = ModelConfig(backbone=name, backbone_width=width, norm="frozen", frozen_stages=2)
+    return ResNet((scope := Scope()).child("backbone"), config), scope.store.variables
 
 
 @pytest.mark.parametrize("name", ["resnet18", "resnet50"])
 def test_features_match_pytorchs(name):
     net, variables = resnet(name)
     try:
-        assign(variables, pretrained_values(f"timm/{name}.a1_in1k", variables, with_norm=True))
+        assign(variables, import_resnet(f"timm/{name}.a1_in1k", variables, with_norm=True).arrays)
     except InputError as error:
         if os.environ.get("CI") or "Hugging Face" not in str(error):
             raise
         pytest.skip("Hugging Face cannot be reached")
-    features = net(tf.constant(picture()[None]), "float32")
+    features = net(tf.constant(picture()[None]))
     for level, stored in json.loads(REFERENCES.read_text())["features"][name].items():
         found = features[int(level)].numpy()[0]
         assert list(found.shape) == stored["shape"]
@@ -60,7 +60,7 @@ def test_weights_that_cannot_be_loaded_are_an_error(tmp_path):
     kernel = np.arange(8 * 3 * 49, dtype=np.float32).reshape(8, 3, 7, 7)
 
     def load():
-        return pretrained_values(str(path), stem, with_norm=True)
+        return import_resnet(str(path), stem, with_norm=True).arrays
 
     with pytest.raises(InputError, match="does not exist"):
         load()

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from hvd_detect.config.schema import SsdConfig
 from hvd_detect.geometry.anchors import spread_anchors, ssd_shapes
-from hvd_detect.models.building import build_model
 from hvd_detect.models.losses import box_loss, hardest
+from hvd_detect.models.model import build_model
 from tests.launching import tiny_config
 
 LOSSES = st.lists(st.tuples(st.booleans(), st.integers(0, 5)), min_size=1, max_size=9)
@@ -28,8 +28,8 @@ def test_mining_takes_the_hardest_and_no_more(pairs, quota):
     [("smooth_l1", 1, 3.145), ("smooth_l1", 0.25, 1.05125), ("l2", 1, 5.145), ("l1", 1, 4.7)],
 )
 def test_box_losses_agree_with_sums_by_hand(kind, delta, expected):
-    box, codes = tf.constant([0.0, 0, 8, 8]), tf.constant([0.5, -0.2, -3, 1])
-    assert box_loss(kind, codes, box, box, (1, 1), delta).numpy() == pytest.approx(expected)
+    box, deltas = tf.constant([0.0, 0, 8, 8]), tf.constant([0.5, -0.2, -3, 1])
+    assert box_loss(kind, deltas, box, box, (1, 1), delta).numpy() == pytest.approx(expected)
 
 
 def test_ssd_300_has_the_object_detection_apis_anchors():

@@ -141,7 +141,7 @@ def test_an_export_that_mixes_up_classes_or_masks_shows_a_difference():
 
 def test_what_cannot_work_is_refused_and_leaves_nothing(finished, tmp_path, monkeypatch):
     for format, name, options, message in [
-        ("litert", "m.tflite", {}, "LiteRT is for ssd, retinanet and classifier"),
+        ("litert", "m.tflite", {}, "Mask R-CNN cannot be exported as litert. Use --format saved"),
         ("onnx", "m.onnx", {"int8": True}, "--int8 goes with"),
         ("onnx", "m", {}, "must end in .onnx"),
         ("saved_model", "..", {}, "left untouched"),

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from hvd_detect.evaluation.stored_run import score_run
-from hvd_detect.models.building import build_model
-from hvd_detect.models.parameters import values_of
+from hvd_detect.models.model import build_model
+from hvd_detect.nn.scope import values_of
 from hvd_detect.training.feed import Feed
 from hvd_detect.training.job import train
 from hvd_detect.training.plan import make_plan
@@ -111,7 +111,7 @@ def test_the_first_step_divides_by_its_own_matches(runs, dataset, world, tmp_pat
     plan = make_plan(tiny_request(dataset, tmp_path), world.placements)
     batch, model = next(Feed(plan, 0).batches(6, 1)).batch, build_model(tiny_config().model, 2)
     model.variables["head/mean_matches"].assign(1.0)
-    terms, changes = model.losses(batch)
+    terms, changes = model.training_pass(batch)
     matches = 1 + 10 * np.mean(changes)
     assert weights(reference, 1)["head/mean_matches"] == pytest.approx(matches, rel=1e-4)
     expected = np.mean(sum(terms.values())) / matches
@@ -134,8 +134,8 @@ def test_a_resumed_run_keeps_its_batch_and_logs_each_step_once(runs):
 
 def test_those_runs_gave_one_rank_only_background_at_times(dataset, world, tmp_path):
     plan = make_plan(tiny_request(dataset, tmp_path, UNEQUAL), [world.placement] * 3)
-    orders = [Feed(plan, rank=2).orders(position, 1)[0] for position in range(0, 60, 6)]
-    assert any(len(order.example.labels) == 0 for order in orders)
+    requests = [Feed(plan, rank=2).requests(position, 1)[0] for position in range(0, 60, 6)]
+    assert any(len(order.example.labels) == 0 for order in requests)
 
 
 def test_scores_are_the_same_on_one_rank_and_on_three(runs, finished, world):

@@ -11,7 +11,7 @@ from hvd_detect.evaluation.stored_run import score_run
 from hvd_detect.stored import checkpoints
 from hvd_detect.training.job import train
 from tests.launching import JOBS, gloo, records, run, tiny_request, train_arguments, weights
-from tests.models.batch_norm import INPUTS, UPSTREAM, by_definition
+from tests.nn.batch_norm import INPUTS, UPSTREAM, by_definition
 from tests.sample_data import write_class_folders
 
 SSD = ["model.type=ssd", "optimizer.type=rmsprop", "optimizer.weight_decay=0.05"]

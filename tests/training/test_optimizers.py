@@ -3,18 +3,18 @@ import pytest
 import tensorflow as tf
 
 from hvd_detect.config.schema import OptimizerConfig
-from hvd_detect.training.optimizers import Optimizer
+from hvd_detect.nn.scope import Scope
+from hvd_detect.training.optimizer import Optimizer
 
 START = np.array([[1.0, -2.0], [0.5, 3.0]])  # a kernel and a bias
 ALLOWED = tf.constant(True)
 
 
 def make(scale_loss=False, **settings):
-    weights = {
-        name: tf.Variable(row, dtype=tf.float32)
-        for name, row in zip(("layer/kernel", "layer/bias"), START, strict=True)
-    }
-    return Optimizer(OptimizerConfig(**settings), weights, scale_loss), list(weights.values())
+    layer = Scope().child("layer")
+    kernel = layer.add("kernel", (2,), lambda *_: START[0], decayed=True)
+    weights = [kernel, layer.add("bias", (2,), lambda *_: START[1])]
+    return Optimizer(OptimizerConfig(**settings), layer.store, scale_loss), weights
 
 
 @pytest.mark.parametrize("kind", ["sgd", "adamw", "adam", "rmsprop"])

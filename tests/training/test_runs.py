@@ -8,16 +8,15 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from hvd_detect.config.loading import make_config, read_settings
 from hvd_detect.errors import InputError
-from hvd_detect.models.parameters import values_of
+from hvd_detect.nn.scope import values_of
 from hvd_detect.stored import checkpoints
 from hvd_detect.stored.checkpoints import Progress
-from hvd_detect.stored.run_folder import RunFolder, save_checkpoint
+from hvd_detect.stored.run_folder import RunFolder, json_line, save_checkpoint
 from hvd_detect.training.feed import Feed
-from hvd_detect.training.initial_weights import load_initial_weights
 from hvd_detect.training.job import train
 from hvd_detect.training.plan import make_plan
-from hvd_detect.training.replica import Replica
 from hvd_detect.training.request import make_request
+from hvd_detect.training.step import Replica
 from tests.launching import EVALUATE, LEARN, SMALL_GRAPH, records, run, tiny_request, weights
 from tests.sample_data import write_coco
 
@@ -59,7 +58,10 @@ def test_the_best_checkpoint_outlives_the_newer_ones(dataset, world, tmp_path):
     folder = RunFolder(tmp_path, plan.config, first_step=1)
     for step, score in enumerate([0.0, 0.5, 0.2, 0.3, 0.4], 1):
         save_checkpoint(tmp_path, plan.state_at(Progress(step, step)), {"w": np.zeros(1)}, {})
-        folder.log({"kind": "val", "step": step, "segm/AP": score, "bbox/AP": 1 - score})
+        with (tmp_path / "metrics.jsonl").open("ab") as file:
+            file.write(
+                json_line({"kind": "val", "step": step, "segm/AP": score, "bbox/AP": 1 - score})
+            )
         folder.prune()
     assert checkpoints.saved_steps(tmp_path) == [2, 4, 5]
 
@@ -95,7 +97,7 @@ def test_a_changed_model_or_class_list_is_refused(change, message, copy, dataset
 )
 def test_a_resumed_run_keeps_its_batch_unless_told(change, shares, finished, dataset, world):
     request = tiny_request(dataset, finished, *LEARN, *change)
-    assert make_plan(request, world.placements * 3).shares == shares
+    assert make_plan(request, world.placements * 3).local_batches == shares
 
 
 def test_resumed_by_its_folder_alone_a_run_passes_no_more_images_than_before(
@@ -104,7 +106,7 @@ def test_resumed_by_its_folder_alone_a_run_passes_no_more_images_than_before(
     plan = make_plan(tiny_request(dataset, tmp_path, *LEARN), world.placements * 3)
     save_checkpoint(tmp_path, plan.state_at(Progress(1, 12)), {"w": np.zeros(1)}, {})
     resumed = make_plan(make_request(None, None, None, str(tmp_path), []), world.placements)
-    assert (resumed.shares, resumed.micro_batch) == ((12,), 4)
+    assert (resumed.local_batches, resumed.micro_batch) == ((12,), 4)
 
 
 @pytest.mark.parametrize("name", ["config.yaml", "metrics.jsonl"])
@@ -121,7 +123,7 @@ def test_fine_tuning_renews_the_class_layers_only_for_other_classes(
     data = write_coco(tmp_path / "data", [(48, 64)] * 9, names=names)
     request = tiny_request(data, tmp_path / "run", *LEARN, f"model.init_from={finished}")
     plan = make_plan(request, world.placements)
-    load_initial_weights(replica := Replica(plan, world))
+    (replica := Replica(plan, world)).load_weights()
     source, loaded = weights(finished, 150), values_of(replica.model.variables)
     new = {n.rpartition("/")[0] for n in source if not np.array_equal(source[n], loaded[n])}
     class_layers = {"box_head/classes", "box_head/boxes", "mask_head/classes"}
@@ -157,9 +159,9 @@ def test_all_ranks_take_the_canvas_of_the_whole_step(world, tmp_path):
     data = write_coco(tmp_path / "data", [(32, 64), (64, 32)] * 6)
     request = tiny_request(data, tmp_path / "run", "train.global_batch=2", "train.steps=6")
     plan = make_plan(request, world.placements * 3)
-    assert plan.shares == (1, 1, 0)
+    assert plan.local_batches == (1, 1, 0)
     steps = [
-        [Feed(plan, rank).orders(p, 1)[0].canvas for rank in range(3)] for p in range(0, 12, 2)
+        [Feed(plan, rank).requests(p, 1)[0].canvas for rank in range(3)] for p in range(0, 12, 2)
     ]
     assert all(len(set(step)) == 1 for step in steps)
     assert {step[0] for step in steps} == {(32, 64), (64, 32), (64, 64)}

@@ -4,13 +4,13 @@ from hypothesis import strategies as st
 
 from hvd_detect.config.schema import OptimizerConfig, TrainConfig
 from hvd_detect.errors import InputError
+from hvd_detect.training.local_batches import divide_batch, divide_into_passes
 from hvd_detect.training.schedule import (
     Progress,
     last_step,
     learning_rate,
     peak_rate,
 )
-from hvd_detect.training.shares import divide_batch, divide_share
 
 counts = st.integers(1, 200)
 
@@ -24,7 +24,7 @@ def test_a_global_batch_is_divided_evenly_and_whole(batch, ranks):
 
 @given(st.integers(0, 200), counts)
 def test_micro_batches_cover_the_share_without_a_wasted_pass(share, most):
-    passes, size = divide_share(share, most)
+    passes, size = divide_into_passes(share, most)
     assert size <= most and (passes - 1) * most < max(share, 1) <= passes * size
 
 
@@ -32,7 +32,7 @@ def test_a_list_of_shares_must_fit_the_ranks_unless_the_run_is_resumed():
     config = TrainConfig(batch_per_rank=(3, 2, 1))
     assert divide_batch(config, 3) == divide_batch(config, 3, kept_batch=6) == (3, 2, 1)
     assert divide_batch(config, 2, kept_batch=6) == (3, 3)
-    with pytest.raises(InputError, match="lists 3 shares, but there are 2 ranks"):
+    with pytest.raises(InputError, match="lists 3 sizes, but there are 2 ranks"):
         divide_batch(config, 2)
 
 

@@ -1,21 +1,60 @@
 """What every backbone offers, so that any of them works under any model."""
 
-from typing import Protocol
+from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 import tensorflow as tf
+
+from hvd_detect.config.schema import ModelConfig
+from hvd_detect.nn.norms import NormSpec
+from hvd_detect.nn.quantisation import Quantiser
+from hvd_detect.nn.scope import Scope
 
 TOP_LEVEL = 5
 
 
-class Backbone(Protocol):
-    """Level n has stride 2^n: its map's sides are the image's, divided by that and rounded up."""
+class PixelNormalisation(NamedTuple):
+    """From RGB up to 255 to what a network was trained on. The values follow its channel order."""
 
-    channels: dict[int, int]  # of each level from 2 up
+    mean: tuple[float, ...] | float = 0.0
+    deviation: tuple[float, ...] | float = 1.0
+    blue_first: bool = False
 
-    def __call__(
-        self, images: tf.Tensor, dtype: str, last_level: int = TOP_LEVEL
-    ) -> dict[int, tf.Tensor]:
-        """images: [images, height, width, 3], RGB to 255. Returns the maps from level 2 up."""
+    def __call__(self, images: tf.Tensor) -> tf.Tensor:
+        pixels = tf.cast(images, tf.float32)
+        return ((pixels[..., ::-1] if self.blue_first else pixels) - self.mean) / self.deviation
 
+
+PLUS_MINUS_ONE = PixelNormalisation(127.5, 127.5)
+
+
+class Backbone(ABC):
+    """Gives a map at each level from 2 up. Level n has stride 2^n."""
+
+    channels: dict[int, int]  # by level
+
+    def __init__(self, scope: Scope, pixels: PixelNormalisation) -> None:
+        self.pixels, self._dtype = pixels, scope.dtype
+        self._quantiser = Quantiser(scope.child("pixels"))
+
+    @property
+    def strides(self) -> dict[int, int]:
+        return {level: 2**level for level in self.channels}
+
+    def __call__(self, images: tf.Tensor, last_level: int = TOP_LEVEL) -> dict[int, tf.Tensor]:
+        """images: [images, height, width, 3], RGB to 255. Returns the maps by level."""
+        return self._maps(self._quantiser(tf.cast(self.pixels(images), self._dtype)), last_level)
+
+    @abstractmethod
     def last_stage(self, regions: tf.Tensor) -> tf.Tensor:
-        """As a box head: [regions, side, side, channels[4]] -> [regions, channels[5]]"""
+        """The last stage as a box head: [regions, side, side, channels[4]] -> [regions, width]."""
+
+    @abstractmethod
+    def _maps(self, x: tf.Tensor, last_level: int) -> dict[int, tf.Tensor]: ...
+
+
+def norm_spec(config: ModelConfig, epsilon: float) -> NormSpec:
+    """The norm that `model.norm` chooses."""
+    return NormSpec(
+        config.norm, epsilon, ghost_size=config.ghost_size, momentum=config.norm_momentum
+    )

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from hvd_detect.config.schema import ModelConfig
 from hvd_detect.errors import InputError
-from hvd_detect.models.backbones.backbone import TOP_LEVEL
-from hvd_detect.models.parameters import Scope
-from hvd_detect.models.quantisation import Quantiser
+from hvd_detect.models.backbones.backbone import TOP_LEVEL, Backbone, PixelNormalisation
+from hvd_detect.nn.quantisation import Quantiser
+from hvd_detect.nn.scope import Scope
 
 PIXELS = "pixels"
 
@@ -24,13 +25,9 @@ class Node(NamedTuple):
 class Graph(NamedTuple):
     nodes: list[Node]  # each after its inputs; the first reads PIXELS
     ends: Mapping[int, str]  # the node that each level from 2 up ends with
-    scale_pixels: Callable[[tf.Tensor], tf.Tensor]
+    pixels: PixelNormalisation
     # Another node to offer for level 4, from within the last stage.
     instead_of_4: str | None = None
-
-
-def between_plus_and_minus_one(pixels: tf.Tensor) -> tf.Tensor:
-    return pixels / 127.5 - 1
 
 
 def weightless(function: Callable[..., tf.Tensor]) -> Callable[[Scope], Callable[..., tf.Tensor]]:
@@ -41,23 +38,20 @@ def weightless(function: Callable[..., tf.Tensor]) -> Callable[[Scope], Callable
     return make
 
 
-class GraphBackbone:
-    def __init__(self, scope: Scope, graph: Graph) -> None:
+class GraphBackbone(Backbone):
+    def __init__(self, scope: Scope, graph: Graph, config: ModelConfig) -> None:
+        super().__init__(scope, graph.pixels)
         self._graph, self._nodes = graph, {node.name: node for node in graph.nodes}
         self._offered = {**graph.ends, 4: graph.instead_of_4 or graph.ends[4]}
         self.channels = {n: self._nodes[name].channels for n, name in self._offered.items()}
-        self._level_of, self._layers = self._levels(scope.config.has_own_backbone), {}
-        self._quantiser = Quantiser(scope.child(PIXELS))
+        self._level_of, self._layers = self._levels(config.has_own_backbone), {}
         for name, level in self._level_of.items():
             stage = "stem" if level == 1 else f"stage{level - 1}"
-            own = scope.child(f"{stage}/{name}", int(scope.config.frozen_stages) < level)
-            self._layers[name] = self._nodes[name].make(own)
+            node_scope = scope.child(f"{stage}/{name}", int(config.frozen_stages) < level)
+            self._layers[name] = self._nodes[name].make(node_scope)
 
-    def __call__(
-        self, images: tf.Tensor, dtype: str, last_level: int = TOP_LEVEL
-    ) -> dict[int, tf.Tensor]:
-        scaled = self._graph.scale_pixels(tf.cast(images, tf.float32))
-        known = {PIXELS: self._quantiser(tf.cast(scaled, dtype))}
+    def _maps(self, x: tf.Tensor, last_level: int) -> dict[int, tf.Tensor]:
+        known = {PIXELS: x}
         self._run(range(1, last_level + 1), known)
         return {n: known[name] for n, name in self._offered.items() if n <= last_level}
 

@@ -5,15 +5,14 @@ from functools import partial
 import tensorflow as tf
 
 from hvd_detect.config.schema import ModelConfig
+from hvd_detect.models.backbones.backbone import PLUS_MINUS_ONE, norm_spec
 from hvd_detect.models.backbones.graph import (
     PIXELS,
     Graph,
     Node,
-    between_plus_and_minus_one,
     weightless,
 )
-from hvd_detect.models.layers import Conv
-from hvd_detect.models.norms import NormSpec
+from hvd_detect.nn.layers import Conv
 
 # The widths of four branches: a 1x1; a 1x1 and a 3x3; a 1x1 and two 3x3; a pool and a 1x1.
 # A block with two halves the map, and has a bare max-pool beside them.
@@ -51,13 +50,13 @@ def inception_v2(config: ModelConfig) -> Graph:
     for name, branches in _BLOCKS.items():
         x = net.block(name, x, branches)
     ends = {2: "conv_2c", 3: "mixed_3c", 4: "mixed_4e", 5: "mixed_5c"}
-    return Graph(net.nodes, ends, between_plus_and_minus_one)
+    return Graph(net.nodes, ends, PLUS_MINUS_ONE)
 
 
 class _Builder:
     def __init__(self, config: ModelConfig) -> None:
         self.nodes: list[Node] = []
-        self._norm, self._multiplier = NormSpec(config.norm, 1e-3), config.depth_multiplier
+        self._norm, self._multiplier = norm_spec(config, 1e-3), config.depth_multiplier
 
     def add(self, node: Node) -> Node:
         self.nodes.append(node)

@@ -1,21 +1,18 @@
-"""The networks that we take from keras.applications, or from the user: their layers and weights."""
+"""The networks that we take from keras.applications, or from the user, as lists of layers."""
 
 import contextlib
 import io
 import re
-import warnings
 from collections import Counter
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
 from hvd_detect.config.schema import ModelConfig
 from hvd_detect.errors import InputError
 from hvd_detect.models.backbones.own import own_network
-from hvd_detect.models.parameters import Variables
+from hvd_detect.models.spec import BackboneUse
 
 # VGG takes raw pixels less their mean. We divide those by this, and multiply its first kernel.
 VGG_PIXEL_SCALE = 64.0
@@ -69,13 +66,13 @@ class Network(NamedTuple):
     outputs: list[str]
 
 
-def network_of(config: ModelConfig) -> Network:
-    return _network(config.backbone, config.depth_multiplier, has_dense_layers(config))
+def network_of(config: ModelConfig, use: BackboneUse) -> Network:
+    return _network(config.backbone, config.depth_multiplier, has_dense_layers(config, use))
 
 
-def has_dense_layers(config: ModelConfig) -> bool:
+def has_dense_layers(config: ModelConfig, use: BackboneUse) -> bool:
     """VGG has no stage after stride 16, so its dense layers are the box head."""
-    return config.backbone == "vgg16" and config.pools_into_last_stage
+    return config.backbone == "vgg16" and use == "regions"
 
 
 def build_original(name: str, multiplier: float, top: bool, weights: str | None = None) -> Any:
@@ -97,59 +94,10 @@ def build_original(name: str, multiplier: float, top: bool, weights: str | None 
         )
 
 
-def pretrained_values(config: ModelConfig, variables: Variables) -> dict[str, np.ndarray]:
-    original = _load(config)
-    operations = _by_our_names(original)
-    layers = {layer.name: layer for layer in network_of(config).layers}
-    # Without "backbone/stage1/".
-    ours = {name.split("/", 2)[-1]: name for name in variables if name.startswith("backbone/")}
-    values: dict[str, np.ndarray] = {}
-    for name, layer in layers.items():
-        weights = getattr(operations[name], "weights", ())
-        found = {_our_name(layer.kind, each.name): np.asarray(each.numpy()) for each in weights}
-        if layer.kind == "BatchNormalization":
-            if f"{name}/bias" not in ours:
-                # It is part of our convolution, which has no bias before its norm.
-                name = layer.inputs[0]
-                found["mean"] = found["mean"] - values.pop(f"{name}/bias", 0)
-            found = {} if config.norm == "group" else found
-        values |= {f"{name}/{key}": value for key, value in found.items()}
-    if config.backbone == "vgg16":
-        values["block1_conv1/kernel"] = values["block1_conv1/kernel"] * VGG_PIXEL_SCALE
-    return {ours[name]: value for name, value in values.items() if name in ours}
-
-
-def _load(config: ModelConfig) -> Any:
-    source, top = config.weights, has_dense_layers(config)
-    network = config.backbone
-    if network in APPLICATIONS:
-        network = f"{APPLICATIONS[network].function}(include_top={top})"
-    ways_out = f"Set model.weights to a Keras weights file of {network}, or to none."
-    if source != "imagenet" and not Path(source).is_file():
-        raise InputError(f"model.weights: {source} is neither imagenet nor a file.\n{ways_out}")
-    try:
-        # Another network's file brings a warning for each layer, and then the error.
-        with warnings.catch_warnings(action="ignore"):
-            return build_original(config.backbone, config.depth_multiplier, top, source)
-    except Exception as error:  # Keras reports a failed download as a bare Exception
-        cause = str(error).strip().partition("\n")[0][:300]
-        raise InputError(
-            f"model.weights: Keras cannot load {source}: {cause}\n{ways_out}"
-        ) from error
-
-
-def _our_name(kind: str, keras_name: str) -> str:
-    if kind == "DepthwiseConv2D" and keras_name == "kernel":
-        return "depthwise"
-    names = {"gamma": "scale", "beta": "bias", "moving_mean": "mean", "moving_variance": "variance"}
-    names |= {"depthwise_kernel": "spatial/depthwise", "pointwise_kernel": "kernel"}
-    return names.get(keras_name, keras_name)
-
-
 @cache
 def _network(name: str, multiplier: float, top: bool) -> Network:
     original = build_original(name, multiplier, top)
-    operations = _by_our_names(original)
+    operations = by_our_names(original)
     ours = {operation.name: our_name for our_name, operation in operations.items()}
     layers = []
     for entry in original.get_config()["layers"]:
@@ -176,7 +124,7 @@ def _listed(argument: Any) -> list[Any]:
     return list(argument) if isinstance(argument, list | tuple) else [argument]
 
 
-def _by_our_names(original: Any) -> dict[str, Any]:
+def by_our_names(original: Any) -> dict[str, Any]:
     """Keras's automatic names count all that a process has built. Ours count within a network."""
 
     def serial(operation: Any) -> int | None:

@@ -10,11 +10,11 @@ import tensorflow as tf
 
 from hvd_detect.config.schema import ModelConfig
 from hvd_detect.errors import InputError
+from hvd_detect.models.backbones.backbone import PLUS_MINUS_ONE, PixelNormalisation, norm_spec
 from hvd_detect.models.backbones.graph import (
     PIXELS,
     Graph,
     Node,
-    between_plus_and_minus_one,
     weightless,
 )
 from hvd_detect.models.backbones.keras_applications import (
@@ -24,11 +24,12 @@ from hvd_detect.models.backbones.keras_applications import (
     has_dense_layers,
     network_of,
 )
-from hvd_detect.models.convolution import Padding, margins, padded
-from hvd_detect.models.layers import Conv, Dense, Layer, in_turn
-from hvd_detect.models.norms import Norm, NormSpec
-from hvd_detect.models.parameters import Scope
-from hvd_detect.models.quantisation import Quantiser
+from hvd_detect.models.spec import BackboneUse
+from hvd_detect.nn.convolution import Padding, margins, padded
+from hvd_detect.nn.layers import Conv, Dense, Layer, sequential
+from hvd_detect.nn.norms import Norm
+from hvd_detect.nn.quantisation import Quantiser
+from hvd_detect.nn.scope import Scope
 
 _CONVOLUTIONS = ("Conv2D", "DepthwiseConv2D", "SeparableConv2D")
 _POOLS = {"MaxPooling2D": tf.nn.max_pool2d, "AveragePooling2D": tf.nn.avg_pool2d}
@@ -56,13 +57,13 @@ _KNOWN_VALUES: dict[str, list[Any]] = {
     "negative_slope": [0],
     "threshold": [0],
 }
-_VGG_MEAN_BGR = (103.939, 116.779, 123.68)
+_VGG_PIXELS = PixelNormalisation((103.939, 116.779, 123.68), VGG_PIXEL_SCALE, blue_first=True)
 # Regions come at the size that the dense layers want, and get no class here.
 _NOT_IN_A_BOX_HEAD = ("block5_pool", "flatten1", "predictions")
 
 
-def translate(config: ModelConfig) -> Graph:
-    translation, outputs = _Translation(config), network_of(config).outputs
+def translate(config: ModelConfig, use: BackboneUse) -> Graph:
+    translation, outputs = _Translation(config, use), network_of(config, use).outputs
     ends, wide = [translation.node_of[name] for name in outputs], None
     if application := APPLICATIONS.get(config.backbone):
         ends = [*(translation.node_of[name] for name in application.ends), ends[0]]
@@ -70,16 +71,17 @@ def translate(config: ModelConfig) -> Graph:
     return Graph(
         translation.nodes,
         dict(enumerate(ends, 2)),
-        _vgg_pixels if config.backbone == "vgg16" else between_plus_and_minus_one,
-        wide if config.type == "ssd" and not config.ssd.has_pyramid else None,
+        _VGG_PIXELS if config.backbone == "vgg16" else PLUS_MINUS_ONE,
+        wide if use == "wide_maps" else None,
     )
 
 
 class _Translation:
     """A node is a layer, with the norm and the activation that follow it alone."""
 
-    def __init__(self, config: ModelConfig) -> None:
-        (first, *layers), self._outputs = network_of(config)
+    def __init__(self, config: ModelConfig, use: BackboneUse) -> None:
+        self._use = use
+        (first, *layers), self._outputs = network_of(config, use)
         self._config, self._layers = config, {layer.name: layer for layer in (first, *layers)}
         self._readers = defaultdict(list)
         for layer in layers:
@@ -98,7 +100,7 @@ class _Translation:
         if layer.kind == "ZeroPadding2D":
             # Keras fits it to one size of image. The layer that reads it pads for any.
             return self._readers[layer.name][0].kind != "Cropping2D"
-        return has_dense_layers(self._config) and layer.name in _NOT_IN_A_BOX_HEAD
+        return has_dense_layers(self._config, self._use) and layer.name in _NOT_IN_A_BOX_HEAD
 
     def _add(self, layer: KerasLayer) -> None:
         self.node_of[layer.name], is_convolution = layer.name, layer.kind in _CONVOLUTIONS
@@ -115,7 +117,7 @@ class _Translation:
         if is_convolution:
             make = partial(self._convolution, layer, normed, activation or _activation(layer))
         else:
-            make = partial(self._other, layer, activation or in_turn())
+            make = partial(self._other, layer, activation or sequential())
         inputs = tuple(self.node_of[source] for source in layer.inputs)
         stride = layer.settings.get("strides", [1])[0]
         self.nodes.append(Node(layer.name, inputs, layer.channels, make, stride))
@@ -137,7 +139,7 @@ class _Translation:
             "padding": self._padding(layer),
         }
         rest: dict[str, Any] = {
-            "norm": NormSpec(self._config.norm, normed.settings["epsilon"]) if normed else None,
+            "norm": norm_spec(self._config, normed.settings["epsilon"]) if normed else None,
             "activation": activation,
             "initial_bias": 0.0 if settings["use_bias"] else None,
         }
@@ -145,7 +147,7 @@ class _Translation:
             return Conv(scope, (inputs, 1), depthwise=True, **window, **rest)
         if layer.kind == "Conv2D":
             return Conv(scope, (inputs, layer.channels), **window, **rest)
-        return in_turn(
+        return sequential(
             Conv(scope.child("spatial"), (inputs, 1), depthwise=True, initial_bias=None, **window),
             Conv(scope, (inputs, layer.channels), 1, **rest),
         )
@@ -154,8 +156,8 @@ class _Translation:
         self, layer: KerasLayer, activation: Layer, scope: Scope
     ) -> Callable[..., tf.Tensor]:
         if layer.kind == "BatchNormalization":
-            spec = NormSpec(self._config.norm, layer.settings["epsilon"])
-            return in_turn(Norm(scope, layer.channels, spec), activation, Quantiser(scope))
+            spec = norm_spec(self._config, layer.settings["epsilon"])
+            return sequential(Norm(scope, layer.channels, spec), activation, Quantiser(scope))
         if layer.kind == "Dense":
             inputs = self._layers[layer.inputs[0]].channels
             dense = Dense(scope, (inputs, layer.channels))
@@ -173,7 +175,7 @@ class _Translation:
 
     def _padding(self, layer: KerasLayer) -> Padding:
         """A detector's maps must line up with the image, so there no layer drops its border."""
-        exact = self._config.type == "classifier" and not self._follows_padding(layer)
+        exact = self._use == "last_map" and not self._follows_padding(layer)
         return layer.settings["padding"] if exact else "same"
 
     def _follows_padding(self, layer: KerasLayer) -> bool:
@@ -200,7 +202,7 @@ def _activation(layer: KerasLayer) -> Layer | None:
 def _function(layer: KerasLayer) -> Callable[..., tf.Tensor]:
     settings, constants = layer.settings, layer.constants
     if layer.kind in ("Activation", "ReLU"):
-        return _activation(layer) or in_turn()
+        return _activation(layer) or sequential()
     if layer.kind == "Cropping2D":
         (top, _), (left, _) = settings["cropping"]
         return lambda x: x[:, top:, left:]
@@ -213,7 +215,3 @@ def _function(layer: KerasLayer) -> Callable[..., tf.Tensor]:
         "ZeroPadding2D": lambda x: padded(x, list(settings["padding"])),
     }
     return functions[layer.kind]
-
-
-def _vgg_pixels(pixels: tf.Tensor) -> tf.Tensor:
-    return (pixels[..., ::-1] - _VGG_MEAN_BGR) / VGG_PIXEL_SCALE

@@ -2,12 +2,12 @@
 
 import tensorflow as tf
 
-from hvd_detect.models.backbones.backbone import TOP_LEVEL
-from hvd_detect.models.convolution import padded
-from hvd_detect.models.layers import ACTIVATIONS, Conv
-from hvd_detect.models.norms import NormSpec
-from hvd_detect.models.parameters import Scope
-from hvd_detect.models.quantisation import Quantiser
+from hvd_detect.config.schema import ModelConfig
+from hvd_detect.models.backbones.backbone import TOP_LEVEL, Backbone, PixelNormalisation, norm_spec
+from hvd_detect.nn.convolution import padded
+from hvd_detect.nn.layers import ACTIVATIONS, Conv
+from hvd_detect.nn.quantisation import Quantiser
+from hvd_detect.nn.scope import Scope
 
 # Blocks per stage, and whether they are bottlenecks.
 _DEPTHS = {
@@ -17,40 +17,36 @@ _DEPTHS = {
     "resnet101": ((3, 4, 23, 3), True),
     "resnet152": ((3, 8, 36, 3), True),
 }
-_IMAGENET_MEAN = (123.675, 116.28, 103.53)
-_IMAGENET_DEVIATION = (58.395, 57.12, 57.375)
-_CAFFE_MEAN = (123.68, 116.779, 103.939)
+_PIXELS = {
+    "torch": PixelNormalisation((123.675, 116.28, 103.53), (58.395, 57.12, 57.375)),
+    "caffe": PixelNormalisation((123.68, 116.779, 103.939)),
+}
 
 
-class ResNet:
-    def __init__(self, scope: Scope) -> None:
-        config = scope.config
+class ResNet(Backbone):
+    def __init__(self, scope: Scope, config: ModelConfig) -> None:
+        super().__init__(scope, _PIXELS[config.resnet.layout])
         width, frozen_stages = config.backbone_width, int(config.frozen_stages)
         depths, bottleneck = _DEPTHS[config.backbone]
-        stem, self._own = scope.child("stem", frozen_stages < 1), config.resnet
-        norm = NormSpec(config.norm, self._own.norm_epsilon)
-        self._quantiser = Quantiser(scope.child("pixels"))
-        self._stem = Conv(stem, (3, width), 7, 2, norm, ACTIVATIONS[self._own.activation])
-        self.channels = {1: width}
+        stem, self._resnet = scope.child("stem", frozen_stages < 1), config.resnet
+        norm = norm_spec(config, self._resnet.norm_epsilon)
+        self._stem = Conv(stem, (3, width), 7, 2, norm, ACTIVATIONS[self._resnet.activation])
+        self.channels = {}
         self._stages: dict[int, list[_Block]] = {}
         for level, depth in enumerate(depths, 2):
             stage = scope.child(f"stage{level - 1}", frozen_stages < level)
             inner = width << (level - 2)
             blocks: list[_Block] = []
             for number in range(depth):
-                inputs = blocks[-1].channels if blocks else self.channels[level - 1]
+                inputs = blocks[-1].channels if blocks else self.channels.get(level - 1, width)
                 stride = 2 if number == 0 and level > 2 else 1
                 block = stage.child(f"block{number}")
-                blocks.append(_Block(block, inputs, inner, stride, bottleneck))
+                blocks.append(_Block(block, config, inputs, inner, stride, bottleneck))
             self._stages[level], self.channels[level] = blocks, blocks[-1].channels
 
-    def __call__(
-        self, images: tf.Tensor, dtype: str, last_level: int = TOP_LEVEL
-    ) -> dict[int, tf.Tensor]:
-        x, is_caffe = tf.cast(images, tf.float32), self._own.layout == "caffe"
-        x = x - _CAFFE_MEAN if is_caffe else (x - _IMAGENET_MEAN) / _IMAGENET_DEVIATION
-        x = self._stem(self._quantiser(tf.cast(x, dtype)))
-        if is_caffe:
+    def _maps(self, x: tf.Tensor, last_level: int) -> dict[int, tf.Tensor]:
+        x = self._stem(x)
+        if self._resnet.layout == "caffe":
             x = tf.nn.max_pool2d(x, 3, 2, "SAME")
         else:
             x = tf.nn.max_pool2d(padded(x, [(1, 1), (1, 1)]), 3, 2, "VALID")
@@ -63,24 +59,30 @@ class ResNet:
 
     def last_stage(self, regions: tf.Tensor) -> tf.Tensor:
         for block in self._stages[TOP_LEVEL]:
-            regions = block(regions, self._own.strided_head)
+            regions = block(regions, self._resnet.strided_head)
         return tf.reduce_mean(regions, [1, 2])
 
 
 class _Block:
     def __init__(
-        self, scope: Scope, inputs: int, inner: int, stride: int, bottleneck: bool
+        self,
+        scope: Scope,
+        config: ModelConfig,
+        inputs: int,
+        inner: int,
+        stride: int,
+        bottleneck: bool,
     ) -> None:
         self.channels = 4 * inner if bottleneck else inner
-        own = scope.config.resnet
-        first, second = (stride, 1) if own.layout == "caffe" else (1, stride)
+        resnet = config.resnet
+        first, second = (stride, 1) if resnet.layout == "caffe" else (1, stride)
         shapes = (
             [(inputs, inner, 1, first), (inner, inner, 3, second), (inner, self.channels, 1, 1)]
             if bottleneck
             else [(inputs, inner, 3, stride), (inner, inner, 3, 1)]
         )
-        norm = NormSpec(scope.config.norm, own.norm_epsilon)
-        self._activation = ACTIVATIONS[own.activation]
+        norm = norm_spec(config, resnet.norm_epsilon)
+        self._activation = ACTIVATIONS[resnet.activation]
         # A quiet last layer keeps a deep network from scratch near the identity.
         endings = [(norm, self._activation)] * (len(shapes) - 1) + [
             (norm._replace(initial_scale=0.2), None)

@@ -6,8 +6,7 @@ import numpy as np
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 
-from hvd_detect.data.canvas import serving_canvases
-from hvd_detect.models.convolution import plain_convolutions
+from hvd_detect.data.loading.canvas import serving_canvases
 from hvd_detect.models.model import Model
 from hvd_detect.serving.signature import Runner, fitted, on_canvas, outputs
 from hvd_detect.stored.checkpoints import State
@@ -27,10 +26,9 @@ def write(model: Model, state: State, path: Path) -> None:
         found = outputs(model, image, tf.constant(size), list(range(model.classes)))
         return [found[name] for name in _names(state)]
 
-    with plain_convolutions():
-        function = tf.function(serve, autograph=False).get_concrete_function(
-            tf.TensorSpec([1, *size, 3], tf.uint8, "image")
-        )
+    function = tf.function(serve, autograph=False).get_concrete_function(
+        tf.TensorSpec([1, *size, 3], tf.uint8, "image")
+    )
     # Without a trackable object, the outputs keep their order.
     converter = tf.lite.TFLiteConverter.from_concrete_functions([function])
     if model.config.quantisation.enabled:
@@ -62,4 +60,4 @@ def open_runner(path: Path, state: State) -> Runner:
 
 
 def _names(state: State) -> tuple[str, ...]:
-    return ("probabilities",) if state.config.model.type == "classifier" else _DETECTIONS
+    return ("probabilities",) if state.targets == "classes" else _DETECTIONS

@@ -15,8 +15,7 @@ import tensorflow as tf
 import tf2onnx
 from onnx import helper
 
-from hvd_detect.data.canvas import serving_canvases
-from hvd_detect.models.convolution import plain_convolutions
+from hvd_detect.data.loading.canvas import serving_canvases
 from hvd_detect.models.model import Model
 from hvd_detect.serving.signature import IMAGE_INPUT, Outputs, Runner, fitted, holds, outputs_on
 from hvd_detect.stored.checkpoints import State
@@ -64,13 +63,12 @@ def open_runner(path: Path, _: State) -> Runner:
 
 
 def _converted(function: Callable[[tf.Tensor], Outputs], source: tf.TensorSpec) -> onnx.ModelProto:
-    with plain_convolutions():
-        graph = tf.function(lambda x: function(x), autograph=False)
-        return tf2onnx.convert.from_function(graph, [source], _OPSET)[0]
+    graph = tf.function(lambda x: function(x), autograph=False)
+    return tf2onnx.convert.from_function(graph, [source], _OPSET)[0]
 
 
 def _as_branch(graph: onnx.GraphProto, prefix: str, outer: onnx.GraphProto) -> onnx.GraphProto:
-    """Its input comes from `outer`. Its weights move there, for all branches to share."""
+    """The graph as a branch of `outer`, where its weights move for all branches to share."""
     branch = onnx.compose.add_prefix_graph(graph, prefix)
     sources, known = {branch.input[0].name: _FITTED.name}, {x.name for x in outer.initializer}
     for tensor in branch.initializer:

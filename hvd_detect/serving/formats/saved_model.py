@@ -4,7 +4,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from hvd_detect.data.fetching import decode
+from hvd_detect.data.loading.fetching import decode
 from hvd_detect.models.model import Model
 from hvd_detect.serving.signature import Outputs, Runner, serving_function
 from hvd_detect.stored.checkpoints import State

@@ -1,0 +1,66 @@
+"""Checks of settings against each other. Each kind of model adds its own, in its `ModelSpec`."""
+
+from collections.abc import Mapping
+
+from hvd_detect.config.schema import Config, ModelConfig
+from hvd_detect.errors import InputError
+
+
+def validate(config: Config) -> None:
+    data, train, optimizer = config.data, config.train, config.optimizer
+    factor_steps = optimizer.factor_steps or ()
+    require(
+        {
+            "set train.epochs or train.steps.": train.epochs or train.steps,
+            "set train.batch_per_rank or train.global_batch.": (
+                train.batch_per_rank or train.global_batch
+            ),
+            "data.augment.scale must list the smaller zoom first.": rises(data.augment.scale),
+            "data.short_side must not be above data.size.": (
+                data.stretch or (data.short_side or 0) <= data.size
+            ),
+            "data.resize.square pads, and data.stretch leaves nothing to pad. Set one of them.": (
+                not (data.stretch and data.resize.square)
+            ),
+            "optimizer.decay_end must be above optimizer.decay_start.": (
+                optimizer.decay_end is None or optimizer.decay_end > optimizer.decay_start
+            ),
+            "optimizer.factor_steps must rise, and have one of optimizer.factors for each.": (
+                rises(factor_steps) and len(factor_steps) == len(optimizer.factors or ())
+            ),
+        }
+    )
+    _validate_backbone(config.model)
+
+
+def require(conditions: Mapping[str, object]) -> None:
+    """Raises the message of the first condition that does not hold."""
+    for message, holds in conditions.items():
+        if not holds:
+            raise InputError(message)
+
+
+def rises(values: tuple[float, ...]) -> bool:
+    return list(values) == sorted(values)
+
+
+def _validate_backbone(model: ModelConfig) -> None:
+    name = model.backbone
+    require(
+        {
+            "inception_v2 has no weights to load. Set model.weights=none, or use "
+            "model.init_from.": name != "inception_v2" or model.weights in ("auto", "none"),
+            f"model.depth_multiplier is for MobileNets and Inception v2, not {name}. Set it to "
+            "1.": model.depth_multiplier == 1 or name.startswith(("mobilenet", "inception_v2")),
+            f"model.backbone_width is for ResNets, not {name}. Set it to 64.": (
+                model.backbone_width == 64 or model.has_resnet
+            ),
+            "ImageNet's weights are for model.resnet.layout=torch. Set that, or "
+            "model.weights=none.": (
+                not model.has_resnet
+                or model.resnet.layout == "torch"
+                or model.weights == "none"
+                or model.init_from
+            ),
+        }
+    )

@@ -1,0 +1,1 @@
+"""Checks of a dataset, for `check_data` and for the start of a run."""

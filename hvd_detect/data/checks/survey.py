@@ -1,0 +1,101 @@
+"""All that `check_data` finds out about a dataset."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from hvd_detect.config.schema import DataConfig
+from hvd_detect.data.checks.faults import find_problems
+from hvd_detect.data.example import Split
+from hvd_detect.data.formats.layouts import sources_of
+from hvd_detect.data.problems import DataError, Problem
+from hvd_detect.errors import InputError
+
+
+@dataclass
+class Survey:
+    path: str
+    format: str | None = None
+    splits: dict[str, Split] = field(default_factory=dict)
+    findings: list[Problem] = field(default_factory=list)
+
+    @property
+    def problems(self) -> list[Problem]:
+        """For any model, errors first."""
+        return sorted(map(_for_any_model, self.findings), key=lambda each: each.severity != "error")
+
+    @property
+    def errors(self) -> list[Problem]:
+        return [problem for problem in self.problems if problem.severity == "error"]
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """Those that a model would have."""
+        return next((split.classes for split in self.splits.values()), ())
+
+    @property
+    def all_classes(self) -> list[str]:
+        return list({name: 0 for split in self.splits.values() for name in split.classes})
+
+    def counts(self) -> dict[str, dict[str, Any]]:
+        """For each split: images, the boxes that will be used, and the boxes of each class."""
+        result, used = {}, set(self.classes)
+        for name, split in self.splits.items():
+            by_class = dict(zip(split.classes, split.class_counts.tolist(), strict=True))
+            boxes = sum(count for each, count in by_class.items() if each in used)
+            result[name] = {"images": len(split.examples), "boxes": boxes, "classes": by_class}
+        return result
+
+    def as_json(self) -> dict[str, Any]:
+        problems = [
+            {
+                "severity": each.severity,
+                "file": each.file,
+                "message": f"{each.place}{': ' * bool(each.place)}{each.message}",
+            }
+            for each in self.problems
+        ]
+        found = {"format": self.format, "classes": self.classes}
+        return found | {"splits": self.counts(), "problems": problems}
+
+    def as_table(self) -> str:
+        counts = self.counts().values()
+        rows = [["", *self.splits]]
+        rows += [[key, *(each[key] for each in counts)] for key in ("images", "boxes")]
+        rows += [
+            [f"  {x}", *(each["classes"].get(x, 0) for each in counts)] for x in self.all_classes
+        ]
+        width = max(len(row[0]) for row in rows)
+        return "\n".join(f"{x:{width}}" + "".join(f"{n:>9}" for n in rest) for x, *rest in rows)
+
+
+def survey(config: DataConfig) -> Survey:
+    """Goes on past every fault that it can."""
+    result, problems = Survey(str(config.path)), []
+
+    def note(error: InputError, file: str) -> None:
+        plain = Problem(
+            "error", file, "", str(error).removeprefix(f"{file}:").removeprefix(f"{file} ").strip()
+        )
+        problems.append(error.problem if isinstance(error, DataError) else plain)
+
+    try:
+        sources = sources_of(config)
+    except InputError as error:
+        sources = {}
+        note(error, result.path)
+    for name, source in sources.items():
+        result.format = result.format or source.format
+        try:
+            result.splits[name] = source.read()
+            problems += result.splits[name].problems
+        except InputError as error:
+            note(error, source.name)
+    problems += find_problems(result.splits, thorough=True)
+    result.findings = list(dict.fromkeys(problems))
+    return result
+
+
+def _for_any_model(problem: Problem) -> Problem:
+    if problem.severity != "mask":
+        return problem
+    return problem._replace(severity="warning", message=f"{problem.message} This stops Mask R-CNN.")

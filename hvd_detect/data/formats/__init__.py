@@ -1,0 +1,1 @@
+"""Dataset formats: finding, reading and writing them. Each reader gives a `Split`."""

@@ -1,0 +1,104 @@
+"""Class names for TFRecords: the Object Detection API's label_map.pbtxt, or slim's labels.txt."""
+
+import io
+from collections import Counter
+from functools import cache
+from typing import Any, NamedTuple
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
+
+from hvd_detect.data.problems import DataError
+from hvd_detect.data.record_files import read_small_text
+
+_EXAMPLE = "item { id: 1 name: 'cat' }"
+# The other fields are listed so that a misspelt one is an error.
+_SCHEMA = """
+name: "label_map.proto"
+message_type { name: "Keypoint"
+  field { name: "id" number: 1 type: TYPE_INT32 }
+  field { name: "label" number: 2 type: TYPE_STRING } }
+message_type { name: "Item"
+  field { name: "name" number: 1 type: TYPE_STRING }
+  field { name: "id" number: 2 type: TYPE_INT32 }
+  field { name: "display_name" number: 3 type: TYPE_STRING }
+  field { name: "keypoints" number: 4 type_name: "Keypoint" label: LABEL_REPEATED }
+  field { name: "ancestor_ids" number: 5 type: TYPE_INT32 label: LABEL_REPEATED }
+  field { name: "descendant_ids" number: 6 type: TYPE_INT32 label: LABEL_REPEATED }
+  field { name: "frequency" number: 7 type_name: "Frequency" }
+  field { name: "instance_count" number: 8 type: TYPE_INT32 } }
+message_type { name: "LabelMap"
+  field { name: "item" number: 1 type_name: "Item" label: LABEL_REPEATED } }
+enum_type { name: "Frequency"
+  value { name: "UNSPECIFIED" number: 0 } value { name: "FREQUENT" number: 1 }
+  value { name: "COMMON" number: 2 } value { name: "RARE" number: 3 } }
+"""
+
+
+class LabelMap(NamedTuple):
+    classes: tuple[str, ...]  # in order of id; the display name, where there is one
+    label_of_id: dict[str, int]
+    label_of_text: dict[str, int]  # by name and by display name
+
+
+def read_label_map(file: str) -> LabelMap:
+    lines = io.StringIO(read_small_text(file), newline=None)
+    try:
+        items = text_format.ParseLines(lines, _message_type()()).item
+    except (text_format.ParseError, UnicodeError) as error:
+        line = error.GetLine() if isinstance(error, text_format.ParseError) else None
+        cause = str(error).partition(" : ")[2][:200] or str(error)[:200]
+        raise DataError(
+            file,
+            f"line {line}" if line else "",
+            f"is not a label map: {cause.rstrip('.')}. "
+            f"Write each class, with plain quotes, as: {_EXAMPLE}",
+        ) from error
+    labels: dict[str, int] = {}
+    label_of_id: dict[str, int] = {}
+    label_of_text: dict[str, int] = {}
+    for number, item in sorted(enumerate(items, 1), key=lambda each: each[1].id):
+        texts = [text.strip() for text in (item.display_name, item.name) if text.strip()]
+        if item.id == 0 and "background" in texts:
+            continue
+        if item.id < 1 or not texts:
+            raise DataError(file, f"item {number}", f"needs a name, and an id from 1: {_EXAMPLE}")
+        label = labels.setdefault(texts[0], len(labels))
+        if label_of_id.setdefault(str(item.id), label) != label:
+            raise DataError(file, f"item {number}", f"id {item.id} has two names. Correct one.")
+        label_of_text |= dict.fromkeys(texts, label)
+    if not labels:
+        raise DataError(file, "", f"lists no class. Write each as: {_EXAMPLE}")
+    return LabelMap(tuple(labels), label_of_id, label_of_text | labels)
+
+
+def label_map_text(names: dict[int, str]) -> str:
+    label_map = _message_type()()
+    for id, name in names.items():
+        label_map.item.add(id=id, name=name)
+    return text_format.MessageToString(label_map, as_utf8=True)
+
+
+@cache
+def _message_type() -> Any:
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("LabelMap"))
+
+
+def read_slim_labels(file: str) -> LabelMap:
+    names: dict[int, str] = {}
+    for number, line in enumerate(read_small_text(file).splitlines(), 1):
+        id, _, name = (part.strip() for part in line.partition(":"))
+        if not line.strip():
+            continue
+        if not (id.isdecimal() and len(id) < 10 and name):
+            raise DataError(file, f"line {number}", "is not a number and a class. Write: 0:daisy")
+        if names.setdefault(int(id), name) != name:
+            raise DataError(file, f"line {number}", f"class {id} has two names. Correct one.")
+    if not names:
+        raise DataError(file, "", "lists no class. Write each as: 0:daisy")
+    # ImageNet has a crane that flies and one that lifts.
+    repeated = {name for name, count in Counter(names.values()).items() if count > 1}
+    ids = sorted(names)
+    classes = tuple(f"{names[id]} ({id})" if names[id] in repeated else names[id] for id in ids)
+    return LabelMap(classes, {str(id): label for label, id in enumerate(ids)}, {})

@@ -1,0 +1,80 @@
+"""Finds the files of a set of TFRecords, and their label map."""
+
+import glob
+import re
+from collections import defaultdict
+
+from hvd_detect.data.formats.label_map import read_label_map
+from hvd_detect.data.record_files import matching
+from hvd_detect.errors import InputError
+
+_SUFFIX = r"\.(?:tf)?rec(?:ords?)?"
+_SHARD = re.compile(r"(.*)[-_](\d+)-of-(\d+)([^/]*)")
+_RECORD = re.compile(rf".*({_SUFFIX}(?:-\d+)?|-\d+-of-\d+)(?:\.gz(?:ip)?)?", re.I)
+_SHARD_COUNT = re.compile(r"(.*)@(\d+)(\.[^/]*)?")
+
+
+def is_record(name: str) -> bool:
+    return bool(_RECORD.fullmatch(name))
+
+
+def is_pattern(path: str) -> bool:
+    return glob.has_magic(path) or bool(_SHARD_COUNT.fullmatch(path))
+
+
+def names_records(path: str) -> bool:
+    return is_pattern(path) or is_record(path)
+
+
+def files_of(pattern: str) -> list[str]:
+    """Those that a glob or `name@N` stands for."""
+    if shards := _SHARD_COUNT.fullmatch(pattern):
+        name, count, suffix = shards.groups("")
+        pattern = f"{name}[-_]*-of-{int(count):05d}{suffix}"
+    files = [file for file in matching(pattern) if not file.rpartition("/")[2].startswith(".")]
+    if not files:
+        raise InputError(f"no file matches {pattern}. Check the folder and the name.")
+    if shards:
+        require_all_shards(files)
+    return files
+
+
+def sets_among(files: list[str]) -> dict[str, list[str]]:
+    """The files of each set of shards, or each single file, under a name for them."""
+    sets = defaultdict(list)
+    for file in files:
+        if is_record(file) and not file.rpartition("/")[2].startswith("."):
+            shard = _SHARD.fullmatch(file)
+            sets[f"{shard[1]}@{int(shard[3])}{shard[4]}" if shard else file].append(file)
+    return sets
+
+
+def require_all_shards(files: list[str]) -> None:
+    shards = [shard for file in files if (shard := _SHARD.fullmatch(file))]
+    if shards and len(shards) < (count := int(shards[0][3])):
+        found = {int(shard[2]) for shard in shards}
+        absent = next(n for n in range(1 if count in found else 0, count + 1) if n not in found)
+        raise InputError(
+            f"{shards[0][1]} has {len(shards)} of its {count} shards; number {absent} is missing. "
+            "Copy the rest, or name those that are there with a glob in quotes."
+        )
+
+
+def label_map_near(file: str) -> str | None:
+    folder = re.sub(r"([*?\[\\])", r"\\\1", file.rpartition("/")[0])
+    above = folder.rpartition("/")[0]
+    for place in (folder, above, f"{above}/annotations", f"{above}/training"):
+        maps = [each for each in matching(f"{place}/*.pbtxt") if _may_be_label_map(each)]
+        if len(maps) > 1 and any(read_label_map(x) != read_label_map(maps[0]) for x in maps[1:]):
+            raise InputError(
+                f"{' and '.join(maps)} could each be the label map of {file}. "
+                "Name one: data.label_map=FILE"
+            )
+        if maps:
+            return maps[0]
+    return None
+
+
+def _may_be_label_map(file: str) -> bool:
+    """The others are what TensorFlow leaves in a run's folder."""
+    return not file.rpartition("/")[2].startswith((".", "graph", "saved_model", "projector"))

@@ -1,0 +1,69 @@
+"""Reads the data.yaml of a YOLO set."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import yaml
+
+from hvd_detect.config.yaml_files import compose
+from hvd_detect.data.formats.sources import split_named
+from hvd_detect.data.problems import DataError
+from hvd_detect.data.text_files import read_bytes
+
+
+class Description(NamedTuple):
+    file: Path
+    names: dict[int, str]
+    splits: dict[str, tuple[str, ...]]  # folders of images, or lists of them, as written
+    root: str
+    has_keypoints: bool
+
+
+def read_description(file: Path) -> Description:
+    root = compose(read_bytes(file), str(file))
+    pairs = root.value if isinstance(root, yaml.MappingNode) else []
+    nodes: dict[str, yaml.Node] = {}
+    for key, node in pairs:
+        if nodes.setdefault(name := _text(key, file).lower(), node) is not node:
+            raise _error(file, key, f"{name} is set twice. Keep one.")
+    if "names" not in nodes:
+        raise DataError(file, "", "has no names. Add a line such as: names: [cat, dog]")
+    names = _read_names(nodes["names"], file)
+    if "nc" in nodes and _text(nodes["nc"], file) != str(len(names)):
+        raise _error(
+            file, nodes["nc"], f"nc is not {len(names)}, the number of names. Correct one."
+        )
+    splits = {}
+    for name in ("train", "valid", "validation", "val", "test"):
+        node = nodes.get(name)
+        items = node.value if isinstance(node, yaml.SequenceNode) else [node] if node else []
+        if entries := tuple({text: 0 for item in items if (text := _text(item, file))}):
+            splits[split_named(name)] = entries
+    if not splits:
+        raise DataError(file, "", "names no images. Add a line such as: train: images/train")
+    folder = _text(nodes["path"], file) if "path" in nodes else ""
+    return Description(file, names, splits, folder, "kpt_shape" in nodes)
+
+
+def _read_names(node: yaml.Node, file: Path) -> dict[int, str]:
+    if isinstance(node, yaml.ScalarNode) or not node.value:
+        raise _error(file, node, "names must be a list, such as [cat, dog].")
+    names: dict[int, str] = {}
+    for index, item in enumerate(node.value):
+        key, value = item if isinstance(item, tuple) else (None, item)
+        id, name = _text(key, file) if key else str(index), _text(value, file)
+        if not (re.fullmatch("[0-9]{1,9}", id) and name) or int(id) in names:
+            raise _error(file, value, "each class needs a name, and a number of its own from 0.")
+        names[int(id)] = name
+    return names
+
+
+def _text(node: yaml.Node, file: Path) -> str:
+    if not isinstance(node, yaml.ScalarNode):
+        raise _error(file, node, "a plain word or path belongs here.")
+    return "" if node.value in ("null", "~") and not node.style else node.value.strip()
+
+
+def _error(file: Path, node: yaml.Node, text: str) -> DataError:
+    return DataError(file, f"line {node.start_mark.line + 1}", text)

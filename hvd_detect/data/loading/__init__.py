@@ -1,0 +1,1 @@
+"""The loader: from the stream of examples to batches on a canvas."""

@@ -1,1 +1,0 @@
-"""One reader for each format of annotations. Each gives a `Split`."""

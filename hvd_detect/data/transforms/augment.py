@@ -1,0 +1,138 @@
+"""Crop, zoom, flip and colour jitter of one image, as a pure function of its seed."""
+
+import math
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from hvd_detect.config.schema import AugmentConfig, DataConfig
+from hvd_detect.geometry.boxes import area, intersection
+
+_CROP_TRIALS = 50
+_LEAST_CROP = 0.3  # of each side
+# What a crop must keep of some object. Above one, none does, and the image stays whole.
+_COVERAGES = (0.0, 0.1, 0.3, 0.5, 0.7, 0.9, 2.0)
+
+
+class Scene(NamedTuple):
+    image: tf.Tensor  # [height, width, 3], uint8
+    boxes: tf.Tensor  # [objects, 4]; not clipped, so that masks keep their frame
+    masks: tf.Tensor  # [objects, side, side], each covering its box
+
+
+def augment(scene: Scene, frame: tf.Tensor, seed: tf.Tensor, data: DataConfig) -> Scene:
+    """The augmented scene, within `frame`: the (height, width) that the plain image gets."""
+    config, is_centred = data.augment, data.resize.method == "centred"
+    draws = tf.random.stateless_uniform([9], tf.stack([seed, 0]))
+    if config.ssd_crop:
+        scene = _ssd_crop(scene, seed)
+    scene, size = _crop_and_zoom(scene, tf.cast(frame, tf.float32), draws[:5], config)
+    window = scene.image
+
+    def resampled() -> tf.Tensor:
+        image = _resized(window, size) if is_centred else resized_from_corner(window[None], size)[0]
+        if config.colour:
+            image = _jitter_colour(image, 1 + config.colour * (2 * draws[6:] - 1))
+        # Back to bytes before the flip, which then moves a quarter as much.
+        return tf.cast(image + 0.5, tf.uint8) if is_centred else image
+
+    if config.colour or not is_centred:
+        scene = scene._replace(image=resampled())
+    else:
+        is_ready = tf.reduce_all(tf.shape(window)[:2] == size)
+        scene = scene._replace(image=tf.cond(is_ready, lambda: window, resampled))
+    if config.flip:
+        scene = _flipped_if(draws[5] < config.flip, scene, axis=1)
+    if config.vertical_flip:
+        draw = tf.random.stateless_uniform([], tf.stack([seed, 2]))
+        scene = _flipped_if(draw < config.vertical_flip, scene, axis=0)
+    return scene
+
+
+def resize(image: tf.Tensor, size: tuple[int, int], data: DataConfig) -> tf.Tensor:
+    """One image, [height, width, 3], resized as `augment` does when it changes nothing else."""
+    if data.resize.method == "corner":
+        return resized_from_corner(image[None], size)[0]
+    return tf.cast(_resized(image, tf.constant(size)) + 0.5, tf.uint8)
+
+
+def resized_from_corner(images: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+    """TensorFlow 1's resize: [images, height, width, 3] -> float32 [images, *size, 3]"""
+    return tf.compat.v1.image.resize_bilinear(images, size)
+
+
+def largest_zoom(data: DataConfig) -> float:
+    """The most that an image is enlarged. A resize from the corner needs every stored pixel."""
+    config = data.augment
+    if data.resize.method == "corner":
+        return math.inf
+    return config.scale[1] / config.crop / (_LEAST_CROP if config.ssd_crop else 1)
+
+
+def _ssd_crop(scene: Scene, seed: tf.Tensor) -> Scene:
+    """The first random window that keeps enough of an object."""
+    draws = tf.random.stateless_uniform([_CROP_TRIALS, 5], tf.stack([seed, 1]))
+    source = tf.cast(tf.shape(scene.image)[1::-1], tf.float32)
+    shares = _LEAST_CROP + (1 - _LEAST_CROP) * draws[:, :2]
+    sides = tf.maximum(tf.round(shares * source), 1)
+    corners = tf.round((source - sides) * draws[:, 2:4])
+    windows = tf.concat([corners, corners + sides], 1)
+    kept = intersection(windows[:, None], scene.boxes) / tf.maximum(area(scene.boxes), 1e-6)
+    wanted = tf.gather(_COVERAGES, tf.cast(draws[0, 4] * len(_COVERAGES), tf.int32))
+    fits = (tf.reduce_max(kept, 1) >= wanted) & (
+        2 * tf.reduce_min(shares, 1) >= tf.reduce_max(shares, 1)
+    )
+    whole = tf.concat([0 * source, source], 0)
+    window = tf.concat([tf.boolean_mask(windows, fits), [whole]], 0)[0]
+    x0, y0, x1, y1 = tf.unstack(tf.cast(window, tf.int32), 4)
+    return Scene(scene.image[y0:y1, x0:x1], scene.boxes - tf.tile(window[:2], [2]), scene.masks)
+
+
+def _crop_and_zoom(
+    scene: Scene, frame: tf.Tensor, draws: tf.Tensor, config: AugmentConfig
+) -> tuple[Scene, tf.Tensor]:
+    """The window that is kept, and the size to resample it to, which the boxes already have."""
+    source = tf.cast(tf.shape(scene.image)[:2], tf.float32)
+    kept = 1 - (1 - config.crop) * draws[:2]
+    smallest, largest = config.scale
+    zoom = (smallest + (largest - smallest) * draws[2]) / tf.reduce_max(kept)
+    window = tf.maximum(tf.round(source * tf.minimum(kept, 1 / zoom)), 1)
+    corner = tf.round((source - window) * draws[3:])
+    size = tf.clip_by_value(tf.round(window / source * frame * zoom), 1, frame)
+
+    begin, extent = tf.cast(corner, tf.int32), tf.cast(window, tf.int32)
+    image = scene.image[begin[0] : begin[0] + extent[0], begin[1] : begin[1] + extent[1]]
+    shift, scale = (tf.tile(pair[::-1], [2]) for pair in (corner, size / window))
+    return Scene(image, (scene.boxes - shift) * scale, scene.masks), tf.cast(size, tf.int32)
+
+
+def _resized(image: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+    # Bilinear sampling skips pixels when it shrinks to less than half.
+    return tf.cond(
+        tf.reduce_any(tf.shape(image)[:2] > 2 * size),
+        lambda: tf.image.resize(image, size, antialias=True),
+        lambda: tf.image.resize(image, size),
+    )
+
+
+def _flipped_if(wanted: tf.Tensor, scene: Scene, axis: int) -> Scene:
+    def flipped() -> Scene:
+        side, edges = (
+            tf.cast(tf.shape(scene.image)[axis], tf.float32),
+            tf.unstack(scene.boxes, 4, 1),
+        )
+        low, high = 1 - axis, 3 - axis
+        edges[low], edges[high] = side - edges[high], side - edges[low]
+        masks = tf.reverse(scene.masks, [axis + 1])
+        return Scene(tf.reverse(scene.image, [axis]), tf.stack(edges, 1), masks)
+
+    return tf.cond(wanted, flipped, lambda: scene)
+
+
+def _jitter_colour(image: tf.Tensor, factors: tf.Tensor) -> tf.Tensor:
+    brightness, contrast, saturation = tf.unstack(factors)
+    to_grey = tf.constant([[0.299], [0.587], [0.114]])
+    mix = saturation * tf.eye(3) + (1 - saturation) * to_grey
+    mixed = tf.tensordot(image, brightness * contrast * mix, 1)
+    # The contrast turns about mid-grey: a mean's rounding would depend on the thread count.
+    return tf.clip_by_value(mixed + brightness * (1 - contrast) * 128, 0, 255)

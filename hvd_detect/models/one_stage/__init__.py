@@ -1,0 +1,1 @@
+"""One-stage detectors with anchors: RetinaNet and SSD."""

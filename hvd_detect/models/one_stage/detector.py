@@ -1,0 +1,100 @@
+"""What RetinaNet and SSD share: each anchor gets a class and a box, in one pass."""
+
+import math
+from abc import abstractmethod
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from hvd_detect.config.extensions import is_extension
+from hvd_detect.config.schema import ModelConfig, RetinaNetConfig, SsdConfig
+from hvd_detect.data.batch import Batch
+from hvd_detect.geometry import boxes as box_ops
+from hvd_detect.geometry.matching import Matches, match
+from hvd_detect.models.detections import Detections, select_detections
+from hvd_detect.models.losses import box_loss, count, custom_loss, focal_loss, sum_where
+from hvd_detect.models.model import Model
+from hvd_detect.nn.context import ForwardContext
+from hvd_detect.nn.normaliser import MovingNormaliser
+from hvd_detect.nn.scope import Scope
+
+_FIRST_SCORE = 0.01
+
+
+class AnchorOutput(NamedTuple):
+    logits: tf.Tensor  # [images, anchors, logits_per_anchor]
+    deltas: tf.Tensor  # [images, anchors, 4]
+    anchors: tf.Tensor  # [anchors, 4]
+
+
+class OneStage(Model):
+    class_layers = ("head/classes/",)
+
+    def __init__(
+        self,
+        scope: Scope,
+        config: ModelConfig,
+        classes: int,
+        head: RetinaNetConfig | SsdConfig,
+        softmax: bool,
+    ) -> None:
+        """With `softmax`, the background is a last class."""
+        super().__init__(scope, config, classes)
+        self._head, self._softmax = head, softmax
+        self.logits_per_anchor = classes + softmax
+        self.first_class_bias = 0.0 if softmax else -math.log(1 / _FIRST_SCORE - 1)
+        self._normaliser = MovingNormaliser(scope, "head/mean_matches")
+
+    def predict(self, images: tf.Tensor, sizes: tf.Tensor) -> Detections:
+        return select_detections(*self.score_anchors(images), sizes, self.config.detections)
+
+    def score_anchors(self, images: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Boxes [images, anchors, 1, 4], and scores [images, anchors, classes]."""
+        logits, deltas, anchors = self._forward(images)
+        scores = tf.nn.softmax(logits)[..., :-1] if self._softmax else tf.sigmoid(logits)
+        return box_ops.decode(deltas, anchors, self._head.box_scales)[:, :, None], scores
+
+    @abstractmethod
+    def _levels(self, images: tf.Tensor) -> list[AnchorOutput]: ...
+
+    def _forward(self, images: tf.Tensor) -> AnchorOutput:
+        logits, deltas, anchors = zip(*self._levels(images), strict=True)
+        return AnchorOutput(tf.concat(logits, 1), tf.concat(deltas, 1), tf.concat(anchors, 0))
+
+    def losses(self, batch: Batch, context: ForwardContext) -> dict[str, tf.Tensor]:
+        head, (logits, deltas, anchors) = self._head, self._forward(batch.images)
+        thresholds = head.background_iou, head.object_iou
+        ground_truth = batch.boxes, batch.is_object, batch.is_ignored
+        matches = match(anchors[None], *ground_truth, thresholds, rescue=head.match_best)
+        boxes = tf.gather(batch.boxes, matches.slot, batch_dims=1)
+        labels = tf.gather(batch.labels, matches.slot, batch_dims=1)
+        targets = tf.one_hot(tf.where(matches.is_positive, labels, -1), self.classes)
+        if head.score_by_iou:
+            predicted = box_ops.decode(tf.stop_gradient(deltas), anchors, head.box_scales)
+            targets *= box_ops.iou(predicted, boxes)[..., None]
+        class_losses = self._class_losses(logits, targets)
+        box_losses = box_loss(
+            head.box_loss, deltas, anchors, boxes, head.box_scales, head.box_delta
+        )
+        positives = self._normaliser(count(matches.is_positive), context)
+        counted = self._counted(matches, tf.stop_gradient(class_losses))
+        class_loss = sum_where(counted, class_losses)
+        regression_loss = sum_where(counted & matches.is_positive, box_losses)
+        return {
+            "class": head.class_weight * class_loss / positives,
+            "box": head.box_weight * regression_loss / positives,
+        }
+
+    def _class_losses(self, logits: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+        """Each anchor's loss: [images, anchors]."""
+        head = self._head
+        if is_extension(head.class_loss):
+            return custom_loss(head.class_loss, "class_loss", logits, targets)
+        losses = focal_loss(logits, targets, head.focal_gamma)
+        if not head.score_by_iou:
+            losses *= targets * head.focal_alpha + (1 - targets) * (1 - head.focal_alpha)
+        return tf.reduce_sum(losses, -1)
+
+    def _counted(self, matches: Matches, losses: tf.Tensor) -> tf.Tensor:
+        """The anchors that the loss covers."""
+        return matches.is_positive | matches.is_negative

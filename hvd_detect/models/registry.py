@@ -1,0 +1,171 @@
+"""The specs of our own models by their `model.type`, and what follows from a config's spec."""
+
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+from hvd_detect.config import extensions
+from hvd_detect.config.keys import updated
+from hvd_detect.config.schema import Config, ModelConfig, OneStageConfig, RpnConfig
+from hvd_detect.config.validation import require, rises
+from hvd_detect.errors import InputError
+from hvd_detect.models.spec import BackboneUse, ExportFormat, ModelSpec
+
+_UNPADDED = ("inception_v3", "inception_resnet_v2")
+
+
+class _RetinaNetSpec(ModelSpec):
+    def validate(self, config: Config) -> None:
+        super().validate(config)
+        require({"RetinaNet needs model.pyramid.enabled=true.": config.model.pyramid.enabled})
+        _validate_matcher("retinanet", config.model.retinanet)
+
+
+class _SsdSpec(ModelSpec):
+    zoo_heads = "ssd"
+
+    def describe(self, config: ModelConfig) -> str:
+        return f"{self.title} ({config.ssd.form})"
+
+    def norms(self, config: ModelConfig) -> dict[str, str]:
+        return super().norms(config) | {"ssd.norm": config.ssd.norm}
+
+    def backbone_use(self, config: ModelConfig) -> BackboneUse:
+        return "maps" if config.ssd.has_pyramid else "wide_maps"
+
+    def has_plain_convolutions(self, config: ModelConfig) -> bool:
+        return config.has_resnet and not config.ssd.is_separable
+
+    def validate(self, config: Config) -> None:
+        super().validate(config)
+        ssd, pyramid, data = config.model.ssd, config.model.pyramid, config.data
+        maps = pyramid.max_level - pyramid.min_level + 1
+        sized_by_canvas = not ssd.has_pyramid and ssd.anchor_grid == "longer"
+        require(
+            {
+                "for SSD, model.ssd.form decides. Set model.pyramid.enabled=true.": pyramid.enabled,
+                "SSD without a pyramid sizes its anchors by the image, so data.short_side needs "
+                "data.stretch=true.": not sized_by_canvas or data.stretch or not data.short_side,
+                "model.ssd.anchor_sizes must list the smaller first.": rises(ssd.anchor_sizes),
+                "model.ssd.anchor_sizes takes the first and the last size, or one for each of the "
+                f"{maps} maps.": len(ssd.anchor_sizes) in (2, maps),
+            }
+        )
+        _validate_matcher("ssd", ssd)
+
+    def resolve(self, config: ModelConfig, source: ModelConfig | None) -> ModelConfig:
+        if config.ssd.norm != "auto":
+            return config
+        # A new layer has no statistics to freeze, and a trained one keeps the kind that it has.
+        has_statistics = source.ssd.norm != "group" if source else config.norm != "frozen"
+        return updated(config, {"ssd.norm": config.norm if has_statistics else "group"})
+
+
+class _TwoStageSpec(ModelSpec):
+    zoo_heads = "faster_rcnn"
+
+    def backbone_use(self, config: ModelConfig) -> BackboneUse:
+        return "maps" if config.pyramid.enabled else "regions"
+
+    def most_detections(self, config: ModelConfig) -> int:
+        return min(config.detections.limit, config.rpn.proposals)
+
+    def validate(self, config: Config) -> None:
+        super().validate(config)
+        model = config.model
+        require(
+            {
+                "VGG's dense layers, as a box head, need model.box_head.pool_size=7.": (
+                    model.backbone != "vgg16"
+                    or model.pyramid.enabled
+                    or model.box_head.pool_size == 7
+                ),
+                "a two-stage model cannot be quantised: no 8-bit runtime has its RoIAlign. Use ssd "
+                "or retinanet.": not model.quantisation.enabled,
+            }
+        )
+        _validate_matcher("rpn", model.rpn)
+
+
+class _ClassifierSpec(ModelSpec):
+    zoo_heads = "slim"
+
+    def validate(self, config: Config) -> None:
+        super().validate(config)
+        backbone, data = config.model.backbone, config.data
+        is_large_enough = data.stretch and min(data.size, data.short_side or 75) >= 75
+        if backbone in _UNPADDED and not is_large_enough:
+            raise InputError(
+                f"as a classifier, {backbone} needs data.stretch=true and sides of 75 px or more."
+            )
+
+
+def _builder(name: str) -> Callable[..., Any]:
+    """Imports the model, and so TensorFlow, only when one is built."""
+    return lambda *arguments: pkgutil.resolve_name(f"hvd_detect.models.{name}")(*arguments)
+
+
+# Pooling regions is too slow for a phone, and has no 8-bit form.
+_NOT_LITERT: tuple[ExportFormat, ...] = ("saved_model", "onnx")
+SPECS: dict[str, ModelSpec] = {
+    "retinanet": _RetinaNetSpec("RetinaNet", _builder("one_stage.retinanet:RetinaNet")),
+    "ssd": _SsdSpec("SSD", _builder("one_stage.ssd:Ssd")),
+    "faster_rcnn": _TwoStageSpec(
+        "Faster R-CNN", _builder("two_stage.faster_rcnn:FasterRcnn"), exports=_NOT_LITERT
+    ),
+    "mask_rcnn": _TwoStageSpec(
+        "Mask R-CNN",
+        _builder("two_stage.faster_rcnn:FasterRcnn"),
+        targets="masks",
+        exports=_NOT_LITERT,
+    ),
+    "classifier": _ClassifierSpec(
+        "Classifier", _builder("classifier:Classifier"), targets="classes"
+    ),
+}
+
+
+def spec_of(config: ModelConfig) -> ModelSpec:
+    if config.type in SPECS:
+        return SPECS[config.type]
+    spec = extensions.load(config.type, "model.type")
+    if not isinstance(spec, ModelSpec):
+        raise InputError(
+            f"model.type: {config.type} is not a ModelSpec. Name one, such as "
+            'MINE = ModelSpec("My detector", MyDetector).'
+        )
+    return spec
+
+
+def has_norm(config: ModelConfig, kind: str) -> bool:
+    return kind in spec_of(config).norms(config).values()
+
+
+def ghost_group_size(config: ModelConfig) -> int:
+    """How many consecutive images must stay in one pass of one rank."""
+    return config.ghost_size if has_norm(config, "ghost") else 1
+
+
+def resolve_model(config: ModelConfig, source: ModelConfig | None = None) -> ModelConfig:
+    """The config without any `auto`. `source` is the model that it is fine-tuned from."""
+    weights = _usual_weights(config) if config.weights == "auto" else config.weights
+    norm, frozen_stages = ("group", 0) if weights == "none" else ("frozen", 2)
+    automatic = {"weights": weights, "norm": norm, "frozen_stages": frozen_stages}
+    automatic["backbone_padding"] = "exact"
+    if source:
+        automatic = {name: getattr(source, name) for name in automatic}
+    if config.trainable:
+        automatic["frozen_stages"] = 0
+    config = updated(config, {k: v for k, v in automatic.items() if getattr(config, k) == "auto"})
+    return spec_of(config).resolve(config, source)
+
+
+def _usual_weights(config: ModelConfig) -> str:
+    if config.has_resnet:
+        return f"timm/{config.backbone}.a1_in1k"
+    return "none" if config.backbone == "inception_v2" or config.has_own_backbone else "imagenet"
+
+
+def _validate_matcher(section: str, config: OneStageConfig | RpnConfig) -> None:
+    if config.background_iou > config.object_iou:
+        raise InputError(f"model.{section}.background_iou must not be above its object_iou.")

@@ -1,0 +1,77 @@
+"""Faster R-CNN (Ren et al., 2015), on a pyramid or on one map, with or without a mask head."""
+
+import tensorflow as tf
+
+from hvd_detect.config.schema import ModelConfig
+from hvd_detect.data.batch import Batch
+from hvd_detect.models.detections import Detections, select_detections
+from hvd_detect.models.model import Model
+from hvd_detect.models.necks.pyramid import Pyramid
+from hvd_detect.models.two_stage.box_head import BoxHead, dense_body
+from hvd_detect.models.two_stage.mask_head import MaskHead
+from hvd_detect.models.two_stage.rpn import Rpn, RpnOutput
+from hvd_detect.nn.context import ForwardContext
+from hvd_detect.nn.layers import Layer
+from hvd_detect.nn.scope import Scope
+
+_SINGLE_LEVEL = 4
+_COARSEST_POOLED = 5
+
+
+class FasterRcnn(Model):
+    optional_layers = ("mask_head/",)
+
+    def __init__(self, scope: Scope, config: ModelConfig, classes: int) -> None:
+        super().__init__(scope, config, classes)
+        self.class_layers = ("box_head/classes/", "mask_head/classes/")
+        if config.box_head.per_class:
+            self.class_layers += ("box_head/boxes/",)
+        head, width = scope.child("box_head"), config.pyramid.channels
+        self._pyramid = None
+        body: Layer
+        if config.pyramid.enabled:
+            self._pyramid = Pyramid(
+                scope.child("pyramid"), self.backbone.channels, config.pyramid, learned_top=False
+            )
+            channels = width, width
+            body, body_width = dense_body(head, width, config.box_head), config.box_head.width
+        else:
+            channels = self.backbone.channels[_SINGLE_LEVEL], width
+            body, body_width = self.backbone.last_stage, self.backbone.channels[_SINGLE_LEVEL + 1]
+        self._rpn = Rpn(
+            scope.child("rpn"), channels, config.rpn, config.anchors, config.detections.clip_first
+        )
+        self._box_head = BoxHead(head, body, body_width, classes, config.box_head)
+        self._mask_head = None
+        if self.spec.targets == "masks":
+            self._mask_head = MaskHead(
+                scope.child("mask_head"), channels, classes, config.mask_head, config.box_head
+            )
+
+    def losses(self, batch: Batch, context: ForwardContext) -> dict[str, tf.Tensor]:
+        maps, first_stage = self._first_stage(batch.images)
+        proposals = self._rpn.propose(first_stage, batch.sizes)
+        regions = self._box_head.sample_regions(proposals, batch)
+        terms = self._rpn.losses(first_stage, batch) | self._box_head.losses(maps, regions, batch)
+        if self._mask_head:
+            terms["mask"] = self._mask_head.loss(maps, regions, batch)
+        return terms
+
+    def predict(self, images: tf.Tensor, sizes: tf.Tensor) -> Detections:
+        maps, first_stage = self._first_stage(images)
+        boxes, scores = self._box_head.predict(maps, self._rpn.propose(first_stage, sizes))
+        found = select_detections(boxes, scores, sizes, self.config.detections)
+        if self._mask_head is None:
+            return found
+        logits = self._mask_head.logits(maps, found.boxes, found.labels)
+        return found._replace(masks=tf.sigmoid(logits))
+
+    def _first_stage(self, images: tf.Tensor) -> tuple[dict[int, tf.Tensor], RpnOutput]:
+        """The maps that regions are pooled from, and the RPN's output."""
+        if self._pyramid:
+            maps = self._pyramid(self.backbone(images))
+        else:
+            features = self.backbone(images, _SINGLE_LEVEL)
+            maps = {_SINGLE_LEVEL: features[_SINGLE_LEVEL]}
+        pooled_from = {n: maps[n] for n in maps if n <= _COARSEST_POOLED}
+        return pooled_from, self._rpn(maps, images.shape[1:3])

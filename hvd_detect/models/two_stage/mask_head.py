@@ -1,0 +1,76 @@
+"""The head that makes Faster R-CNN into Mask R-CNN (He et al., 2017)."""
+
+from collections.abc import Mapping
+
+import tensorflow as tf
+
+from hvd_detect.config.schema import BoxHeadConfig, MaskHeadConfig
+from hvd_detect.data.batch import Batch
+from hvd_detect.geometry.boxes import area
+from hvd_detect.geometry.roi_align import crop_masks, pool_regions
+from hvd_detect.geometry.sampling import class_sizes, most_positives
+from hvd_detect.models.losses import binary_loss, sum_where
+from hvd_detect.models.two_stage.box_head import Regions
+from hvd_detect.nn.layers import Conv, Tower
+from hvd_detect.nn.scope import Scope, by_fan_in
+
+
+class MaskHead:
+    def __init__(
+        self,
+        scope: Scope,
+        channels: tuple[int, int],
+        classes: int,
+        config: MaskHeadConfig,
+        box_head: BoxHeadConfig,
+    ) -> None:
+        self._config, self._box_head = config, box_head
+        width = channels[1]
+        self._tower = Tower(scope, channels, config.convolutions, config.group_norm)
+        # A 2x2 transposed convolution is a 1x1 convolution whose channels spread over 2x2 pixels.
+        self._upsample = Conv(scope.child("upsample"), (self._tower.channels, 4 * width), 1)
+        self._kernel = scope.child("classes").add(
+            "kernel", (width, classes), by_fan_in(2), decayed=True
+        )
+        self._bias = scope.child("classes").add("bias", (classes,), 0.0)
+
+    def loss(self, maps: Mapping[int, tf.Tensor], regions: Regions, batch: Batch) -> tf.Tensor:
+        """The mask loss, as the mean over each image's own positives: [images]."""
+        positives = most_positives(self._box_head.samples, self._box_head.object_share)
+        regions = Regions(*(each[:, : min(positives, self._config.samples)] for each in regions))
+        logits = self.logits(maps, regions.boxes, regions.labels)
+        targets, has_mask = mask_targets(regions, batch, logits.shape[-1])
+        losses = tf.reduce_mean(binary_loss(logits, targets), [2, 3])
+        counted = regions.is_positive & has_mask
+        weights = tf.ones_like(losses)
+        if self._box_head.balance_classes:
+            weights /= class_sizes(regions.labels, counted, self._bias.shape[0])
+        mean = sum_where(counted, weights * losses) / tf.maximum(sum_where(counted, weights), 1)
+        return self._config.weight * mean
+
+    def logits(
+        self, maps: Mapping[int, tf.Tensor], boxes: tf.Tensor, labels: tf.Tensor
+    ) -> tf.Tensor:
+        """Each box's mask for its own class: [images, regions, side, side]."""
+        size, box_head = self._config.pool_size, self._box_head
+        pooled = pool_regions(maps, boxes, size, box_head.stride_16_size, box_head.pooling)
+        x = tf.nn.relu(self._upsample(self._tower(tf.reshape(pooled, [-1, *pooled.shape[2:]]))))
+        # Only the wanted class is computed, and only its one channel is spread out.
+        chosen = tf.one_hot(tf.reshape(labels, [-1]), self._bias.shape[0])
+        kernels = tf.cast(tf.matmul(chosen, self._kernel, transpose_b=True), x.dtype)
+        x = tf.matmul(tf.reshape(x, [x.shape[0], 4 * size * size, -1]), kernels[..., None])
+        x = tf.cast(x, tf.float32) + tf.matmul(chosen, self._bias[:, None])[..., None]
+        logits = tf.nn.depth_to_space(tf.reshape(x, [-1, size, size, 4]), 2)
+        return tf.reshape(logits, [*boxes.shape[:2], 2 * size, 2 * size])
+
+
+def mask_targets(regions: Regions, batch: Batch, size: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """Each region's view of its object's mask, [images, regions, size, size], and if it has one."""
+    assert batch.masks is not None
+    frames = tf.gather(batch.mask_boxes, regions.slots, batch_dims=1)
+    corner = tf.tile(frames[..., :2], [1, 1, 2])
+    sides = tf.maximum(tf.tile(frames[..., 2:], [1, 1, 2]) - corner, 1e-3)
+    within = (regions.boxes - corner) / sides * batch.masks.shape[-1]
+    cropped = crop_masks(batch.masks, regions.slots, within, size)
+    # Not rounded to 0 or 1: on an edge, the last bit of a box would decide.
+    return cropped / 255, area(frames) > 0

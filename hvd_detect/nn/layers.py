@@ -1,0 +1,130 @@
+"""Layers on [images, rows, columns, channels]. Variables are float32; maths follows the input."""
+
+import math
+from collections.abc import Callable
+from functools import reduce
+from itertools import pairwise
+
+import tensorflow as tf
+
+from hvd_detect.nn.context import current_context
+from hvd_detect.nn.convolution import Padding, convolve
+from hvd_detect.nn.norms import Norm, NormSpec
+from hvd_detect.nn.quantisation import Quantiser
+from hvd_detect.nn.scope import Initializer, Scope, by_fan_in, normal
+
+Layer = Callable[[tf.Tensor], tf.Tensor]
+
+ACTIVATIONS = {"relu": tf.nn.relu, "relu6": tf.nn.relu6}
+BEFORE_RELU = by_fan_in(2)
+_USUAL_LOCAL_BATCH = 4  # images
+
+
+class Conv:
+    """A convolution, then a bias or a norm, then an activation.
+
+    `channels` with a multiplier, (inputs, multiplier), make a `depthwise` one.
+    Layers with the same `kernel_scope` share their kernel.
+    """
+
+    def __init__(
+        self,
+        scope: Scope,
+        channels: tuple[int, int],
+        size: int | tuple[int, int] = 3,
+        stride: int = 1,
+        norm: NormSpec | None = None,
+        activation: Layer | None = None,
+        *,
+        padding: Padding = "symmetric",
+        depthwise: bool = False,
+        initial: Initializer = BEFORE_RELU,
+        initial_bias: float | None = 0.0,
+        kernel_scope: Scope | None = None,
+    ) -> None:
+        self._stride, self._padding, self._depthwise = stride, padding, depthwise
+        shape = (*((size, size) if isinstance(size, int) else size), *channels)
+        outputs = channels[0] * channels[1] if depthwise else channels[1]
+        name = "depthwise" if depthwise else "kernel"
+        if depthwise:
+            initial = normal((2 / (shape[0] * shape[1])) ** 0.5)
+        # MobileNet's recipes spare depthwise kernels the weight decay.
+        self._kernel = (kernel_scope or scope).add(
+            name, shape, initial, decayed=not depthwise, shared=kernel_scope is not None
+        )
+        self._norm = Norm(scope, outputs, norm) if norm else None
+        self._bias = None
+        if not norm and initial_bias is not None:
+            self._bias = scope.add("bias", (outputs,), initial_bias)
+        self._activation, self._quantiser = activation, Quantiser(scope)
+
+    def __call__(self, x: tf.Tensor, strided: bool = True) -> tf.Tensor:
+        shape, bias = self._kernel.shape, self._bias
+        # With the output's channels along the last axis.
+        kernel = tf.reshape(self._kernel, [*shape[:2], 1, -1]) if self._depthwise else self._kernel
+        stride = self._stride if strided else 1
+        if self._norm and self._folds(x, stride) and (affine := self._norm.as_affine()):
+            kernel, bias = kernel * affine[0], affine[1]
+        kernel = tf.cast(self._quantiser.kernel(kernel), x.dtype)
+        kernel = tf.reshape(kernel, shape) if self._depthwise else kernel
+        x = convolve(x, kernel, stride, self._padding, self._depthwise)
+        if bias is not None:
+            x = tf.nn.bias_add(x, tf.cast(bias, x.dtype))
+        elif self._norm:
+            x = self._norm(x)
+        return self._quantiser(self._activation(x) if self._activation else x)
+
+    def _folds(self, x: tf.Tensor, stride: int) -> bool:
+        """Whether to fold the norm into the kernel, which pays if that is the smaller tensor."""
+        context = current_context()
+        # An export holds the folded kernel, so that is also the one to round.
+        if self._quantiser.enabled or not context.is_training:
+            return True
+        # Folding changes the rounding, so the size of the local batch must not decide.
+        outputs = math.prod(x.shape[:3]) // context.images * _USUAL_LOCAL_BATCH // stride**2
+        return math.prod(self._kernel.shape[: 2 if self._depthwise else 3]) <= outputs
+
+
+class Dense:
+    def __init__(
+        self, scope: Scope, units: tuple[int, int], initial: Initializer = BEFORE_RELU
+    ) -> None:
+        self._kernel = scope.add("kernel", units, initial, decayed=True)
+        self._bias = scope.add("bias", units[1:], 0.0)
+        self._quantiser = Quantiser(scope)
+
+    def __call__(self, x: tf.Tensor) -> tf.Tensor:
+        """[rows, inputs] -> [rows, outputs]"""
+        product = tf.matmul(x, tf.cast(self._quantiser.kernel(self._kernel), x.dtype))
+        return self._quantiser(tf.nn.bias_add(product, tf.cast(self._bias, x.dtype)))
+
+
+class Tower:
+    """3x3 convolutions of one width, each followed by a ReLU."""
+
+    def __init__(
+        self, scope: Scope, channels: tuple[int, int], depth: int, normed: bool, small: bool = False
+    ) -> None:
+        widths = [channels[0], *[channels[1]] * depth]
+        norm = NormSpec("group") if normed else None
+        # A norm undoes the kernel's size, and small kernels turn faster at the same rate.
+        initial = normal(0.01) if normed or small else BEFORE_RELU
+        self.channels = widths[-1]
+        self._layers = sequential(
+            *(
+                Conv(scope.child(f"conv{n}"), pair, 3, 1, norm, tf.nn.relu, initial=initial)
+                for n, pair in enumerate(pairwise(widths), 1)
+            )
+        )
+
+    def __call__(self, x: tf.Tensor) -> tf.Tensor:
+        return self._layers(x)
+
+
+def sequential(*layers: Layer) -> Layer:
+    return lambda x: reduce(lambda result, layer: layer(result), layers, x)
+
+
+def per_anchor(prediction: tf.Tensor, values: int) -> tf.Tensor:
+    """[images, rows, columns, anchors per cell * values] -> float32 [images, anchors, values]"""
+    return tf.cast(tf.reshape(prediction, [prediction.shape[0], -1, values]), tf.float32)

@@ -1,0 +1,140 @@
+"""The checks of `doctor`. They take the same route through Horovod as training does."""
+
+import time
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+from hvd_detect import console
+from hvd_detect.config.loading import make_config, read_settings
+from hvd_detect.data.dataset import Dataset
+from hvd_detect.data.formats.shapes import generate_shapes
+from hvd_detect.distributed.agreement import require_same_software, versions
+from hvd_detect.distributed.optimizer import GradientSum
+from hvd_detect.distributed.placement import automatic_settings, describe
+from hvd_detect.distributed.replicas import check_replicas
+from hvd_detect.distributed.stalls import name_ranks
+from hvd_detect.distributed.world import World
+from hvd_detect.errors import RunError
+from hvd_detect.stored.checkpoints import Progress
+from hvd_detect.training.local_batches import divide_batch
+from hvd_detect.training.plan import Plan
+from hvd_detect.training.step import Replica
+
+_MEGABYTES, _TIMED_ROUNDS = 64, 5
+_STEPS = 5
+# As fractions of the loss, and of how far the weights moved.
+_LOSS_LIMIT, _WEIGHT_LIMIT = 1e-3, 1e-2
+# Plain SGD without clipping hides no difference.
+_SETTINGS = {
+    "model.norm": "group",
+    "model.frozen_stages": 0,
+    "data.size": 96,
+    "train.precision": "float32",
+    "optimizer.type": "sgd",
+    "optimizer.learning_rate": 0.02,
+    "optimizer.scaling": "none",
+    "optimizer.warmup_steps": 0,
+    "optimizer.clip_norm": 0.0,
+}
+
+
+def run_checks(world: World) -> None:
+    """Raises at the first check that fails."""
+
+    def say(text: str) -> None:
+        if world.is_chief:
+            console.say(text)
+
+    say(_table_of_ranks(world))
+    require_same_software(world)
+    world.check_devices()
+    nccl = "in use" if world.backend.startswith("NCCL") else "not in use"
+    say(f"\n{describe(world.placements, world.backend)}")
+    say(f"Horovod     {world.build}; NCCL is {nccl}")
+    if world.size > 1:
+        say(f"all-reduce  {_check_all_reduce(world)}")
+    say(f"training    {_check_training(world)}")
+    advice = " To test several ranks, use a launcher." if world.size == 1 else ""
+    say(f"\nAll checks passed.{advice}")
+
+
+def _table_of_ranks(world: World) -> str:
+    placement = world.placement
+    device = f"GPU {placement.gpu.label} ({placement.gpu_model})" if placement.gpu else "CPU"
+    facts = {
+        "rank": placement.rank,
+        "host": placement.host,
+        "device": device,
+        "threads": placement.threads,
+    }
+    facts |= versions()
+    rows = [list(facts), *world.gather([str(value) for value in facts.values()])]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _check_all_reduce(world: World) -> str:
+    # Small whole numbers add up exactly, in any order.
+    pattern = tf.cast(tf.range(_MEGABYTES * 10**6 // 4) % 251, tf.float32)
+    local, total = pattern + world.rank, pattern * world.size + sum(range(world.size))
+    gradient_sum = GradientSum(world, [tf.Variable(0.0)])
+    reduce = tf.function(lambda x: gradient_sum([x], tf.zeros(1))[0][0], autograph=False)
+    seconds, wrong = [], 0
+    for _ in range(1 + _TIMED_ROUNDS):
+        with world.doing("the test all-reduce", "connecting"):
+            started = time.perf_counter()
+            found = reduce(local)
+            found[0].numpy()
+            seconds.append(time.perf_counter() - started)
+        wrong += int(tf.math.count_nonzero(found != total))
+    if ranks := [rank for rank, count in enumerate(world.gather(wrong)) if count]:
+        raise RunError(
+            f"the all-reduce gave wrong sums at {name_ranks(ranks, world.hosts)}. Do not train "
+            "here. With GPUs, try NCCL_P2P_DISABLE=1 (docs/clusters.md)."
+        )
+    usual = float(np.median(seconds[1:]))
+    # In a ring, each rank sends nearly twice the tensor.
+    per_link = _MEGABYTES / usual * 2 * (world.size - 1) / world.size
+    return f"exact; {_MEGABYTES} MB in {usual * 1000:.0f} ms, {per_link:.0f} MB/s on each link"
+
+
+def _check_training(world: World) -> str:
+    batch = max(8, 2 * world.size)
+    settings = read_settings("demo")
+    settings |= automatic_settings(world.placements, make_config(settings).model) | _SETTINGS
+    config = make_config(settings | {"train.global_batch": batch, "train.batch_per_rank": None})
+    dataset = Dataset(generate_shapes("train", 64), None)
+
+    def train(on: World, micro_batch: int) -> tuple[np.ndarray, np.ndarray]:
+        local_batches = divide_batch(config.train, on.size)
+        plan = Plan(config, Path(), dataset, local_batches, micro_batch, None, Progress(), _STEPS)
+        replica = Replica(plan, on)
+        start = _flat_weights(replica)
+        losses = np.array([replica.step().outcome.loss for _ in range(_STEPS)])
+        check_replicas(on, replica.variables, _STEPS)
+        return losses, _flat_weights(replica) - start
+
+    # A single process compares passes of two sizes instead.
+    losses, moved = train(world, micro_batch=4)
+    expected_losses, expected = world.from_chief(
+        lambda: train(World(world.placement, world.limits), micro_batch=8), "training on one rank"
+    )
+    loss_error = float(abs(losses / expected_losses - 1).max())
+    weight_error = float(np.linalg.norm(moved - expected) / np.linalg.norm(expected))
+    compared = f"{world.size} ranks against one" if world.size > 1 else "two passes against one"
+    report = (
+        f"{_STEPS} steps of {batch} images, {compared}: losses differ by {loss_error:.0e}, "
+        f"weights by {weight_error:.0e} of their movement"
+    )
+    if not (loss_error < _LOSS_LIMIT and weight_error < _WEIGHT_LIMIT):
+        raise RunError(
+            f"{report}. That is more than rounding. Run doctor on fewer hosts or GPUs to find the "
+            "faulty one."
+        )
+    return report
+
+
+def _flat_weights(replica: Replica) -> np.ndarray:
+    return np.concatenate([each.numpy().ravel() for each in replica.optimizer.weights])

@@ -1,0 +1,150 @@
+"""The optimizer and the weights' EMA. Both act after the all-reduce, so all ranks decide alike."""
+
+from collections.abc import Mapping
+
+import tensorflow as tf
+
+from hvd_detect.config.schema import OptimizerConfig
+from hvd_detect.models.model import Model, build_model
+from hvd_detect.nn.scope import Role, VariableStore
+from hvd_detect.stored.weights import AVERAGE
+
+_FIRST_LOSS_SCALE = 2.0**12
+_STEPS_BEFORE_GROWTH = 1000
+# With their first values. TensorFlow 1's mean square starts at one, which keeps first steps small.
+_SLOTS = {
+    "sgd": {"momentum": 0.0},
+    "adamw": {"momentum": 0.0, "second_moment": 0.0},
+    "adam": {"momentum": 0.0, "second_moment": 0.0},
+    "rmsprop": {"momentum": 0.0, "second_moment": 1.0},
+}
+
+
+class Optimizer:
+    """SGD, Adam, AdamW and RMSProp as published recipes mean them, on TensorFlow's fused kernels.
+
+    Keras's SGD keeps the rate inside the velocity and decouples its weight decay.
+    """
+
+    def __init__(self, config: OptimizerConfig, store: VariableStore, scale_loss: bool) -> None:
+        weights = {name: each for name, each in store.variables.items() if each.trainable}
+        self._roles = store.roles
+        self._config, self._weights, self._scale_loss = config, weights, scale_loss
+        self.weights = list(weights.values())
+        self.variables = {
+            f"{name}/{slot}": tf.Variable(tf.fill(weight.shape, first), trainable=False)
+            for name, weight in weights.items()
+            for slot, first in _SLOTS[config.type].items()
+        }
+        self._updates = tf.Variable(0, trainable=False, dtype=tf.int64)
+        self.variables["updates"] = self._updates
+        self._loss_scale = tf.Variable(_FIRST_LOSS_SCALE, trainable=False)
+        self._clean_steps = tf.Variable(0, trainable=False, dtype=tf.int64)
+        self.variables |= {"loss_scale": self._loss_scale, "clean_steps": self._clean_steps}
+
+    def loss_scale(self) -> tf.Tensor:
+        """The factor that keeps float16 gradients from underflowing."""
+        return self._loss_scale.read_value() if self._scale_loss else tf.constant(1.0)
+
+    def updates(self) -> tf.Tensor:
+        return tf.cast(self._updates, tf.float32)
+
+    def apply(self, gradients: list[tf.Tensor], rate: tf.Tensor, allowed: tf.Tensor) -> tf.Tensor:
+        """Updates the weights, and returns the gradients' norm. If not finite, nothing changes."""
+        scale = self.loss_scale()
+        factor = 1 / scale
+        norm = tf.linalg.global_norm(gradients) * factor
+        if self._config.clip_norm:
+            factor *= self._config.clip_norm / tf.maximum(norm, self._config.clip_norm)
+
+        def update() -> None:
+            count = tf.cast(self._updates.assign_add(1), tf.float32)
+            for name, gradient in zip(self._weights, gradients, strict=True):
+                self._update(name, gradient * factor, rate, count)
+
+        finite = tf.math.is_finite(norm)
+        tf.cond(finite & allowed, update, lambda: None)
+        if self._scale_loss:
+            clean = tf.where(finite, self._clean_steps + 1, 0)
+            growth = tf.where(clean >= _STEPS_BEFORE_GROWTH, 2.0, 1.0)
+            self._loss_scale.assign(scale * tf.where(finite, growth, 0.5))
+            self._clean_steps.assign(clean % _STEPS_BEFORE_GROWTH)
+        return norm
+
+    def _update(self, name: str, gradient: tf.Tensor, rate: tf.Tensor, count: tf.Tensor) -> None:
+        config, weight = self._config, self._weights[name]
+        momentum, *second = (self.variables[f"{name}/{x}"].handle for x in _SLOTS[config.type])
+        role = self._roles[name]
+        decay = _of_group(config.weight_decays, name, role, config.weight_decay) * role.decayed
+        if (factor := _of_group(config.rate_factors, name, role, 1.0)) != 1:
+            rate *= factor
+        if decay and config.type == "adamw":
+            weight.assign_sub(weight * (rate * decay), read_value=False)
+        elif decay:
+            # L2 joins the gradient after the all-reduce, so it counts once on any number of ranks.
+            gradient += decay * weight
+        common = {"var": weight.handle, "lr": rate, "grad": gradient}
+        if config.type == "sgd":
+            tf.raw_ops.ResourceApplyMomentum(accum=momentum, momentum=config.momentum, **common)
+        elif config.type == "rmsprop":
+            tf.raw_ops.ResourceApplyRMSProp(
+                ms=second[0],
+                mom=momentum,
+                rho=config.rmsprop_decay,
+                momentum=config.momentum,
+                epsilon=config.rmsprop_epsilon,
+                **common,
+            )
+        else:
+            beta2_power = config.beta2**count
+            # The kernel adds epsilon before the bias correction, as TensorFlow's Adam does.
+            # AdamW's paper adds it after.
+            correction = tf.sqrt(1 - beta2_power) if config.type == "adamw" else 1.0
+            tf.raw_ops.ResourceApplyAdam(
+                m=momentum,
+                v=second[0],
+                beta1_power=config.momentum**count,
+                beta2_power=beta2_power,
+                beta1=config.momentum,
+                beta2=config.beta2,
+                epsilon=config.adam_epsilon * correction,
+                **common,
+            )
+
+
+def _of_group(values: Mapping[str, float], name: str, role: Role, default: float) -> float:
+    """The value of the narrowest group that holds the variable: a prefix, or the backbone."""
+    groups = [x for x in values if (role.in_backbone if x == "backbone" else name.startswith(x))]
+    return values[max(groups, key=len)] if groups else default
+
+
+class Ema:
+    """An exponential moving average of a model. Where a run has one, it is what is scored."""
+
+    def __init__(self, model: Model, decay: float) -> None:
+        """With no `decay`, it has no variables, and its model is the trained one."""
+        self._decay = decay
+        self._sources = {
+            name: variable
+            for name, variable in model.variables.items()
+            if decay and (variable.trainable or name in model.store.moving)
+        }
+        self._averages = {
+            name: tf.Variable(source, trainable=source.trainable)
+            for name, source in self._sources.items()
+        }
+        self.variables = {AVERAGE + name: each for name, each in self._averages.items()}
+        self.model = model
+        if decay:
+            given = model.variables | self._averages
+            self.model = build_model(model.config, model.classes, model.precision, variables=given)
+
+    def restart(self) -> None:
+        for name, average in self._averages.items():
+            average.assign(self._sources[name])
+
+    def update(self, updates: tf.Tensor) -> None:
+        # As in TensorFlow 1, it forgets faster at first, so that it suits a short run too.
+        rate = 1 - tf.minimum(self._decay, (1 + updates) / (10 + updates))
+        for name, average in self._averages.items():
+            average.assign_add(rate * (self._sources[name] - average), read_value=False)

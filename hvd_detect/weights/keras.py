@@ -1,0 +1,70 @@
+"""Imports a backbone's weights from keras.applications, or from a Keras weights file."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hvd_detect.config.schema import ModelConfig
+from hvd_detect.errors import InputError
+from hvd_detect.models.backbones.keras_applications import (
+    APPLICATIONS,
+    VGG_PIXEL_SCALE,
+    build_original,
+    by_our_names,
+    has_dense_layers,
+    network_of,
+)
+from hvd_detect.models.spec import BackboneUse
+from hvd_detect.nn.scope import Variables
+from hvd_detect.weights.imported import Imported
+
+
+def import_keras(config: ModelConfig, use: BackboneUse, variables: Variables) -> Imported:
+    """The backbone from `config.weights`. A group norm has no use for batch norm's values."""
+    original = _load(config, has_dense_layers(config, use))
+    operations = by_our_names(original)
+    layers = {layer.name: layer for layer in network_of(config, use).layers}
+    # Without "backbone/stage1/".
+    ours = {name.split("/", 2)[-1]: name for name in variables if name.startswith("backbone/")}
+    values: dict[str, np.ndarray] = {}
+    for name, layer in layers.items():
+        weights = getattr(operations[name], "weights", ())
+        found = {_our_name(layer.kind, each.name): np.asarray(each.numpy()) for each in weights}
+        if layer.kind == "BatchNormalization":
+            if f"{name}/bias" not in ours:
+                # It is part of our convolution, which has no bias before its norm.
+                name = layer.inputs[0]
+                found["mean"] = found["mean"] - values.pop(f"{name}/bias", 0)
+            found = {} if config.norm == "group" else found
+        values |= {f"{name}/{key}": value for key, value in found.items()}
+    if config.backbone == "vgg16":
+        values["block1_conv1/kernel"] = values["block1_conv1/kernel"] * VGG_PIXEL_SCALE
+    return Imported(config.weights, {ours[name]: x for name, x in values.items() if name in ours})
+
+
+def _load(config: ModelConfig, top: bool) -> Any:
+    source, network = config.weights, config.backbone
+    if network in APPLICATIONS:
+        network = f"{APPLICATIONS[network].function}(include_top={top})"
+    ways_out = f"Set model.weights to a Keras weights file of {network}, or to none."
+    if source != "imagenet" and not Path(source).is_file():
+        raise InputError(f"model.weights: {source} is neither imagenet nor a file.\n{ways_out}")
+    try:
+        # Another network's file brings a warning for each layer, and then the error.
+        with warnings.catch_warnings(action="ignore"):
+            return build_original(config.backbone, config.depth_multiplier, top, source)
+    except Exception as error:  # Keras reports a failed download as a bare Exception
+        cause = str(error).strip().partition("\n")[0][:300]
+        raise InputError(
+            f"model.weights: Keras cannot load {source}: {cause}\n{ways_out}"
+        ) from error
+
+
+def _our_name(kind: str, keras_name: str) -> str:
+    if kind == "DepthwiseConv2D" and keras_name == "kernel":
+        return "depthwise"
+    names = {"gamma": "scale", "beta": "bias", "moving_mean": "mean", "moving_variance": "variance"}
+    names |= {"depthwise_kernel": "spatial/depthwise", "pointwise_kernel": "kernel"}
+    return names.get(keras_name, keras_name)

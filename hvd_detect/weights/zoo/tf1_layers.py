@@ -1,0 +1,66 @@
+"""Which layer of a TensorFlow 1 or TF-slim checkpoint each of our backbone's is."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+
+from hvd_detect.config.schema import ModelConfig
+from hvd_detect.models.backbones.keras_applications import VGG_PIXEL_SCALE
+from hvd_detect.models.registry import spec_of
+from hvd_detect.weights.zoo.slim_scopes import ROOTS, scope_of
+from hvd_detect.weights.zoo.stored import Layer, MisfitError, Stored
+
+_LAST_LAYERS = ("Logits/Conv2d_1c_1x1", "Logits/Logits", "logits", "fc8")
+
+
+def backbone_layers(stored: Stored, config: ModelConfig, ours: Sequence[str]) -> dict[str, Layer]:
+    theirs = _by_scope(stored, config)
+    blocks = defaultdict(list)
+    for name in sorted(ours, key=lambda name: scope_of(config.backbone, name)[1]):
+        blocks[scope_of(config.backbone, name)[0]].append(name)
+    layers = {}
+    for scope, names in blocks.items():
+        branches = [x for x in theirs if x.startswith(f"{scope}/Branch_") and "BatchNorm" not in x]
+        # Within a branch, a name such as Conv2d_0b_3x3 ends in its place and its window.
+        branches.sort(key=lambda x: (x.rpartition("/")[0], x.split("_")[-2:]))
+        sources = [scope] * len(names) if scope in theirs else branches
+        if len(sources) != len(names):
+            raise MisfitError(f"lacks {ROOTS[config.backbone]}/{scope}, or part of it")
+        for name, source in zip(names, sources, strict=True):
+            layers[name] = stored.read(theirs[source], theirs.get(f"{source}/BatchNorm", ""))
+    if config.backbone == "vgg16":
+        _as_keras_vgg(layers)
+    return layers
+
+
+def other_layers(stored: Stored, config: ModelConfig, _: Sequence[int]) -> dict[str, Layer]:
+    theirs = _by_scope(stored, config)
+    found = [stored.read(theirs[scope]) for scope in _LAST_LAYERS if scope in theirs]
+    has_slims_head = spec_of(config).zoo_heads == "slim"
+    return {"head/classes": _flat(found[0])} if found and has_slims_head else {}
+
+
+def _by_scope(stored: Stored, config: ModelConfig) -> dict[str, str]:
+    """A detector puts a scope of its own, such as FeatureExtractor, before the network's."""
+    if (root := ROOTS.get(config.backbone)) is None:
+        raise MisfitError(f"is of TensorFlow 1, and we do not read {config.backbone} from those")
+    found = {x: re.fullmatch(rf"(?:.*/)?{root}/(.*)", x) for x in stored.layers}
+    if not any(found.values()):
+        held = dict.fromkeys("/".join(x.split("/")[:2]) for x in stored.layers)
+        raise MisfitError(f"has no {root}, but {', '.join(list(held)[:3]) or 'no layer at all'}")
+    # The first stage's come first: the second has a copy of some.
+    return {match[1]: layer for layer, match in reversed(found.items()) if match}
+
+
+def _as_keras_vgg(layers: dict[str, Layer]) -> None:
+    """Ours takes scaled pixels, with blue first."""
+    for name, layer in layers.items():
+        if name.endswith("block1_conv1"):
+            layer["kernel"] = layer["kernel"][:, :, ::-1] * VGG_PIXEL_SCALE
+        elif "/fc" in name:
+            layers[name] = _flat(layer)
+
+
+def _flat(layer: Layer) -> Layer:
+    """A convolution that stands for a dense layer."""
+    return layer | {"kernel": layer["kernel"].reshape(-1, layer["kernel"].shape[-1])}

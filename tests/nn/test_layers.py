@@ -1,0 +1,46 @@
+import numpy as np
+import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hvd_detect.nn.convolution import convolve
+
+SIDES = st.integers(1, 9)
+
+
+@given(st.integers(1, 2), SIDES, SIDES, st.sampled_from([1, 3, 7]), st.integers(1, 2))
+def test_a_convolution_is_the_sum_over_each_window(images, rows, columns, size, stride):
+    random = np.random.default_rng(0)
+    x = random.standard_normal((images, rows, columns, 2), np.float32)
+    kernel = random.standard_normal((size, size, 2, 3), np.float32)
+    padded = np.pad(x, [(0, 0), *[(size // 2, size // 2)] * 2, (0, 0)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (size, size), (1, 2))
+    expected = np.einsum("nrcihw,hwio->nrco", windows[:, ::stride, ::stride], kernel)
+    found = convolve(tf.constant(x), tf.constant(kernel), stride)
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+@given(st.integers(1, 3), SIDES, st.sampled_from([3, 8, 16, 24]), st.sampled_from([1, 3]))
+def test_a_strided_convolution_has_the_right_gradient_at_any_width(images, half, channels, size):
+    x = np.random.default_rng(0).standard_normal((images, 12, 2 * half, channels), np.float32)
+    kernel = tf.Variable(tf.zeros([size, size, channels, 16]))
+    with tf.GradientTape() as tape:
+        total = tf.reduce_sum(convolve(tf.constant(x), kernel, 2))
+    found = tape.gradient(total, kernel)[size // 2, size // 2, :, 5]
+    np.testing.assert_allclose(found, x[:, ::2, ::2].sum(axis=(0, 1, 2)), atol=1e-4)
+
+
+@given(
+    SIDES,
+    SIDES,
+    st.sampled_from([(1, 1), (3, 3), (1, 7), (5, 5)]),
+    st.integers(1, 2),
+    st.booleans(),
+)
+def test_one_image_is_padded_as_tensorflow_pads_it(rows, columns, window, stride, depthwise):
+    random = np.random.default_rng(0)
+    x = tf.constant(random.standard_normal((1, rows, columns, 2), np.float32))
+    kernel = tf.constant(random.standard_normal((*window, 2, 3), np.float32))
+    operation = tf.nn.depthwise_conv2d if depthwise else tf.nn.conv2d
+    expected = operation(x, kernel, [1, stride, stride, 1], "SAME")
+    np.testing.assert_allclose(convolve(x, kernel, stride, "same", depthwise), expected, atol=1e-4)
