@@ -8,7 +8,7 @@ EXTRAS ?= $(if $(filter 0,$(GPUS)),test,test,cuda)
 # The demo and the tests need no NCCL, so a GPU machine without a matching nvcc can still run them.
 OR_WITHOUT_NCCL := || { echo "Building without NCCL instead."; "$(BIN)/python" -m hvd_detect.build_horovod $(BUILD_FLAGS) --no-nccl; }
 # Most of a test's time is one thread tracing a graph. A file's tests share their launches.
-PYTEST := "$(BIN)/python" -m pytest -n 2 --dist loadfile
+PYTEST := "$(BIN)/python" -m pytest -n 2 --dist loadfile --no-loadscope-reorder --durations 10 $(ONLY)
 export PATH := $(BIN):$(PATH)
 
 .PHONY: install demo test test-lengthy test-cluster lint
@@ -26,6 +26,7 @@ demo: install
 	$(if $(filter 1,$(GPUS)),CUDA_VISIBLE_DEVICES=) TF_CPP_MIN_LOG_LEVEL=3 \
 	"$(BIN)/horovodrun" --gloo -np 2 "$(BIN)/python" -m hvd_detect.train --output runs/demo
 
+# ONLY=... goes to pytest, here and below.
 test: install
 	$(PYTEST) -m "not lengthy"
 
@@ -33,9 +34,9 @@ test: install
 test-lengthy: install
 	$(PYTEST) -m lengthy
 
-# As root, with the packages that .ci/run installs. ONLY=... goes to pytest.
+# As root, with the packages that .ci/run installs.
 test-cluster: install
-	"$(BIN)/python" -m pytest tests/cluster $(ONLY)
+	"$(BIN)/python" -m pytest tests/cluster --durations 10 $(ONLY)
 
 lint: install
 	"$(BIN)/ruff" check .

@@ -1,5 +1,6 @@
 """Imports TensorFlow when it is first needed, without its noise."""
 
+import gc
 import os
 import sys
 import tempfile
@@ -16,8 +17,16 @@ def tensorflow() -> Any:
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     # Otherwise it takes all the memory of every GPU, in a user's own program too.
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-    with held_stderr():
-        import tensorflow as tf
+    # The collector would walk the import's objects again and again, for a fifth of its time.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with held_stderr():
+            import tensorflow as tf
+    finally:
+        gc.freeze()
+        if was_collecting:
+            gc.enable()
     tf.get_logger().setLevel("ERROR")
     return tf
 

@@ -3,6 +3,7 @@ import shutil
 
 import platformdirs
 import pytest
+from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
 from hvd_detect import api
@@ -16,6 +17,8 @@ WORLD = start_world(ring=False)
 api._worlds.append(WORLD)
 # The jobs that tests start choose their own.
 del os.environ["HOROVOD_GLOO_TIMEOUT_SECONDS"]
+
+pytest_plugins = ["tests.durations"]
 
 settings.register_profile(
     "seeded",
@@ -41,24 +44,42 @@ def world():
 
 
 @pytest.fixture(scope="session")
-def dataset(tmp_path_factory):
-    """A COCO folder of wide images, a third of them without objects."""
-    folder = tmp_path_factory.mktemp("dataset")
-    write_coco(folder / "train", [(48, 64)] * 150, seed=0)
-    write_coco(folder / "val", [(48, 64)] * 18, seed=1)
-    return folder
+def shared_folder(tmp_path_factory, worker_id):
+    """Gives the folder of that name, which `fill` makes once for all of pytest's workers."""
+    root = tmp_path_factory.getbasetemp()
+    root = root if worker_id == "master" else root.parent
+
+    def get(name, fill):
+        folder, done = root / name, root / f"{name}.done"
+        with FileLock(root / f"{name}.lock"):
+            if not done.exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                fill(folder)
+                done.touch()
+        return folder
+
+    return get
 
 
 @pytest.fixture(scope="session")
-def finished(tmp_path_factory, dataset, world):
+def dataset(shared_folder):
+    """A COCO folder of wide images, a third of them without objects."""
+
+    def write(folder):
+        write_coco(folder / "train", [(48, 64)] * 150, seed=0)
+        write_coco(folder / "val", [(48, 64)] * 18, seed=1)
+
+    return shared_folder("dataset", write)
+
+
+@pytest.fixture(scope="session")
+def finished(shared_folder, dataset, world):
     """A run that has learnt that dataset."""
     # These import TensorFlow, which must come after start_world.
     from hvd_detect.training.job import train
     from tests.launching import LEARN, tiny_request
 
-    folder = tmp_path_factory.mktemp("finished")
-    train(tiny_request(dataset, folder, *LEARN), world)
-    return folder
+    return shared_folder("finished", lambda x: train(tiny_request(dataset, x, *LEARN), world))
 
 
 @pytest.fixture

@@ -12,12 +12,22 @@ from hvd_detect import train as train_command
 from hvd_detect.command import run_command
 from hvd_detect.distributed.startup import start_world_for
 from hvd_detect.entry import fit_to_ranks, request_for
+from hvd_detect.errors import RunError
 
 
 def train(world, *arguments):
     from hvd_detect.training import job
 
     job.train(fit_to_ranks(request_for(**train_command.read_arguments(arguments)), world), world)
+
+
+def train_until_it_fails(world, *arguments):
+    try:
+        train(world, *arguments)
+    except RunError as error:
+        ranks = world.gather(world.rank)
+        if world.is_chief:
+            print(f"ranks {ranks} stopped: {error}", flush=True)
 
 
 def evaluate(world, run, output):

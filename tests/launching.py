@@ -1,5 +1,6 @@
 """Starts real processes under real launchers, and reads the runs that they leave."""
 
+import importlib
 import json
 import os
 import shutil
@@ -85,11 +86,17 @@ def horovodrun(ranks):
     return gloo(ranks)
 
 
+def launcher(ranks):
+    """The quickest to start: horovodrun first imports TensorFlow itself, twice."""
+    return mpirun(ranks) if has_open_mpi() else gloo(ranks)
+
+
 @cache
 def has_open_mpi():
     mpi = shutil.which("mpirun") and find_mpi()
-    check = "import horovod.tensorflow as hvd; print('built', hvd.mpi_built())"
-    return bool(mpi and "Open" in mpi.version and "built True" in run([PYTHON, "-c", check]))
+    return bool(
+        mpi and "Open" in mpi.version and importlib.import_module("horovod.tensorflow").mpi_built()
+    )
 
 
 def tiny_config(*overrides):

@@ -1,14 +1,17 @@
 """The scores of a model's predictions, whatever its kind."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from hvd_detect import console
 from hvd_detect.config.schema import Config
 from hvd_detect.data.example import Split
 from hvd_detect.evaluation import coco_scores
 from hvd_detect.evaluation.predictions import Prediction
+from hvd_detect.evaluation.tables import limit_warning
 from hvd_detect.stored.checkpoints import State
 
 
@@ -18,6 +21,13 @@ def score_model(state: State, split: Split, predictions: Sequence[Prediction]) -
         return accuracy(split, predictions)
     limit = scoring_limit(state.config)
     return coco_scores.score(split, predictions, limit, masks=state.targets == "masks")
+
+
+def warn_of_limits(config: Config, split: Split, most_detections: int) -> None:
+    """Says so if the model's limit, or else the scorer's, leaves objects that cannot be found."""
+    of_scorer = partial(limit_warning, split, scoring_limit(config), per_class=True)
+    if warning := limit_warning(split, most_detections) or of_scorer():
+        console.warn(warning)
 
 
 def scoring_limit(config: Config) -> int:

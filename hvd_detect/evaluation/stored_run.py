@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hvd_detect import console
 from hvd_detect.config.loading import Settings, make_config
 from hvd_detect.data.dataset import load_for_scoring
 from hvd_detect.data.example import Split
@@ -15,8 +14,7 @@ from hvd_detect.distributed.world import World
 from hvd_detect.evaluation.extras import NO_EXTRAS, Extras
 from hvd_detect.evaluation.inference import Inference
 from hvd_detect.evaluation.predictions import Prediction
-from hvd_detect.evaluation.scores import score_model
-from hvd_detect.evaluation.tables import limit_warning
+from hvd_detect.evaluation.scores import score_model, warn_of_limits
 from hvd_detect.stored.checkpoints import State, read_state
 from hvd_detect.stored.run_folder import chosen_checkpoint
 from hvd_detect.stored.weights import build_stored_model, restore_on_all_ranks
@@ -54,8 +52,7 @@ class Scorer:
 
         def load() -> Split:
             split = load_for_scoring(config.data, data, state.classes, state.targets)
-            if warning := limit_warning(split, self._model.spec.most_detections(config.model)):
-                console.warn(warning)
+            warn_of_limits(config, split, self._model.spec.most_detections(config.model))
             return split
 
         split = world.from_chief(load, "reading the data")

@@ -13,6 +13,7 @@ from hvd_detect.distributed.world import World
 from hvd_detect.evaluation.extras import Extras
 from hvd_detect.evaluation.inference import gather_predictions
 from hvd_detect.evaluation.predictions import Prediction
+from hvd_detect.evaluation.scores import warn_of_limits
 from hvd_detect.evaluation.stored_run import val_record
 from hvd_detect.quiet_tensorflow import held_stderr
 from hvd_detect.serving.exported import Exported
@@ -35,6 +36,8 @@ def score_exported(
         lambda: load_for_scoring(config.data, data, state.classes, state.targets),
         "reading the data",
     )
+    if world.is_chief:
+        warn_of_limits(config, split, config.model.detections.limit)
     local: dict[int, Prediction | str] = {}
     for index in range(world.rank, len(split.examples), world.size):
         with world.doing("predicting"):

@@ -24,7 +24,7 @@ class Feed:
         self._canvases = Canvases(self._examples.sizes, plan.config.data)
         self._stream = Stream(self._canvases.bucket_of, plan.config.train.seed)
         self._objects = self._examples.object_counts
-        self._transforms = CustomTransforms(plan.config.data)
+        self._transforms = CustomTransforms(plan.config.data, len(plan.dataset.train.classes))
         most = int(self._objects.max()) * self._transforms.examples + self._transforms.added_objects
         self._most_slots = -(-most // 8) * 8
 
@@ -37,6 +37,7 @@ class Feed:
             plan.config.data,
             spec_of(plan.config.model).targets == "masks",
             threads,
+            self._transforms,
         )
 
     def step_examples(self, position: int) -> list[Example]:

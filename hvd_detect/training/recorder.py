@@ -12,8 +12,8 @@ from hvd_detect.data.example import Split
 from hvd_detect.data.formats.layouts import SHAPES
 from hvd_detect.errors import InputError
 from hvd_detect.evaluation.predictions import Prediction
-from hvd_detect.evaluation.scores import score_model
-from hvd_detect.evaluation.tables import headline, limit_warning, score_table
+from hvd_detect.evaluation.scores import score_model, warn_of_limits
+from hvd_detect.evaluation.tables import headline, score_table
 from hvd_detect.models.registry import spec_of
 from hvd_detect.nn.scope import Variables
 from hvd_detect.serving.drawing import sample_pictures
@@ -43,10 +43,8 @@ class Recorder:
                 console.say(
                     f"the damaged checkpoint is now {checkpoints.set_aside(plan.output, step)}"
                 )
-        most_detections = spec_of(config.model).most_detections(config.model)
-        scored = val if config.train.eval_every else None
-        if scored and (warning := limit_warning(scored, most_detections)):
-            console.warn(warning)
+        if val and config.train.eval_every:
+            warn_of_limits(config, val, spec_of(config.model).most_detections(config.model))
         finished = plan.start.step >= plan.last_step
         self.folder = RunFolder(plan.output, config, plan.start.step + 1, finished)
         self._loggers = [JsonLines(), TensorBoard(), PictureFiles(), *loggers]

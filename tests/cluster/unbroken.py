@@ -6,12 +6,12 @@ import pytest
 from hvd_detect.stored import checkpoints
 from hvd_detect.training.plan import make_plan
 from hvd_detect.training.step import Replica
-from tests.launching import records, tiny_request, train_arguments, weights
+from tests.launching import SMALL_GRAPH, records, tiny_request, train_arguments, weights
 
 # At a constant rate, the weights after a step do not depend on the run's length. At a high one, a
 # hundred steps would blow up the rounding of a sum until two sound runs differed.
 ENDLESS = ["train.steps=100000", "optimizer.decay=none", "optimizer.learning_rate=3e-4"]
-ENDLESS += ["train.checkpoint_every=0", "train.keep_checkpoints=3"]
+ENDLESS += ["train.checkpoint_every=0", "train.keep_checkpoints=3", *SMALL_GRAPH]
 
 
 class Unbroken:
@@ -35,12 +35,12 @@ class Unbroken:
         moved = np.linalg.norm(expected - self._weights[0])
         error = np.linalg.norm(self._flat(weights(run, step)) - expected) / moved
         print(f"after step {step}, the weights are off by {error:.0e} of their movement")
-        assert error < 0.01
+        assert error < 1e-3
         lines = [line for line in records(run) if line["step"] <= step]
         steps = [line["step"] for line in lines]
         assert steps == sorted(set(steps))
         losses = [self._losses[each - 1] for each in steps]
-        assert [line["loss"] for line in lines] == pytest.approx(losses, rel=0.02)
+        assert [line["loss"] for line in lines] == pytest.approx(losses, rel=1e-4)
         return step
 
     def _flat(self, tensors):

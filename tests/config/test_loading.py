@@ -65,6 +65,10 @@ def test_a_value_is_read_by_its_keys_type(key, text, value, tmp_path):
         ("train: {steps: 1, epochs: 1}", "not both"),
         ("train: {seed: 1, seed: 2}", "set twice"),
         ("model.weights:", 'model.weights must be text, not ""'),
+        ("optimizer.rate_factors: 3", "Set one of its keys, as in optimizer.rate_factors.NAME=1"),
+        ("optimizer: {rate_factors: {head: -1}}", "rate_factors.head must be at least 0"),
+        ("data.transforms: [my.Mosaic]", "must be a list of module:name"),
+        ("model.rpn.box_loss: my.loss", "giou or module:name"),
         ("train: 3", "train is a section"),
         ("train:\n\tseed: 1", "line 2: not valid YAML"),
         ("base: my.yaml", "leads back"),
@@ -101,3 +105,12 @@ def test_a_written_config_reads_back(rate, path):
 def test_shipped_configs_grow_with_the_world_size(name):
     config = make_config(read_settings(name))
     assert config.train.batch_per_rank and config.optimizer.scaling != "none"
+
+
+@given(st.dictionaries(st.from_regex(r"[a-z][a-z0-9_/.]{0,9}", fullmatch=True), st.floats(0, 9)))
+def test_the_keys_of_an_open_section_read_back(factors):
+    config = make_config(
+        parse_overrides(f"optimizer.rate_factors.{k}={v}" for k, v in factors.items())
+    )
+    assert config.optimizer.rate_factors == factors
+    assert from_yaml(to_yaml(config), "config.yaml") == config == make_config(flatten(config))

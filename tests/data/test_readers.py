@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pycocotools import mask as coco_mask
 
-from hvd_detect.config.schema import DataConfig, ModelConfig
+from hvd_detect.config.schema import DataConfig
 from hvd_detect.data.dataset import load_dataset, load_for_scoring
 from hvd_detect.data.formats.layouts import find_splits
 from hvd_detect.data.formats.shapes import generate_shapes
@@ -20,9 +20,7 @@ CAT, DOG = ("cat", [4, 8, 20, 30]), ("dog", [30, 2, 60, 20])
 
 
 def load(path, masks=False, **settings):
-    return load_dataset(
-        DataConfig(path=str(path), **settings), ModelConfig("mask_rcnn" if masks else "ssd")
-    )
+    return load_dataset(DataConfig(path=str(path), **settings), "masks" if masks else "boxes")
 
 
 def voc_folder(folder, objects_by_name, difficult=()):

@@ -37,6 +37,7 @@ def four_ranks(tmp_path_factory, dataset):
         *SCALED,
         "train.steps=40",
         "train.eval_every=40",
+        "model.retinanet.group_norm=false",
         "train.checkpoint_every=0",
         "train.log_every=40",
     )
@@ -65,10 +66,14 @@ def test_ranks_other_than_zero_write_no_file(four_ranks):
 
 @pytest.fixture(scope="module")
 def sabotaged(tmp_path_factory, dataset):
-    """Two ranks train once as they should, and then with the all-reduce taken out."""
+    """Two ranks train as they should, then diverge, then train with the all-reduce taken out."""
     folder = tmp_path_factory.mktemp("sabotaged")
+    diverging = train_arguments(
+        dataset, folder / "nan", "optimizer.learning_rate=1e30", *SMALL_GRAPH
+    )
     jobs = [
         ["train", *train_arguments(dataset, folder / "sound", *SCALED)],
+        ["train_until_it_fails", *diverging],
         ["remove_all_reduce"],
         ["train", *train_arguments(dataset, folder / "apart", *SMALL_GRAPH)],
     ]
@@ -119,9 +124,8 @@ def test_wrong_input_gives_one_message_and_status_two(slip, message, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_loss_that_is_not_finite_stops_all_ranks_and_names_the_images(dataset, tmp_path):
-    arguments = train_arguments(dataset, tmp_path, "optimizer.learning_rate=1e30")
-    printed = run([*gloo(2), *TRAIN, *arguments], status=None)
-    assert printed.count("is not finite") == 1
+def test_a_loss_that_is_not_finite_stops_all_ranks_and_names_the_images(sabotaged):
+    folder, printed = sabotaged
+    assert printed.count("ranks [0, 1] stopped: step") == printed.count("is not finite") == 1
     assert len(re.findall(r"train/\d+\.png: ", printed)) == 6
-    assert "NaN" not in (tmp_path / "metrics.jsonl").read_text()
+    assert "NaN" not in (folder / "nan" / "metrics.jsonl").read_text()

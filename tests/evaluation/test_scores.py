@@ -1,13 +1,16 @@
 import json
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from hvd_detect.config.loading import make_config, parse_overrides
 from hvd_detect.errors import InputError
 from hvd_detect.evaluation.coco_scores import score
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.evaluation.results_file import score_results
+from hvd_detect.evaluation.scores import score_model
 from hvd_detect.evaluation.tables import limit_warning, score_table
 from tests.launching import EVALUATE, run
 from tests.sample_data import SHARED, make_split, needs_shared, write_coco, write_json
@@ -84,3 +87,17 @@ def test_cocos_sample_results_get_their_published_scores(kind):
     names = "AP AP50 AP75 AP_small AP_medium AP_large AR1 AR10 AR AR_small AR_medium AR_large"
     ours = [f"{scores[f'{kind}/{name}']:.3f}" for name in names.split()]
     assert ours == re.findall(r"\] = (\S+)", report)[:12]
+
+
+def test_the_scorers_limit_is_the_models_unless_it_is_set():
+    boxes = np.array([[x, 0, x + 1, 1] for x in range(0, 240, 2)], float)
+    split = make_split("a.png", (9, 240), [{"box": box} for box in boxes])
+    found = [Prediction(boxes, np.ones(120), np.zeros(120, int), [])]
+
+    def recall(*overrides):
+        state = SimpleNamespace(config=make_config(parse_overrides(overrides)), targets="boxes")
+        return 120 * score_model(state, split, found)["bbox/AR"]
+
+    assert recall() == recall("model.detections.limit=20") == pytest.approx(100)
+    assert recall("model.detections.limit=300") == pytest.approx(120)
+    assert recall("model.detections.limit=300", "scoring.limit=100") == pytest.approx(100)

@@ -18,7 +18,7 @@ from hvd_detect.train import read_arguments
 from hvd_detect.training.job import train
 from hvd_detect.training.plan import make_plan
 from tests.data.test_classes import write_slim
-from tests.launching import JOBS, gloo, records, run
+from tests.launching import JOBS, launcher, records, run
 from tests.legacy.pipelines import pipeline_text, saved
 from tests.legacy.shared_files import OD_API, needs_od_api
 from tests.legacy.slim_networks import inception_v3
@@ -52,7 +52,7 @@ def jobs(data, tmp_path_factory, world):
     pipeline = f"--pipeline_config_path={saved(folder, pipeline_text(data, batch=12, steps=3))}"
     lines = [[pipeline, f"--model_dir={folder / name}", FLOAT32] for name in ("two", "one")]
     slim = [*SLIM.format(folder=folder).split(), FLOAT32]
-    printed = run([*gloo(2), *JOBS, json.dumps([["train", *lines[0]], ["train", *slim]])])
+    printed = run([*launcher(2), *JOBS, json.dumps([["train", *lines[0]], ["train", *slim]])])
     request = request_for(**read_arguments([*lines[1], "train.eval_every=0"]))
     train(fit_to_ranks(request, world), world)
     return folder, printed
@@ -134,6 +134,6 @@ def test_an_official_config_of_each_family_takes_three_steps(data, tmp_path):
         ]
         for name, more in FAMILIES.items()
     ]
-    run([*gloo(2), *JOBS, json.dumps(work)], seconds=900)
+    run([*launcher(2), *JOBS, json.dumps(work)], seconds=900)
     for name in FAMILIES:
         assert [math.isfinite(line["loss"]) for line in records(tmp_path / name)] == [True] * 3

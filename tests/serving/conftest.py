@@ -12,10 +12,8 @@ ONE_STAGE += ["model.ssd.score_by_iou=true", "optimizer.ema_decay=0.9"]
 
 
 @pytest.fixture(scope="session")
-def ssd(tmp_path_factory, dataset, world):
-    folder = tmp_path_factory.mktemp("ssd")
-    train(tiny_request(dataset, folder, *ONE_STAGE), world)
-    return folder
+def ssd(shared_folder, dataset, world):
+    return shared_folder("ssd", lambda x: train(tiny_request(dataset, x, *ONE_STAGE), world))
 
 
 @pytest.fixture(scope="session")

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter
 from pycocotools import mask as coco_mask
+from tensorflow.core.protobuf import saved_model_pb2
 
 from hvd_detect.data.images import upright_pixels
 from hvd_detect.errors import InputError, RunError
@@ -55,10 +56,19 @@ def assert_works(exported, run_folder, photos, world, loss=0.005):
         assert found.labels[0] == 0 and overlaps(found.boxes[:1], np.array([box])) > 0.4
 
 
+def assert_no_convolution_is_split(folder):
+    """Training on a CPU runs one image as two halves, which no other machine should inherit."""
+    model = saved_model_pb2.SavedModel.FromString((folder / "saved_model.pb").read_bytes())
+    nodes = [x for each in model.meta_graphs[0].graph_def.library.function for x in each.node_def]
+    stems = [x.attr["_output_shapes"].list.shape[0].dim for x in nodes if x.op == "Conv2D"]
+    assert 1 in (batches := {dimensions[0].size for dimensions in stems}) and 2 not in batches
+
+
 @pytest.mark.lengthy
 def test_a_saved_model_answers_as_the_object_detection_apis_do(finished, photos, tmp_path, world):
     exported = export(finished, "saved_model", tmp_path / "served")
     assert_works(exported, finished, photos, world)
+    assert_no_convolution_is_split(exported.path)
     path, (x0, y0, x1, y1) = next(iter(photos.items()))
     printed = run([PYTHON, "-c", SERVING_CODE, exported.path, path])
     called, signed, encoded = json.loads(printed.splitlines()[-1])
@@ -121,7 +131,9 @@ def test_the_other_models_pass_their_exports_own_check(kind, dataset, tmp_path, 
         for number in range(3):
             dataset = tmp_path / "classes"
             write_image(dataset / name / f"{number}.png", (48, 64), [(name, [number, 4, 40, 40])])
-    settings = [f"model.type={kind}", "train.steps=2", "data.holdout=0"]
+    settings = [f"model.type={kind}", "train.steps=2", "data.holdout=0", "model.frozen_stages=4"]
+    # One canvas: the tests above cover the choice among several.
+    settings += ["data.stretch=true"]
     train(tiny_request(dataset, folder := tmp_path / "run", *settings), world)
     formats = {"onnx": "m.onnx"} | ({} if kind == "faster_rcnn" else {"litert": "m.tflite"})
     for format, name in formats.items():

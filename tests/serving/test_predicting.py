@@ -9,8 +9,8 @@ from pycocotools import mask as coco_mask
 from hvd_detect import api
 from hvd_detect.evaluation.voc_scores import overlaps
 from hvd_detect.serving.predicting import Job, predict_images
-from tests.launching import PYTHON, TINY, gloo, run
-from tests.sample_data import write_class_folders
+from tests.launching import PYTHON, TINY, launcher, run
+from tests.sample_data import write_class_folders, write_image
 
 
 def iou(first, second):
@@ -22,7 +22,7 @@ def test_two_ranks_find_each_object_once_and_skip_what_is_no_image(finished, pho
     (folder / "page.jpg").write_text("<html>")
     (folder / "cut.png").write_bytes((folder / "wide.png").read_bytes()[:999])
     predict = [PYTHON, "-m", "hvd_detect.predict", finished, folder, "--output", folder / "out"]
-    printed = run([*gloo(2), *predict, "--threshold", "0.2"])
+    printed = run([*launcher(2), *predict, "--threshold", "0.2"])
     assert [printed.count(name) for name in ("page.jpg", "cut.png", "It is skipped")] == [1, 1, 2]
     entries = json.loads((folder / "out" / "detections.json").read_text())
     assert min(entry["score"] for entry in entries) >= 0.05
@@ -51,9 +51,27 @@ def test_the_api_takes_a_path_a_picture_or_an_array(finished, photos):
         model("nowhere.jpg")
 
 
-def test_a_classifier_on_ones_own_backbone_trains_and_predicts(tmp_path, world, monkeypatch):
+def test_the_command_and_the_api_agree_on_large_and_turned_photographs(finished, tmp_path, world):
+    box = [900, 300, 1500, 900]
+    write_image(plain := tmp_path / "in" / "plain.jpg", (1536, 2048), [("cat", box)])
+    xmp = b'<x:xmpmeta><rdf:Description tiff:Orientation="6"/></x:xmpmeta>'
+    Image.open(plain).transpose(Image.Transpose.ROTATE_90).save(plain.with_stem("xmp"), xmp=xmp)
+    predict_images(Job(finished, [str(plain.parent)], tmp_path / "out", None), world)
+    entries, model = (
+        json.loads((tmp_path / "out" / "detections.json").read_text()),
+        api.load(finished),
+    )
+    for path in plain.parent.iterdir():
+        listed = next(entry for entry in entries if entry["file_name"] == str(path))
+        x, y, width, height = listed["bbox"]
+        for best, *_ in (model(path), model(Image.open(path))):
+            assert best.box == pytest.approx([x, y, x + width, y + height], abs=0.05)
+            assert best.score == pytest.approx(listed["score"], abs=1e-4)
+            assert iou(best.box, box) > 0.5
+
+
+def test_a_classifier_on_ones_own_backbone_trains_and_predicts(tmp_path, world):
     write_class_folders(tmp_path / "data", 40)
-    monkeypatch.setattr(api, "_worlds", [world])
     settings = {"model.type": "classifier", "model.backbone": "tests.models.own_network:build"}
     settings |= {"model.backbone_width": 64, "model.norm": "ghost", "model.ghost_size": 6}
     settings |= {"train.steps": 40, "optimizer.type": "adamw", "train.checkpoint_every": 0}

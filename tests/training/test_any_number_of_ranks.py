@@ -31,7 +31,7 @@ from tests.launching import (
 SHORT_RECIPE = ["model.box_head.score_by_iou=true", "model.box_head.jitter=0.35"]
 SHORT_RECIPE += ["model.box_head.per_class=false", "model.box_head.balance_classes=true"]
 MODELS = {
-    "retinanet": [],
+    "retinanet": ["model.frozen_stages=4"],
     "faster_rcnn": ["model.type=faster_rcnn", *SMALL_GRAPH],
     "mask_rcnn": ["model.type=mask_rcnn", *SHORT_RECIPE, *SMALL_GRAPH],
 }
@@ -97,19 +97,19 @@ def test_every_way_learns_what_one_rank_learns(runs, model, way):
 
     print(f"first loss {abs(losses[0] / expected[0] - 1):.1e}, first update {error(1):.1e}")
     print(f"worst loss {abs(np.divide(losses, expected) - 1).max():.1e}, weights {error(10):.1e}")
-    assert losses[0] == pytest.approx(expected[0], rel=1e-5)
-    assert error(1) < 1e-3
-    # Rounding can flip a two-stage model's choice of proposals.
-    loss_limit, weight_limit = (1e-3, 0.01) if model == "retinanet" else (0.05, 0.1)
-    assert losses == pytest.approx(expected, rel=loss_limit)
-    assert error(10) < weight_limit
+    # Measured: 2e-7 in a loss, and 1e-6 in the weights.
+    assert losses == pytest.approx(expected, rel=5e-6)
+    assert max(error(1), error(10)) < 3e-5
     assert distance(start, weights(reference, 10)) > 0.02
 
 
 def test_the_first_step_divides_by_its_own_matches(runs, dataset, world, tmp_path):
     reference = runs.folder / "retinanet" / "one"
     plan = make_plan(tiny_request(dataset, tmp_path), world.placements)
-    batch, model = next(Feed(plan, 0).batches(6, 1)).batch, build_model(tiny_config().model, 2)
+    batch, model = (
+        next(Feed(plan, 0).batches(6, 1)).batch,
+        build_model(tiny_config(*MODELS["retinanet"]).model, 2),
+    )
     model.variables["head/mean_matches"].assign(1.0)
     terms, changes = model.training_pass(batch)
     matches = 1 + 10 * np.mean(changes)

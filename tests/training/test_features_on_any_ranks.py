@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 from hvd_detect.evaluation.stored_run import score_run
 from hvd_detect.stored import checkpoints
 from hvd_detect.training.job import train
-from tests.launching import JOBS, gloo, records, run, tiny_request, train_arguments, weights
+from tests.launching import JOBS, launcher, records, run, tiny_request, train_arguments, weights
 from tests.nn.batch_norm import INPUTS, UPSTREAM, by_definition
 from tests.sample_data import write_class_folders
 
@@ -43,7 +43,7 @@ def runs(tmp_path_factory, dataset, world):
     unequal = "train.batch_per_rank=[4,2]"
     jobs = [["train", *train_arguments(*arguments(x, "two"), unequal)] for x in FEATURES]
     jobs += [["sync_norm_on_three_and_one", str(folder / "norm.npz")]]
-    run([*gloo(2), *JOBS, json.dumps([["seed_each_rank_differently"], *jobs])])
+    run([*launcher(2), *JOBS, json.dumps([["seed_each_rank_differently"], *jobs])])
     for feature in FEATURES:
         train(tiny_request(*arguments(feature, "one")), world)
         resumed = shutil.copytree(folder / feature / "two", folder / feature / "resumed")
@@ -76,10 +76,8 @@ def test_every_way_learns_what_one_rank_learns(runs, feature, way):
         )
         errors |= {kind: float(error / moved)} if moved or error else {}
     print(f"worst loss {abs(np.divide(losses, expected) - 1).max():.1e}", errors)
-    assert losses[:2] == pytest.approx(expected[:2], rel=1e-5)
-    # A last bit can tip an activation into the next of its 256 steps.
-    limit = 0.05 if feature == "quantised" else 1e-3
-    assert losses == pytest.approx(expected, rel=limit) and max(errors.values()) < limit
+    # Measured: 2e-7 in a loss, and 1e-6 in the rest.
+    assert losses == pytest.approx(expected, rel=5e-6) and max(errors.values()) < 3e-5
     assert {"weights", "averages"} <= errors.keys()
     assert ("statistics" in errors, "ranges" in errors) == (
         feature != "classifier",

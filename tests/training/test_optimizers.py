@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -59,3 +61,21 @@ def test_a_float16_overflow_skips_the_step_and_halves_the_scale():
     optimizer.apply([tf.constant([scale / 2, 0.0])] * 2, rate, ALLOWED)
     assert weights[0].numpy() == pytest.approx([0.9, -2.0])
     assert float(optimizer.loss_scale()) == scale
+
+
+def test_the_narrowest_group_sets_a_layers_rate_and_decay():
+    scope = Scope()
+    backbone = replace(scope.child("backbone"), in_backbone=True)
+    layers = [backbone.child("stem"), backbone.child("top"), scope.child("backbone_adapter")]
+    kernels = [layer.add("kernel", (), 1.0, decayed=True) for layer in layers]
+    bias = layers[1].add("bias", (), 1.0)
+    config = OptimizerConfig(
+        type="sgd",
+        weight_decay=0.1,
+        clip_norm=0,
+        rate_factors={"backbone": 0.5, "backbone/top": 2},
+        weight_decays={"backbone": 1},
+    )
+    Optimizer(config, scope.store, False).apply([tf.constant(1.0)] * 4, tf.constant(0.1), ALLOWED)
+    moved = [1 - each.numpy() for each in (*kernels, bias)]
+    assert moved == pytest.approx([0.05 * 2, 0.2 * 2, 0.1 * 1.1, 0.2], rel=1e-5)

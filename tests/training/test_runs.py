@@ -1,6 +1,7 @@
 """A run's folder, resuming and fine-tuning, in one process."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -165,3 +166,28 @@ def test_all_ranks_take_the_canvas_of_the_whole_step(world, tmp_path):
     ]
     assert all(len(set(step)) == 1 for step in steps)
     assert {step[0] for step in steps} == {(32, 64), (64, 32), (64, 64)}
+
+
+def test_a_fine_tuning_resumes_after_its_source_is_gone(copy, dataset, world, monkeypatch):
+    monkeypatch.chdir(copy.parent)
+    request = tiny_request(dataset, "tuned", *LEARN, f"model.init_from={copy.name}")
+    plan = make_plan(request, world.placements)
+    save_checkpoint(plan.output, plan.state_at(Progress(1, 4)), {"w": np.zeros(1)}, {})
+    shutil.rmtree(copy)
+    assert make_plan(request, world.placements).config == plan.config
+    with pytest.raises(InputError, match=r"other settings(?s:.*)model\.init_from"):
+        make_plan(tiny_request(dataset, "tuned", *LEARN, "model.init_from=x"), world.placements)
+
+
+@pytest.mark.parametrize(
+    "typo",
+    [
+        "model.init_except=[boxhead]",
+        "optimizer.rate_factors.boxhead=2",
+        "optimizer.weight_decays.boxhead=0",
+    ],
+)
+def test_a_prefix_that_starts_no_layer_is_refused(typo, finished, dataset, world, tmp_path):
+    with pytest.raises(InputError, match=r'no layer starts with "boxhead". Did you mean "box_head'):
+        train(tiny_request(dataset, tmp_path, *LEARN, f"model.init_from={finished}", typo), world)
+    assert not any(tmp_path.iterdir())

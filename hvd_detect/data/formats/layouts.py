@@ -79,7 +79,7 @@ def find_splits(data: str, label_map: str | None = None) -> Sources:
         raise InputError(
             f"{data}: no annotations found. Give COCO's .json, Pascal VOC's .xml, a .csv, YOLO's "
             "data.yaml or TFRecords, or a folder that holds them; for a classifier, a folder for "
-            "each class (docs/data.md)."
+            "each class (docs/formats.md)."
         )
     return sources
 

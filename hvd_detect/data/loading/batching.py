@@ -31,7 +31,7 @@ class Loaded(NamedTuple):
 
 
 def unaugmented(config: DataConfig) -> DataConfig:
-    return replace(config, augment=AugmentConfig(flip=0.0), transforms=None)
+    return replace(config, augment=AugmentConfig(flip=0.0))
 
 
 def load_batches(
@@ -40,16 +40,20 @@ def load_batches(
     config: DataConfig,
     masks: bool,
     threads: int,
+    transforms: CustomTransforms | None = None,
 ) -> Iterator[Loaded]:
     """A batch for each of `requests(0)` to `requests(count - 1)`, which are all of one length.
 
-    Where the config's transforms take several examples, so many consecutive requests make a row.
+    Where the `transforms` take several examples, so many consecutive requests make a row.
     """
     if not count:
         return
     side, done = BITMAP_SIZE if masks else 1, 0
     fetcher = Fetcher(requests, count, side, threads, largest_zoom(config))
-    transforms, plain = CustomTransforms(config), tf.autograph.experimental.do_not_convert
+    plain, examples = (
+        tf.autograph.experimental.do_not_convert,
+        transforms.examples if transforms else 1,
+    )
     options = tf.data.Options()
     options.threading.private_threadpool_size = threads
     options.threading.max_intra_op_parallelism = 1
@@ -59,12 +63,16 @@ def load_batches(
         tf.data.Dataset.from_generator(fetcher.fetch_all, output_signature=fetcher.signature)
         .prefetch(1)
         .unbatch()
-        .map(plain(lambda item: _prepare(item, config, masks)), threads, deterministic=True)
+        .map(
+            plain(lambda item: _prepare(item, config, masks, bool(transforms))),
+            threads,
+            deterministic=True,
+        )
     )
     if transforms:
         transform = plain(lambda group: _transformed(group, transforms, fetcher.bugs))
-        rows = rows.batch(transforms.examples).map(transform, threads, deterministic=True)
-    size = len(requests(0)) // transforms.examples
+        rows = rows.batch(examples).map(transform, threads, deterministic=True)
+    size = len(requests(0)) // examples
     dataset = rows.batch(size, drop_remainder=True).prefetch(2).with_options(options)
     for gpu in tf.config.list_logical_devices("GPU")[:1]:
         dataset = dataset.apply(tf.data.experimental.prefetch_to_device(gpu.name, 1))
@@ -81,7 +89,7 @@ def load_batches(
             continue
         if fields is None or fetcher.bugs:
             raise fetcher.bugs[0]
-        faults = {row // transforms.examples: x for row, x in fetcher.faults.pop(done).items()}
+        faults = {row // examples: x for row, x in fetcher.faults.pop(done).items()}
         yield Loaded(Batch(**fields), faults)
         done += 1
 
@@ -93,7 +101,9 @@ def _turned(image: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
     return tf.reverse(image, tf.where([kind >= 2, (kind == 1) | (kind == 2)])[:, 0])
 
 
-def _prepare(item: dict[str, tf.Tensor], config: DataConfig, masks: bool) -> _Fields:
+def _prepare(
+    item: dict[str, tf.Tensor], config: DataConfig, masks: bool, for_transforms: bool
+) -> _Fields:
     """One image's row of a batch."""
     orientation, seed = item["numbers"][0], item["numbers"][5]
     frame, canvas = tf.split(tf.cast(item["numbers"][1:5], tf.int32), 2)
@@ -121,7 +131,7 @@ def _prepare(item: dict[str, tf.Tensor], config: DataConfig, masks: bool) -> _Fi
     if masks:
         row["masks"] = scene.masks
         row["mask_boxes"] = tf.where(has_mask[:, None] != 0, scene.boxes, 0.0)
-    if config.transforms:
+    if for_transforms:
         row |= {"frame": frame, "position": item["numbers"][7]}
     return row
 

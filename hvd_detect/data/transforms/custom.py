@@ -34,8 +34,8 @@ class CustomTransforms:
     asks for more than one. Its attribute `added_objects` is the most boxes that it makes up.
     """
 
-    def __init__(self, config: DataConfig) -> None:
-        self._config, names = config, config.transforms or ()
+    def __init__(self, config: DataConfig, classes: int) -> None:
+        self._config, self._classes, names = config, classes, config.transforms or ()
         self._chain = [(x, extensions.load_instance(x, "data.transforms")) for x in names]
         for name, transform in self._chain:
             counts = _examples(transform) - 1, _added_objects(transform)
@@ -67,7 +67,7 @@ class CustomTransforms:
                 raise InputError(
                     f"data.transforms: {name} failed at position {position}:\n{trace}"
                 ) from error
-            if fault := _find_fault(result, most_objects, with_masks="masks" in rows):
+            if fault := _find_fault(result, most_objects, "masks" in rows, self._classes):
                 raise InputError(f"data.transforms: at position {position}, {name} {fault}")
             sample = _clipped(result)
         return _as_row(_within(sample, frame, self._config), rows, self._config.resize.padding)
@@ -92,7 +92,7 @@ def _as_sample(rows: Row, row: int) -> Sample:
     return Sample(image, boxes, labels, is_ignored, masks)
 
 
-def _find_fault(result: object, most_objects: int, with_masks: bool) -> str | None:
+def _find_fault(result: object, most_objects: int, with_masks: bool, classes: int) -> str | None:
     if not isinstance(result, Sample):
         return f"returned a {type(result).__name__}. Return one Sample."
     image, count = np.asarray(result.image), len(result.boxes)
@@ -103,6 +103,8 @@ def _find_fault(result: object, most_objects: int, with_masks: bool) -> str | No
     for name in ("labels", "is_ignored", *(["masks"] if with_masks else [])):
         if np.shape(getattr(result, name))[:1] != (count,):
             return f"returned {count} boxes, but not as many {name}. Keep one for each box."
+    if not np.isin(result.labels, np.arange(classes)).all():
+        return f"returned the labels {result.labels}. The data has classes from 0 to {classes - 1}."
     if count > most_objects:
         return (
             f"returned {count} objects, where at most {most_objects} were expected. Set its "

@@ -5,9 +5,11 @@ tf2onnx loses the shapes within a branch, so each canvas is converted alone, and
 
 import hashlib
 import logging
+import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import onnx
 import onnxruntime
@@ -64,7 +66,13 @@ def open_runner(path: Path, _: State) -> Runner:
 
 def _converted(function: Callable[[tf.Tensor], Outputs], source: tf.TensorSpec) -> onnx.ModelProto:
     graph = tf.function(lambda x: function(x), autograph=False)
-    return tf2onnx.convert.from_function(graph, [source], _OPSET)[0]
+    convert = partial(tf2onnx.convert.from_function, graph, [source], _OPSET)
+    # To survive a failing optimizer, tf2onnx copies the graph before each: a third of its time.
+    try:
+        with patch.dict(os.environ, TF2ONNX_CATCH_ERRORS="FALSE"):
+            return convert()[0]
+    except Exception:
+        return convert()[0]
 
 
 def _as_branch(graph: onnx.GraphProto, prefix: str, outer: onnx.GraphProto) -> onnx.GraphProto:

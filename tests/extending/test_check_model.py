@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+
+from hvd_detect import api
+from hvd_detect.extend import ModelSpec, Sample
+from tests.extending import models
+from tests.launching import ROOT, TINY
+
+
+def check(model, **settings):
+    api.check_model(TINY, {"model.type": ModelSpec("Mine", model, models.Options)} | settings)
+
+
+def test_a_sound_model_passes():
+    check(models.Sound)
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("kind", ["examples.anchor_free:ANCHOR_FREE", "mask_rcnn"])
+def test_the_example_and_our_own_models_pass(kind, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    settings = {"model.type": kind, "data.transforms": ["examples.mosaic:Mosaic"]}
+    api.check_model(TINY, settings | {"model.norm": "frozen", "model.frozen_stages": 4})
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (models.BatchCount, '"odd" depends on the other images'),
+        (models.BatchMean, r'"odd" is float32 of shape \(\)'),
+        (models.Random, '"odd" differs between two passes'),
+        (models.StatelessRandom, '"odd" is another under XLA'),
+        (models.ZeroCount, '"odd" is not finite for images without objects'),
+        (models.NumPy, "does not compile under XLA"),
+        (models.OwnVariable, '"factor:0" was not made by a scope'),
+        (models.OwnState, "changes objects by itself"),
+        (models.NosyPrediction, "other scores when other images come with it"),
+    ],
+)
+def test_each_way_to_break_the_rule_is_named_and_no_other(model, message):
+    with pytest.raises(api.InputError, match=message) as refusal:
+        check(model)
+    assert str(refusal.value).count("\n- ") <= 1
+
+
+def test_a_transform_that_ignores_its_seed_is_named():
+    random = np.random.default_rng(0)
+
+    def noisy(samples, seed, position):
+        (x,) = samples
+        return Sample(x.image // int(random.integers(1, 99)), x.boxes, x.labels, x.is_ignored)
+
+    with pytest.raises(api.InputError, match="another image for the same seed and position"):
+        check(models.Sound, **{"data.transforms": [noisy]})

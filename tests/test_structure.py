@@ -1,0 +1,33 @@
+"""What keeps the code open to new models."""
+
+import ast
+
+from hvd_detect.models.registry import SPECS
+from tests.launching import PYTHON, ROOT, SMALL_GRAPH, run, train_arguments
+
+TRAIN_AND_LIST_MODULES = """
+import sys
+from hvd_detect import train
+train.main()
+print(sorted(name for name in sys.modules if name.startswith("hvd_detect.legacy")))
+"""
+
+
+def test_only_models_and_legacy_ask_for_a_models_type():
+    found = []
+    for path in (ROOT / "hvd_detect").rglob("*.py"):
+        if path.relative_to(ROOT).parts[1] in ("models", "legacy"):
+            continue
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Compare | ast.MatchValue):
+                parts = [ast.unparse(part) for part in ast.walk(node)]
+                names_one = any(repr(name) in parts for name in SPECS)
+                if names_one and any(part.endswith((".type", "'model.type'")) for part in parts):
+                    found.append(f"{path}:{node.lineno}")
+    assert found == []
+
+
+def test_a_yaml_config_trains_without_legacy_but_for_its_flags(dataset, tmp_path):
+    arguments = train_arguments(dataset, tmp_path, "train.steps=1", *SMALL_GRAPH)
+    printed = run([PYTHON, "-c", TRAIN_AND_LIST_MODULES, *arguments])
+    assert printed.splitlines()[-1] == "['hvd_detect.legacy', 'hvd_detect.legacy.flags']"
