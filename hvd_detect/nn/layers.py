@@ -99,6 +99,16 @@ class Dense:
         return self._quantiser(tf.nn.bias_add(product, tf.cast(self._bias, x.dtype)))
 
 
+class ChannelScale:
+    """A learned factor for each channel: the LayerScale of Touvron et al. (2021)."""
+
+    def __init__(self, scope: Scope, channels: int, initial: float) -> None:
+        self._scale = scope.add("scale", (channels,), initial)
+
+    def __call__(self, x: tf.Tensor) -> tf.Tensor:
+        return x * tf.cast(self._scale, x.dtype)
+
+
 class Tower:
     """3x3 convolutions of one width, each followed by a ReLU."""
 
@@ -119,6 +129,17 @@ class Tower:
 
     def __call__(self, x: tf.Tensor) -> tf.Tensor:
         return self._layers(x)
+
+
+def gelu(x: tf.Tensor) -> tf.Tensor:
+    """The exact GELU. TensorFlow's own uses erfc, which ONNX does not have."""
+    exact = tf.cast(x, tf.float32)
+    return tf.cast(0.5 * exact * (1 + tf.math.erf(exact * math.sqrt(0.5))), x.dtype)
+
+
+def gelu_tanh(x: tf.Tensor) -> tf.Tensor:
+    """The GELU as tanh approximates it."""
+    return tf.cast(tf.nn.gelu(tf.cast(x, tf.float32), approximate=True), x.dtype)
 
 
 def sequential(*layers: Layer) -> Layer:

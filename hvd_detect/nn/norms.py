@@ -1,6 +1,7 @@
-"""The four kinds of norm. None depends on how a step's images are divided among ranks."""
+"""The four kinds of `model.norm`, and layer norm. None depends on how ranks divide a step."""
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,8 @@ class NormSpec(NamedTuple):
     initial_scale: float = 1.0
     ghost_size: int = 4
     momentum: float = 0.9  # of the moving statistics
+    has_scale: bool = True
+    has_bias: bool = True
 
 
 class Norm:
@@ -24,8 +27,9 @@ class Norm:
         # A layer that is not trained keeps its statistics too.
         self._kind = spec.kind if scope.learns or spec.kind == "group" else "frozen"
         shape, frozen = (channels,), self._kind == "frozen"
-        self._bias = scope.add("bias", shape, 0.0, trainable=not frozen)
-        self._scale = scope.add("scale", shape, spec.initial_scale, trainable=not frozen)
+        add = partial(scope.add, shape=shape, trainable=not frozen)
+        self._bias = add("bias", initial=0.0) if spec.has_bias else tf.zeros(shape)
+        self._scale = add("scale", initial=spec.initial_scale) if spec.has_scale else tf.ones(shape)
         if frozen:
             self._mean = scope.add("mean", shape, 0.0, trainable=False)
             self._variance = scope.add("variance", shape, 1.0, trainable=False)
@@ -78,6 +82,29 @@ class Norm:
         factor = self._scale * tf.math.rsqrt(variance + self._epsilon)
         y = _scaled(tf.cast(x, tf.float32) - mean, factor, self._bias)
         return tf.cast(y, x.dtype), mean[None], unbiased[None]
+
+
+class LayerNorm:
+    """Normalises the channels of each cell, in float32 whatever the input is."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        channels: int,
+        epsilon: float = 1e-5,
+        has_scale: bool = True,
+        has_bias: bool = True,
+    ) -> None:
+        self._epsilon, shape = epsilon, (channels,)
+        self._bias = scope.add("bias", shape, 0.0) if has_bias else tf.zeros(shape)
+        self._scale = scope.add("scale", shape, 1.0) if has_scale else tf.ones(shape)
+
+    def __call__(self, x: tf.Tensor) -> tf.Tensor:
+        exact = tf.cast(x, tf.float32)
+        centred = exact - tf.reduce_mean(exact, -1, keepdims=True)
+        variance = tf.reduce_mean(tf.square(centred), -1, keepdims=True)
+        normed = centred * tf.math.rsqrt(variance + self._epsilon)
+        return tf.cast(normed * self._scale + self._bias, x.dtype)
 
 
 def group_norm(x: tf.Tensor, scale: tf.Tensor, bias: tf.Tensor, epsilon: float = 1e-5) -> tf.Tensor:

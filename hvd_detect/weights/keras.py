@@ -12,10 +12,11 @@ from hvd_detect.models.backbones.keras_applications import (
     APPLICATIONS,
     VGG_PIXEL_SCALE,
     build_original,
-    by_our_names,
     has_dense_layers,
     network_of,
 )
+from hvd_detect.models.backbones.keras_graph import Translation, is_depthwise
+from hvd_detect.models.backbones.keras_network import KerasLayer, by_our_names
 from hvd_detect.models.spec import BackboneUse
 from hvd_detect.nn.scope import Variables
 from hvd_detect.weights.imported import Imported
@@ -25,23 +26,25 @@ def import_keras(config: ModelConfig, use: BackboneUse, variables: Variables) ->
     """The backbone from `config.weights`. A group norm has no use for batch norm's values."""
     original = _load(config, has_dense_layers(config, use))
     operations = by_our_names(original)
-    layers = {layer.name: layer for layer in network_of(config, use).layers}
+    layers, node_of = network_of(config, use).layers, Translation(config, use).node_of
     # Without "backbone/stage1/".
     ours = {name.split("/", 2)[-1]: name for name in variables if name.startswith("backbone/")}
     values: dict[str, np.ndarray] = {}
     for name, layer in layers.items():
         weights = getattr(operations[name], "weights", ())
-        found = {_our_name(layer.kind, each.name): np.asarray(each.numpy()) for each in weights}
+        found = {_our_name(layer, each.name): np.asarray(each.numpy()) for each in weights}
         if layer.kind == "BatchNormalization":
-            if f"{name}/bias" not in ours:
+            if node_of[name] != name:
                 # It is part of our convolution, which has no bias before its norm.
-                name = layer.inputs[0]
+                name = node_of[name]
                 found["mean"] = found["mean"] - values.pop(f"{name}/bias", 0)
             found = {} if config.norm == "group" else found
         values |= {f"{name}/{key}": value for key, value in found.items()}
     if config.backbone == "vgg16":
         values["block1_conv1/kernel"] = values["block1_conv1/kernel"] * VGG_PIXEL_SCALE
-    return Imported(config.weights, {ours[name]: x for name, x in values.items() if name in ours})
+    arrays = {ours[name]: x for name, x in values.items() if name in ours}
+    # A dense layer on a map is a 1x1 convolution here, and one in groups a depthwise one.
+    return Imported(config.weights, {k: x.reshape(variables[k].shape) for k, x in arrays.items()})
 
 
 def _load(config: ModelConfig, top: bool) -> Any:
@@ -62,8 +65,10 @@ def _load(config: ModelConfig, top: bool) -> Any:
         ) from error
 
 
-def _our_name(kind: str, keras_name: str) -> str:
-    if kind == "DepthwiseConv2D" and keras_name == "kernel":
+def _our_name(layer: KerasLayer, keras_name: str) -> str:
+    if layer.kind == "LayerScale":
+        return "scale"
+    if is_depthwise(layer) and keras_name == "kernel":
         return "depthwise"
     names = {"gamma": "scale", "beta": "bias", "moving_mean": "mean", "moving_variance": "variance"}
     names |= {"depthwise_kernel": "spatial/depthwise", "pointwise_kernel": "kernel"}

@@ -20,6 +20,7 @@ class Node(NamedTuple):
     channels: int
     make: Callable[[Scope], Callable[..., tf.Tensor]]
     stride: int = 1
+    trainable: bool = True
 
 
 class Graph(NamedTuple):
@@ -47,8 +48,8 @@ class GraphBackbone(Backbone):
         self._level_of, self._layers = self._levels(config.has_own_backbone), {}
         for name, level in self._level_of.items():
             stage = "stem" if level == 1 else f"stage{level - 1}"
-            node_scope = scope.child(f"{stage}/{name}", int(config.frozen_stages) < level)
-            self._layers[name] = self._nodes[name].make(node_scope)
+            trainable = self._nodes[name].trainable and int(config.frozen_stages) < level
+            self._layers[name] = self._nodes[name].make(scope.child(f"{stage}/{name}", trainable))
 
     def _maps(self, x: tf.Tensor, last_level: int) -> dict[int, tf.Tensor]:
         known = {PIXELS: x}
@@ -77,6 +78,9 @@ class GraphBackbone(Backbone):
             strides[node.name] = node.stride * max(strides[each] for each in node.inputs)
         found = [strides[name] for name in self._graph.ends.values()]
         if is_users and found != [4, 8, 16, 32]:
-            raise InputError(f"model.backbone: its maps have strides {found}, not 4, 8, 16 and 32.")
+            raise InputError(
+                f"model.backbone: its maps have strides {found}, not 4, 8, 16 and 32. "
+                "Return the last map at each of those strides, in that order."
+            )
         needed = [name for name in self._nodes if name in levels]
         return {x: 1 if strides[x] <= 2 and levels[x] == 2 else levels[x] for x in needed}

@@ -2,16 +2,14 @@
 
 import contextlib
 import io
-import re
-from collections import Counter
-from functools import cache
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from hvd_detect.config.schema import ModelConfig
 from hvd_detect.errors import InputError
-from hvd_detect.models.backbones.own import own_network
+from hvd_detect.models.backbones.keras_network import Network, read_network
+from hvd_detect.models.backbones.own import own_function, own_network
 from hvd_detect.models.spec import BackboneUse
 
 # VGG takes raw pixels less their mean. We divide those by this, and multiply its first kernel.
@@ -24,6 +22,8 @@ class Application(NamedTuple):
     ends: tuple[str, str, str]  # a layer of the last node of levels 2, 3 and 4
     # What SSD reads at level 4 where there is no pyramid: the next block's expansion.
     wide_4: str | None = None
+    # Whether its unpadded layers stay so under a detector, as they line up with the image.
+    keeps_padding: bool = False
 
 
 _V3_ENDS = "expanded_conv_2_add", "expanded_conv_5_add", "expanded_conv_11_add"
@@ -49,25 +49,29 @@ APPLICATIONS = {
         "NASNetLarge", 331, (_NASNET_STEM, "normal_concat_5", "normal_concat_12")
     ),
     "vgg16": Application("VGG16", 224, ("block3_conv3", "block4_conv3", "block5_conv3")),
+    "efficientnet_v2_b0": Application(
+        "EfficientNetV2B0", 224, ("block2b_add", "block3b_add", "block5e_add")
+    ),
+    "efficientnet_v2_s": Application(
+        "EfficientNetV2S", 384, ("block2d_add", "block3d_add", "block5i_add")
+    ),
+    "convnext_tiny": Application(
+        "ConvNeXtTiny", 224, ("add3", "add6", "add15"), keeps_padding=True
+    ),
 }
 
-
-class KerasLayer(NamedTuple):
-    name: str  # ours
-    kind: str
-    settings: dict[str, Any]
-    inputs: list[str]
-    constants: list[float]  # the other side of an operation such as `x + 3`
-    channels: int
-
-
-class Network(NamedTuple):
-    layers: list[KerasLayer]  # each after its inputs; the first is the input
-    outputs: list[str]
+# Each entry holds the user's function, so that no other can come to have its id.
+_networks: dict[tuple[int | str, float, bool], tuple[object, Network]] = {}
 
 
 def network_of(config: ModelConfig, use: BackboneUse) -> Network:
-    return _network(config.backbone, config.depth_multiplier, has_dense_layers(config, use))
+    """The network's layers, read once. In Python, a name may come to mean another function."""
+    name, options = config.backbone, (config.depth_multiplier, has_dense_layers(config, use))
+    function = own_function(name) if config.has_own_backbone else None
+    key = (name if function is None else id(function), *options)
+    if key not in _networks:
+        _networks[key] = function, read_network(build_original(name, *options), name)
+    return _networks[key][1]
 
 
 def has_dense_layers(config: ModelConfig, use: BackboneUse) -> bool:
@@ -92,53 +96,3 @@ def build_original(name: str, multiplier: float, top: bool, weights: str | None 
         return getattr(keras.applications, function)(
             input_shape=(side, side, 3), include_top=top, weights=weights, **options
         )
-
-
-@cache
-def _network(name: str, multiplier: float, top: bool) -> Network:
-    original = build_original(name, multiplier, top)
-    operations = by_our_names(original)
-    ours = {operation.name: our_name for our_name, operation in operations.items()}
-    layers = []
-    for entry in original.get_config()["layers"]:
-        if len(calls := entry["inbound_nodes"]) > 1:
-            raise InputError(
-                f"{name} calls its layer {entry['name']} twice. Give each call its own."
-            )
-        arguments = [x for each in calls[0]["args"] for x in _listed(each)] if calls else []
-        inputs = [ours[x["config"]["keras_history"][0]] for x in arguments if isinstance(x, dict)]
-        constants = [x for x in arguments if not isinstance(x, dict)]
-        own = ours[entry["name"]]
-        if isinstance(operations[own].output, list | tuple | dict):
-            raise InputError(
-                f"{name} has a model or layer with several outputs in it: {own}. Unfold it."
-            )
-        channels = operations[own].output.shape[-1]
-        layers.append(
-            KerasLayer(own, entry["class_name"], entry["config"], inputs, constants, channels)
-        )
-    return Network(layers, [ours[name] for name in original.output_names])
-
-
-def _listed(argument: Any) -> list[Any]:
-    return list(argument) if isinstance(argument, list | tuple) else [argument]
-
-
-def by_our_names(original: Any) -> dict[str, Any]:
-    """Keras's automatic names count all that a process has built. Ours count within a network."""
-
-    def serial(operation: Any) -> int | None:
-        """An automatic name is the class's, in lower case, and then a number."""
-        stem, number = re.findall(r"^(.*?)(?:_(\d+))?$", operation.name)[0]
-        is_automatic = stem.replace("_", "") == type(operation).__name__.lower()
-        return int(number or 0) if is_automatic else None
-
-    named = {x.name: x for x in original.operations if serial(x) is None}
-    counts: Counter[str] = Counter()
-    unnamed = [x for x in original.operations if x.name not in named]
-    for operation in sorted(unnamed, key=lambda each: serial(each) or 0):
-        kind = type(operation).__name__.removesuffix("2D").lower()
-        counts[kind] += 1
-        named[f"{kind}{counts[kind]}"] = operation
-    assert len(named) == len(original.operations)
-    return named

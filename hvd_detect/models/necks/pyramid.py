@@ -67,5 +67,13 @@ class Pyramid:
 
 
 def _doubled(x: tf.Tensor, shape: tf.TensorShape) -> tf.Tensor:
-    """Nearest-neighbour upsampling. The cut lets a canvas be any size, not a multiple of 32."""
-    return tf.nn.depth_to_space(tf.concat([x] * 4, axis=-1), 2)[:, : shape[1], : shape[2]]
+    """Nearest-neighbour upsampling to `shape`, so that a canvas need not be a multiple of 32.
+
+    A padded backbone halves an odd side upwards, and an unpadded one downwards.
+    """
+    x = tf.nn.depth_to_space(tf.concat([x] * 4, axis=-1), 2)[:, : shape[1], : shape[2]]
+    if x.shape[1] < shape[1]:
+        x = tf.concat([x, x[:, -1:]], 1)
+    if x.shape[2] < shape[2]:
+        x = tf.concat([x, x[:, :, -1:]], 2)
+    return x
