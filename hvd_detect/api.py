@@ -82,7 +82,7 @@ def load(
     *,
     allow_import: Iterable[str] = (),
 ) -> Predictor:
-    """A run's last checkpoint, its `best`, or a checkpoint's folder. It needs no Horovod.
+    """Loads a run's last checkpoint, its `best`, or a checkpoint's folder, without Horovod.
 
     `settings` are those that may change after training, such as "model.detections.limit".
     `allow_import` lists the modules of the run's own model or backbone that may be imported.
@@ -103,7 +103,7 @@ def train(
     *,
     allow_import: Iterable[str] = (),
 ) -> Path:
-    """As the train command does, on every rank if a launcher started the script. Returns the run.
+    """Trains as the command does, on every rank if a launcher started the script. Returns the run.
 
     Call it before anything else runs a TensorFlow op, since it chooses the GPU and the threads.
     Where a setting takes module:name, `settings` may hold the object itself.

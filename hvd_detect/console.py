@@ -18,7 +18,7 @@ def error(text: str) -> None:
 
 
 def counted(count: int, noun: str, ending: str = "s") -> str:
-    return f"{count} {noun}{ending * (count != 1)}"
+    return f"{count} {noun}{'' if count == 1 else ending}"
 
 
 def _labelled(label: str, text: str) -> str:

@@ -33,7 +33,7 @@ def tensorflow() -> Any:
 
 @contextmanager
 def held_stderr() -> Iterator[None]:
-    """TensorFlow's libraries log before they read their log level. Shown only if they fail."""
+    """Holds back what libraries log before they read their log level, unless they fail."""
     if os.environ["TF_CPP_MIN_LOG_LEVEL"] != "3":
         yield
         return

@@ -37,7 +37,7 @@ def named_in(settings: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 
 def allow(names: Iterable[str]) -> None:
-    """Each is a module:name, or a module for all of its names."""
+    """Allows imports. Each name is a module:name, or a module for all of its names."""
     _allowed.update(names)
 
 
@@ -67,7 +67,7 @@ def load(name: str, key: str) -> Any:
 
 
 def load_instance(name: str, key: str) -> Any:
-    """As `load`, but a class stands for an instance that is made without arguments."""
+    """The object of that name, or if that is a class, an instance made without arguments."""
     found = load(name, key)
     try:
         return found() if isinstance(found, type) else found

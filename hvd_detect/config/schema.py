@@ -29,6 +29,9 @@ BackboneName = Literal[
     "nasnet_mobile",
     "nasnet_large",
     "vgg16",
+    "efficientnet_v2_b0",
+    "efficientnet_v2_s",
+    "convnext_tiny",
 ]
 
 
@@ -388,7 +391,9 @@ class OptimizerConfig:
     decay_at: tuple[float, ...] = fraction((0.667, 0.889), "step decay: fractions of the run")
     decay_steps: float = setting(1e4, "exponential decay: its period at reference_batch", above=0)
     staircase: bool = setting(True, "exponential decay: only after each whole period")
-    decay_factor: float = fraction(0.1, "the factor at each of those shares, or over each period")
+    decay_factor: float = fraction(
+        0.1, "the factor at each of those fractions, or over each period"
+    )
     momentum: float = setting(0.9, "the momentum, or Adam's first beta", least=0, most=0.999)
     beta2: float = setting(0.999, "Adam's second beta", least=0, most=0.99999)
     adam_epsilon: float = setting(1e-8, "added to the root of Adam's second moment", above=0)

@@ -16,7 +16,7 @@ _NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: 
 
 
 def parse(text: Text, kind: Any, limits: Mapping[str, Any]) -> Any:
-    """Raises ValueError with the end of a sentence that starts with the key."""
+    """The value of a text. Raises ValueError with the end of a sentence about its key."""
     if kind == Text:
         # The type is that of a user's own dataclass, which is known only once that is imported.
         return [item.strip() for item in text] if isinstance(text, list) else text.strip()
@@ -42,7 +42,7 @@ def parse(text: Text, kind: Any, limits: Mapping[str, Any]) -> Any:
 
 
 def as_text(value: object) -> Text:
-    """What `parse` turns back into that value."""
+    """The text that `parse` turns back into that value."""
     return list(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 

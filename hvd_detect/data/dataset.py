@@ -26,7 +26,7 @@ class Dataset:
 
     @cached_property
     def order_checksum(self) -> int:
-        """Of the training images' ids, which the stream's positions stand for."""
+        """A checksum of the training images' ids, which the stream's positions stand for."""
         return zlib.crc32("\0".join(self.train.examples.ids).encode(errors="surrogatepass"))
 
 
@@ -129,9 +129,9 @@ def _accepted(
     }
 
 
-def _hold_out(split: Split, share: float, test: Source | None) -> tuple[Split, Split | None]:
+def _hold_out(split: Split, fraction: float, test: Source | None) -> tuple[Split, Split | None]:
     ids = split.examples.ids
-    count = min(round(share * len(ids)), len(ids) - 1)
+    count = min(round(fraction * len(ids)), len(ids) - 1)
     fix = f"To score on the test split, add --val {test.name}" if test else "Name one with --val."
     if count < 1:
         console.warn(f"{split.source} has no validation split, so nothing is scored. {fix}")

@@ -52,7 +52,7 @@ class Example:
 
 
 class Objects(NamedTuple):
-    """Those of all images, in the images' order. The fields are an `Example`'s."""
+    """The objects of all images, in the images' order. The fields are an `Example`'s."""
 
     image: np.ndarray  # its index
     boxes: np.ndarray
@@ -79,7 +79,7 @@ class Examples:
         objects: Objects,
         outline_store: OutlineStore,
     ) -> None:
-        """A path is a `str` here, which takes a third of the memory."""
+        """In `images`, a path is a `str`, which takes a third of the memory."""
         self.ids, self.images, self.sizes = ids, images, sizes
         self.objects, self.outline_store = objects, outline_store
         self._starts = np.searchsorted(objects.image, np.arange(len(ids) + 1))
@@ -88,8 +88,8 @@ class Examples:
         return len(self.ids)
 
     def __getitem__(self, index: int) -> Example:
-        own, image = slice(*self._starts[index : index + 2]), self.images[index]
-        _, boxes, labels, areas, crowd, difficult, keys = (each[own] for each in self.objects)
+        rows, image = slice(*self._starts[index : index + 2]), self.images[index]
+        _, boxes, labels, areas, crowd, difficult, keys = (each[rows] for each in self.objects)
         picture = Path(image) if isinstance(image, str) else image
         height, width = self.sizes[index].tolist()
         columns = boxes, labels, areas, crowd, difficult, keys

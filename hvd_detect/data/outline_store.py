@@ -22,7 +22,7 @@ MASK_KEY = "image/object/mask"
 
 
 def in_record(number: int) -> Key:
-    """That mask of the image's own record, which is read only when it is needed."""
+    """The key of a mask in the image's record, which is read only when it is needed."""
     return number, _IN_RECORD
 
 
@@ -56,7 +56,7 @@ class OutlineStore:
         return (first, len(polygons)) if polygons else None
 
     def pack(self) -> None:
-        """Most files give hundredths of a pixel, which int32 holds exactly and float32 does not."""
+        """Packs polygons. Most give hundredths of a pixel, which int32 holds, unlike float32."""
         self._points, self._growing = np.frombuffer(self._growing), array("d")
         hundredths = np.empty(len(self._points), np.int32)
         for start in range(0, len(hundredths), _CHUNK):
@@ -67,7 +67,7 @@ class OutlineStore:
         self._points, self._scale = hundredths, 100
 
     def largest_coordinates(self, keys: np.ndarray) -> np.ndarray:
-        """Of each object's first polygon, or NaN where it has none."""
+        """The largest coordinates of each object's first polygon, or NaN where it has none."""
         result, has_polygon = np.full(len(keys), np.nan), keys[:, 1] > 0
         if has_polygon.any():
             largest = np.maximum.reduceat(self._points, np.asarray(self._ends)[:-1])

@@ -19,7 +19,11 @@ class Problem(NamedTuple):
     kind: str = ""
 
     def __str__(self) -> str:
-        return f"{self.file}{', ' * bool(self.place)}{self.place}: {self.message}"
+        return f"{self.where}: {self.message}"
+
+    @property
+    def where(self) -> str:
+        return f"{self.file}, {self.place}" if self.place else self.file
 
 
 class DataError(InputError):
@@ -48,7 +52,7 @@ def stop_at_errors(problems: Sequence[Problem], data: str, masks: bool = False) 
         more = len(errors) - 1
         rest = f"\n{more} more {'error follows' if more == 1 else 'errors follow'}; see: "
         raise InputError(
-            f"{errors[0]}" + f"{rest}python -m hvd_detect.check_data {data}" * (more > 0)
+            f"{errors[0]}" + (f"{rest}python -m hvd_detect.check_data {data}" if more > 0 else "")
         )
 
 
@@ -62,8 +66,6 @@ def warn_briefly(problems: Iterable[Problem], source: str) -> None:
             console.warn(str(first))
             continue
         thing, _, what = first.kind.partition(" ")
-        plural = ("es" if thing.endswith("x") else "s") * bool(rest)
-        where = f"{first.file}{', ' * bool(first.place)}{first.place}"
-        console.warn(
-            f"{source}: {1 + len(rest)} {thing}{plural} {what} ({'first: ' * bool(rest)}{where})"
-        )
+        plural = "es" if thing.endswith("x") else "s"
+        where = f"first: {first.where}" if rest else first.where
+        console.warn(f"{source}: {console.counted(1 + len(rest), thing, plural)} {what} ({where})")

@@ -36,7 +36,7 @@ class Record(NamedTuple):
 
     @property
     def place(self) -> str:
-        return f"record {self.number}" + f" ({self.image_name})" * bool(self.image_name)
+        return f"record {self.number}" + (f" ({self.image_name})" if self.image_name else "")
 
 
 def scan_records(file: str) -> Iterator[tuple[Record, bytes | None]]:
@@ -51,7 +51,7 @@ def scan_records(file: str) -> Iterator[tuple[Record, bytes | None]]:
 
 
 def read_record(record: Record) -> Any:
-    """Its features, by key."""
+    """A record's features, by key."""
     file = unpacked_copy(record.file) if record.packed else record.file
     try:
         # For one record of a local file, gfile would fill a buffer many times its size.
@@ -123,7 +123,7 @@ def file_stamp(file: str) -> tuple[int, int]:
 
 
 def read_small_text(file: str) -> str:
-    """One that lies beside records, and so may be in a bucket."""
+    """The text of a file that lies beside records, and so may be in a bucket."""
     with opened(file) as stream:
         content = stream.read(MOST_TEXT_BYTES + 1)
     check_length(file, len(content))

@@ -37,13 +37,13 @@ def as_text(content: bytes, path: Path | str) -> str:
 
 
 def read_lines(path: Path) -> list[tuple[int, str]]:
-    """Those that are not blank, stripped and numbered."""
+    """The lines that are not blank, stripped and numbered."""
     lines = enumerate(as_text(read_bytes(path), path).splitlines(), 1)
     return [(number, line.strip()) for number, line in lines if line.strip()]
 
 
 def number(text: str, name: str) -> float:
-    """With a decimal point or comma. Raises ValueError with a sentence about `name`."""
+    """A number with a decimal point or comma. Raises ValueError with a sentence about `name`."""
     text = text.strip()
     if _THOUSANDS_OR_DECIMALS.fullmatch(text):
         raise ValueError(

@@ -16,7 +16,7 @@ _MOST_NAMED = 5
 
 
 def versions() -> dict[str, str]:
-    """Of whatever decides a gradient."""
+    """The versions of whatever decides a gradient."""
     return {
         "hvd_detect": f"{hvd_detect.__version__}+{code_fingerprint()[:8]}",
         "Python": ".".join(platform.python_version_tuple()[:2]),
@@ -27,12 +27,12 @@ def versions() -> dict[str, str]:
 
 def require_same(world: World, what: str, facts: Mapping[str, object], fix: str) -> None:
     """Raises on every rank unless all hold the facts that rank 0 holds."""
-    own = {name: str(value) for name, value in facts.items()}
-    expected = world.broadcast(own)
+    local = {name: str(value) for name, value in facts.items()}
+    expected = world.broadcast(local)
     differing = [
-        f"  {name}: {own.get(name, 'not set')}, but {expected.get(name, 'not set')} on rank 0"
-        for name in expected | own
-        if own.get(name) != expected.get(name)
+        f"  {name}: {local.get(name, 'not set')}, but {expected.get(name, 'not set')} on rank 0"
+        for name in expected | local
+        if local.get(name) != expected.get(name)
     ]
     if len(differing) > _MOST_NAMED:
         differing[_MOST_NAMED:] = [f"  and {len(differing) - _MOST_NAMED} more"]

@@ -38,13 +38,13 @@ def take_devices(rank: int, local_rank: int, local_size: int) -> Placement:
 
 
 def _cpu_has_bfloat16() -> bool:
-    """Only oneDNN's kernels use those units."""
+    """Whether the CPU has bfloat16 units, and oneDNN is on to use them."""
     flags = Path("/proc/cpuinfo").read_text().split()
     return os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1" and "avx512_bf16" in flags
 
 
 def _uuid(index: int) -> str:
-    """From the driver, which TensorFlow has initialised; TensorFlow does not pass it on."""
+    """A GPU's UUID, from the driver, since TensorFlow does not pass it on."""
     driver = ctypes.CDLL("libcuda.so.1")
     device, uuid = ctypes.c_int(), ctypes.create_string_buffer(16)
     status = driver.cuDeviceGet(ctypes.byref(device), index)

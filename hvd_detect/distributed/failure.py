@@ -25,7 +25,7 @@ _reporter: Reporter | None = None
 
 
 def abort_with(abort: Callable[[int], None]) -> None:
-    """How to end ranks that cannot be told to."""
+    """Registers a way to end ranks that cannot be told to."""
     _aborts.append(abort)
 
 
@@ -39,15 +39,15 @@ def is_broken_collective(error: BaseException) -> bool:
 
 
 def fail(error: BaseException) -> NoReturn:
-    """Any thread may call this."""
+    """Ends the job with this error. Any thread may call this."""
     launch, reporter = read_launch(), _reporter
     where = f"rank {launch.rank} on {socket.gethostname()}: " if launch.size > 1 else ""
     status = error.exit_status if isinstance(error, ExplainedError) else 1
     if isinstance(error, ExplainedError):
-        own = isinstance(error, RankError)
-        text = f"{where if own or launch.rank else ''}{error}"
+        is_local = isinstance(error, RankError)
+        text = f"{where if is_local or launch.rank else ''}{error}"
         # Other explained errors are mostly rank 0's too, and it is the one to tell them.
-        if launch.rank > 0 and not (own and reporter):
+        if launch.rank > 0 and not (is_local and reporter):
             time.sleep(GRACE_SECONDS)
     elif isinstance(error, KeyboardInterrupt):
         text = f"{where}interrupted"
@@ -67,7 +67,7 @@ def end(
     tell_others: Callable[[], None] | None = None,
     force: bool = False,
 ) -> NoReturn:
-    """Of several threads, the first has the last word."""
+    """Ends this process. Of several threads that call, the first has the last word."""
     _ending.acquire()
     # A log on dead storage, or an abort over a cut link, must not keep the process.
     signal.alarm(GRACE_SECONDS)
@@ -85,7 +85,7 @@ def end(
 
 @contextmanager
 def deadline(seconds: float, message: str) -> Iterator[None]:
-    """For waits that the heartbeat does not cover."""
+    """A time limit for waits that the heartbeat does not cover."""
     timer = threading.Timer(seconds, fail, [RankError(message)])
     timer.daemon = True
     timer.start()

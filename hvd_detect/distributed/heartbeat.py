@@ -128,7 +128,7 @@ class Heartbeat:
                 self._links[rank].send(end=1)
 
     def _report(self, text: str, status: int) -> None:
-        """Returns only if rank 0 does not take the failure up."""
+        """Reports a failure to rank 0, and returns only if that does not take it up."""
         if self._rank == 0:
             self._end(text, status)
         self._tell_all(failure=text, status=status)

@@ -37,7 +37,7 @@ def read_launch(environment: Mapping[str, str] = os.environ) -> Launch:
 
 
 def ring_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    """What makes Open MPI and NCCL use a ring, as Gloo does. The user's own choice stands."""
+    """The variables that make Open MPI and NCCL use a ring, unless the user has set them."""
     variables = {}
     if not any(name.startswith("OMPI_MCA_coll_tuned_") for name in environment):
         variables["OMPI_MCA_coll_tuned_use_dynamic_rules"] = "1"

@@ -30,7 +30,7 @@ class Link:
         self.socket, self._unread, self._writable = connection, b"", True
 
     def send(self, **message: Any) -> None:
-        """A peer that takes nothing is found by its silence, so this never raises."""
+        """Sends a message, and never raises: a peer that takes nothing is found by its silence."""
         try:
             if self._writable:
                 self.socket.sendall(json.dumps(message).encode() + b"\n")
@@ -62,7 +62,7 @@ def connect_ranks(world: World, seconds: float) -> dict[int, Link]:
 
 
 def _addresses() -> list[str]:
-    """Those of all interfaces that are up. One that the collectives use is among them."""
+    """The addresses of all interfaces that are up, and so of the collectives' one too."""
     up = [name for name, state in psutil.net_if_stats().items() if state.isup]
     entries = [entry for name in up for entry in psutil.net_if_addrs().get(name, [])]
     addresses = [entry.address for entry in entries if entry.family == socket.AF_INET]

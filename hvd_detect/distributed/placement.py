@@ -32,7 +32,7 @@ class Placement:
 
 
 def choose_gpu(local_rank: int, count: int, cuda_visible_devices: str | None) -> Gpu | None:
-    """`count` is how many GPUs TensorFlow sees. Ranks that collide are found by `review`."""
+    """A rank's GPU, of the `count` that TensorFlow sees. `review` finds ranks that collide."""
     if count == 0:
         return None
     index = local_rank % count
@@ -46,7 +46,7 @@ def share_cores(own_cores: int, launcher_cores: int, local_size: int) -> int:
 
 
 def review(placements: Sequence[Placement], with_nccl: bool) -> list[str]:
-    """Returns warnings, and raises where training cannot work."""
+    """Reviews the ranks' devices. Returns warnings, and raises where training cannot work."""
     warnings = []
     on_cpu = [each for each in placements if each.gpu is None]
     if on_cpu and len(on_cpu) < len(placements):

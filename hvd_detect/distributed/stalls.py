@@ -14,7 +14,7 @@ Kind = Literal["quick", "slow", "waiting", "connecting"]
 
 @dataclass
 class Limits:
-    """One per process. The command line gives the first values, and the run's config the last."""
+    """A process's time limits: first from the command line, and then from the run's config."""
 
     stall: float = TrainConfig.stall_seconds
     slow_work: float = TrainConfig.slow_work_seconds
@@ -65,7 +65,7 @@ def find_silence(views: Mapping[int, View], hosts: Sequence[str], limits: Limits
 
 
 def find_stall(views: Mapping[int, View], hosts: Sequence[str], limits: Limits) -> Stall | None:
-    """`views` holds every rank."""
+    """The stall that should end the job, if there is one. `views` holds every rank."""
     if silence := find_silence(views, hosts, limits):
         return silence
     # What a rank that is falling silent last said is stale, and would name the wrong cause.
@@ -106,6 +106,6 @@ def name_ranks(ranks: Sequence[int], hosts: Sequence[str]) -> str:
     for rank in ranks:
         by_host.setdefault(hosts[rank], []).append(str(rank))
     return " and ".join(
-        f"rank{'s' * (len(numbers) > 1)} {', '.join(numbers)} on {host}"
+        f"{'ranks' if len(numbers) > 1 else 'rank'} {', '.join(numbers)} on {host}"
         for host, numbers in by_host.items()
     )

@@ -57,7 +57,7 @@ def start_world(ring: bool = True, stall_seconds: float | None = None) -> "World
 
 
 def start_world_for(settings: Mapping[str, Any], timeline: bool = False) -> "World":
-    """As a training with these settings wants it."""
+    """Starts the world as a training with these settings wants it."""
     if "sync" in (settings.get("model.norm"), settings.get("model.ssd.norm")):
         # Each of its layers waits for a cycle, twice a step.
         os.environ.setdefault("HOROVOD_CYCLE_TIME", "1")
@@ -69,7 +69,7 @@ def start_world_for(settings: Mapping[str, Any], timeline: bool = False) -> "Wor
 
 
 def _leave_fusion_to_horovod(launch: Launch) -> None:
-    """With both settings fixed, Horovod 0.28.1 crashes in the second `init`, as ranks regroup."""
+    """Unsets the fusion threshold: beside a cycle time, it crashes Horovod as ranks regroup."""
     dropped = "HOROVOD_CYCLE_TIME" in os.environ and os.environ.pop("HOROVOD_FUSION_THRESHOLD", "")
     if dropped and launch.rank == 0:
         console.warn(
@@ -94,7 +94,7 @@ def _make_world(launch: Launch, limits: Limits) -> "World":
 
 
 def _keep_freed_memory() -> None:
-    """Otherwise glibc returns each step's tensors to the kernel, and the next faults them in."""
+    """Keeps freed memory, or each step would fault the last one's tensors in again."""
     trim_threshold, top_pad, most_mappings, most_arenas = -1, -2, -4, -8
     # Only the main arena obeys the first two, and only for what is not mapped by itself.
     settings = {trim_threshold: 2**31 - 1, top_pad: 128 << 20, most_mappings: 0, most_arenas: 1}

@@ -27,9 +27,9 @@ class World:
     # Whether the launcher has offered more hosts, or wants some back. Only rank 0 is told.
     hosts_changed = False
 
-    def __init__(self, own: placement.Placement, limits: Limits) -> None:
+    def __init__(self, local: placement.Placement, limits: Limits) -> None:
         self.rank, self.size, self.local_rank, self.local_size = 0, 1, 0, 1
-        self.placement, self.placements, self.limits = own, [own], limits
+        self.placement, self.placements, self.limits = local, [local], limits
         self._serials = itertools.count()
         self.activity = Activity("setting up", "slow", next(self._serials))
 
@@ -51,7 +51,7 @@ class World:
         return [value]
 
     def sum(self, tensor: tf.Tensor, name: str) -> tf.Tensor:
-        """Over the ranks, inside a graph. `name` is the same on each, and used once a step."""
+        """The sum over the ranks, in a graph. `name` is the same on each, and used once a step."""
         return tensor
 
     def distribute(self, optimizer: tf.compat.v1.train.Optimizer) -> tf.compat.v1.train.Optimizer:

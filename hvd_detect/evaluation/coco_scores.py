@@ -34,12 +34,12 @@ def score(
     counts = np.bincount(objects.labels[~objects.ignored], minlength=len(split.classes))
     by_class = {name: {"objects": int(n)} for name, n in zip(split.classes, counts, strict=True)}
     scores: dict[str, Any] = {}
-    for kind in ["bbox"] * boxes + ["segm"] * masks:
+    for kind in (["bbox"] if boxes else []) + (["segm"] if masks else []):
         precision, recall = _accumulate(split, predictions, kind, limit)
         scores |= _means(kind, _overall(precision, recall))
         for label, name in enumerate(split.classes):
-            own = precision[:, :, label, 0, -1]
-            by_class[name] |= _means(kind, {"AP": own, "AP50": own[0]})
+            of_class = precision[:, :, label, 0, -1]
+            by_class[name] |= _means(kind, {"AP": of_class, "AP50": of_class[0]})
     return scores | {"classes": by_class}
 
 
@@ -64,8 +64,11 @@ def _accumulate(
     split: Split, predictions: Sequence[Prediction], kind: str, limit: int
 ) -> tuple[np.ndarray, np.ndarray]:
     with contextlib.redirect_stdout(io.StringIO()):
-        truth, found = _index(split, _truth(split, kind)), _index(split, _found(predictions, kind))
-        scorer = COCOeval(truth, found, kind)
+        ground_truth, found = (
+            _index(split, _ground_truth(split, kind)),
+            _index(split, _found(predictions, kind)),
+        )
+        scorer = COCOeval(ground_truth, found, kind)
         scorer.params.maxDets = [1, 10, limit]
         scorer.evaluate()
         scorer.accumulate()
@@ -87,7 +90,7 @@ def _index(split: Split, entries: Iterable[Entry]) -> COCO:
     return coco
 
 
-def _truth(split: Split, kind: str) -> Iterator[Entry]:
+def _ground_truth(split: Split, kind: str) -> Iterator[Entry]:
     for index, example in enumerate(split.examples):
         outlines = example.outlines() if kind == "segm" else [None] * len(example.labels)
         for slot, outline in enumerate(outlines):

@@ -49,7 +49,7 @@ class Inference:
         return gather_predictions(self.split, local, self._data.max_unreadable, self._world)
 
     def _requests(self, indices: np.ndarray) -> list[LoadRequest]:
-        """A short batch is filled with repeats, whose results are dropped."""
+        """A batch's requests. A short one is filled with repeats, whose results are dropped."""
         canvas = self._canvases.buckets[self._canvases.bucket_of[indices[0]]]
         return [
             LoadRequest(self.split.examples[index], self._canvases.fitted[index], canvas, slots=1)

@@ -58,8 +58,8 @@ def _curves_figure(split: Split, predictions: Sequence[Prediction]) -> Figure:
         recall = np.r_[0, curve.recall, curve.recall[-1:]]
         precision = np.r_[curve.precision[:1], curve.precision, 0]
         lines += axes.step(recall, precision, linestyle="-" if number < 10 else "--")
-    title = "Precision and recall" + f" at IoU {LEAST_IOU}" * (not split.whole_images)
-    title += f": the {len(names)} worst classes" * (len(names) < len(found))
+    title = "Precision and recall" + (f" at IoU {LEAST_IOU}" if not split.whole_images else "")
+    title += f": the {len(names)} worst classes" if len(names) < len(found) else ""
     axes.set(xlabel="recall", ylabel="precision", xlim=(0, 1.01), ylim=(0, 1.02), title=title)
     axes.grid(alpha=0.3)
     labels = [f"{found[name].area:.2f}  {name[:30]}" for name in names]
@@ -70,18 +70,20 @@ def _curves_figure(split: Split, predictions: Sequence[Prediction]) -> Figure:
 def _confusion_figure(split: Split, counts: np.ndarray) -> Figure:
     wrong = counts.sum(axis=1) - counts.diagonal()
     shown = np.sort(np.argsort(-wrong[:-1], kind="stable")[:_MOST_CLASSES]).tolist()
-    title = f"The {len(shown)} classes with most errors. " * (len(shown) < len(split.classes))
+    title = (
+        f"The {len(shown)} classes with most errors. " if len(shown) < len(split.classes) else ""
+    )
     names = [split.classes[label][:30] for label in shown]
     if not split.whole_images:
         shown, names = [*shown, len(split.classes)], [*names, "(nothing)"]
         title += f"Scores from {_LEAST_SCORE}, IoU from {LEAST_IOU}"
-    shares = (counts / np.maximum(counts.sum(axis=1, keepdims=True), 1))[np.ix_(shown, shown)]
+    fractions = (counts / np.maximum(counts.sum(axis=1, keepdims=True), 1))[np.ix_(shown, shown)]
     side = 3.5 + 0.42 * len(shown)
     figure = Figure((side, side), layout="constrained")
     axes = figure.subplots()
-    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    axes.imshow(fractions, cmap="Blues", vmin=0, vmax=1)
     for (row, column), count in np.ndenumerate(counts[np.ix_(shown, shown)]):
-        colour = "white" if shares[row, column] > 0.55 else "black"
+        colour = "white" if fractions[row, column] > 0.55 else "black"
         axes.text(column, row, str(count or ""), ha="center", va="center", color=colour, size=9)
     axes.set_xticks(range(len(names)), names, rotation=45, ha="right")
     axes.set_yticks(range(len(names)), names)

@@ -14,7 +14,7 @@ from hvd_detect.errors import InputError
 
 
 class Prediction(NamedTuple):
-    """In the original image's pixels."""
+    """One image's detections, in the original image's pixels."""
 
     boxes: np.ndarray  # [detections, 4]
     scores: np.ndarray  # [detections]

@@ -48,7 +48,7 @@ def accuracy(split: Split, predictions: Sequence[Prediction]) -> dict[str, Any]:
         return {key: float(each[chosen].mean()) for key, each in hits.items() if chosen.any()}
 
     by_class = {
-        name: {"objects": int((own := objects.labels == label).sum()), **means(own)}
+        name: {"objects": int((in_class := objects.labels == label).sum()), **means(in_class)}
         for label, name in enumerate(split.classes)
     }
     return means(objects.labels >= 0) | {"classes": by_class}

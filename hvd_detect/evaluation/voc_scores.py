@@ -25,7 +25,7 @@ class Curve(NamedTuple):
 
     @property
     def eleven_points(self) -> float:
-        """VOC 2007's."""
+        """VOC 2007's AP."""
         reached = np.searchsorted(self.recall, np.arange(11) / 10)
         return float(np.append(self.precision, 0)[reached].mean())
 
@@ -37,7 +37,7 @@ def voc_scores(split: Split, predictions: Sequence[Prediction]) -> dict[str, flo
 
 
 def curves(split: Split, predictions: Sequence[Prediction]) -> dict[str, Curve]:
-    """Of each class that has objects. What finds a difficult object or a crowd is left out."""
+    """The curve of each class with objects. Hits on difficult objects and crowds are left out."""
     outcomes: list[list[tuple[float, bool]]] = [[] for _ in split.classes]
     for example, found in zip(split.examples, predictions, strict=True):
         ious = overlaps(found.boxes, example.boxes) * (found.labels[:, None] == example.labels)

@@ -29,7 +29,7 @@ def watch(
     world: World,
     show: Callable[[dict[str, Any]], None],
 ) -> None:
-    """Until the run's last step. Where it falls behind, it skips to the newest checkpoint."""
+    """Scores checkpoints until the run's last. Where it falls behind, it skips to the newest."""
     scorer, scored = None, 0
     while step := _wait(run, scored, patience, world):
         checkpoint = checkpoints.checkpoint_path(run, step)
@@ -70,7 +70,7 @@ def _wait(run: Path, after: int, patience: float, world: World) -> int | None:
 
 
 def _log(run: Path, record: dict[str, Any]) -> None:
-    """In files of its own, since the job is writing its own."""
+    """Logs scores into files of its own, since the job is writing its own."""
     earlier = [each for each in read_records(run, _LOG_NAME) if each["step"] < record["step"]]
     try:
         lines = (json.dumps(each) + "\n" for each in (*earlier, record))

@@ -34,7 +34,7 @@ def grid_anchors(
 
 
 def ssd_shapes(levels: int, config: SsdConfig) -> list[list[Shape]]:
-    """Each level's, in shares of the image's side."""
+    """Each level's anchor shapes, in fractions of the image's side."""
     sides, between, smallest = config.anchor_sizes, config.anchor_between, config.anchor_smallest
     if len(sides) == 2:
         sides = tuple(np.linspace(*sides, levels).tolist())
@@ -52,7 +52,7 @@ def ssd_shapes(levels: int, config: SsdConfig) -> list[list[Shape]]:
 def spread_anchors(
     cells: Sequence[int], canvas: Sequence[int], stride: int, shapes: list[Shape], grid: str
 ) -> tf.Tensor:
-    """As `grid_anchors`, for `ssd_shapes`.
+    """The anchors of `ssd_shapes` over a map, in the order of `grid_anchors`.
 
     The longer side is the same on every canvas of a run, so on that `grid` padding moves no anchor.
     """

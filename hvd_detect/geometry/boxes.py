@@ -31,7 +31,7 @@ def intersection(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
 
 
 def intersection_of_edges(a: Sequence[tf.Tensor], b: Sequence[tf.Tensor]) -> tf.Tensor:
-    """Each is x0, y0, x1 and y1."""
+    """The area that two boxes share, each given as x0, y0, x1 and y1."""
     width = tf.nn.relu(tf.minimum(a[2], b[2]) - tf.maximum(a[0], b[0]))
     return width * tf.nn.relu(tf.minimum(a[3], b[3]) - tf.maximum(a[1], b[1]))
 

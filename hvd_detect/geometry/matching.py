@@ -15,7 +15,7 @@ _TIE = 1e-5
 
 
 class Matches(NamedTuple):
-    """Each is [images, candidates]. What is neither positive nor negative is ignored."""
+    """The labels of candidates, each [images, candidates]. Those of neither kind are ignored."""
 
     slot: tf.Tensor  # of the nearest ground-truth box
     is_positive: tf.Tensor
@@ -49,12 +49,12 @@ def match(
     edges, areas = tf.unstack(candidates, 4, axis=-1), box_ops.area(candidates)
 
     def over_chunks(chosen: tf.Tensor, add: Callable[..., Any], nothing: Any) -> Any:
-        """Most slots are empty, so this ends at the last chosen one. The others become empty."""
-        own = tf.pad(tf.where(chosen[..., None], boxes, 0.0), [*padding, [0, 0]])[:, :, None]
+        """Folds `add` over the chosen slots. Most are empty, so it ends at the last chosen."""
+        padded = tf.pad(tf.where(chosen[..., None], boxes, 0.0), [*padding, [0, 0]])[:, :, None]
         end = tf.reduce_max(tf.where(chosen, tf.range(chosen.shape[1]) + 1, 0))
 
         def step(start: tf.Tensor, found: Any) -> tuple[tf.Tensor, Any]:
-            chunk = tf.gather(own, start + tf.range(_CHUNK), axis=1)
+            chunk = tf.gather(padded, start + tf.range(_CHUNK), axis=1)
             shared = box_ops.intersection_of_edges(tf.unstack(chunk, 4, axis=-1), edges)
             return start + _CHUNK, add(found, start, chunk, shared)
 
@@ -90,7 +90,7 @@ def match(
 
 
 def _first(holds: tf.Tensor, axis: int) -> tf.Tensor:
-    """Of three axes; its length where none holds. On a CPU, argmax takes several times as long."""
+    """The first true index along one of three axes, or its length. On a CPU, argmax is slower."""
     length = holds.shape[axis]
     countdown = tf.reshape(tf.range(length, 0, -1, tf.float32), [-1, *[1] * (2 - axis)])
     return length - tf.cast(tf.reduce_max(tf.cast(holds, tf.float32) * countdown, axis), tf.int32)

@@ -71,12 +71,12 @@ def crop_masks(masks: tf.Tensor, slots: tf.Tensor, boxes: tf.Tensor, size: int) 
     down, across = (
         _taps(*ends, side + 2, size, "align").as_matrix(side, -1) for ends in ((y0, y1), (x0, x1))
     )
-    own = tf.cast(tf.gather(masks, slots, batch_dims=1), tf.float32)
-    return tf.matmul(tf.matmul(down, own), across, transpose_b=True)
+    chosen = tf.cast(tf.gather(masks, slots, batch_dims=1), tf.float32)
+    return tf.matmul(tf.matmul(down, chosen), across, transpose_b=True)
 
 
 def _by_products(maps: list[tf.Tensor], choice: tf.Tensor, down: _Taps, across: _Taps) -> tf.Tensor:
-    """With the maps one above the other, each axis is resampled by a matrix."""
+    """Pools by products: with the maps one above the other, a matrix resamples each axis."""
     images, _, width, channels = maps[0].shape
     regions, side = down.index.shape[1:3]
     stacked = tf.concat(
@@ -94,7 +94,7 @@ def _by_products(maps: list[tf.Tensor], choice: tf.Tensor, down: _Taps, across: 
 
 
 def _by_gathers(maps: list[tf.Tensor], choice: tf.Tensor, down: _Taps, across: _Taps) -> tf.Tensor:
-    """With all maps' cells in one list, each output gathers those that it reads."""
+    """Pools by gathers: with all cells in one list, each output gathers those that it reads."""
     images, channels = maps[0].shape[0], maps[0].shape[-1]
     cells = tf.concat([tf.reshape(each, [images, -1, channels]) for each in maps], axis=1)
     starts = np.cumsum([0, *(x.shape[1] * x.shape[2] for x in maps)], dtype=np.int32)

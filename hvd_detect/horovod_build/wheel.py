@@ -36,7 +36,7 @@ class Recipe:
 
     @property
     def backends(self) -> list[str]:
-        return ["Gloo"] + ["MPI"] * bool(self.mpi) + ["NCCL"] * bool(self.cuda)
+        return ["Gloo"] + (["MPI"] if self.mpi else []) + (["NCCL"] if self.cuda else [])
 
 
 def obtain_wheel(recipe: Recipe, rebuild: bool) -> Path:

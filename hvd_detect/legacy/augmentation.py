@@ -17,22 +17,24 @@ def translate_augmentation(steps: Sequence[Fields]) -> Settings:
     for step in steps:
         if (name := step.chosen) is None:
             continue
-        own = getattr(step, name)
+        options = getattr(step, name)
         if name in _FLIPS:
-            ours[_FLIPS[name]] = own.probability
+            ours[_FLIPS[name]] = options.probability
         elif name.startswith("ssd_random_crop"):
             ours["ssd_crop"] = True
-            if name != "ssd_random_crop" or own.has("operations"):
+            if name != "ssd_random_crop" or options.has("operations"):
                 step.approximate(name, "SSD's usual crop")
         elif name in ("random_crop_image", "random_crop_pad_image"):
-            ours["crop"] = round(math.sqrt(min(max(own.min_area, 0.01), 1)), 3)
+            ours["crop"] = round(math.sqrt(min(max(options.min_area, 0.01), 1)), 3)
             step.approximate(name, f"a crop that keeps at least {ours['crop']:.0%} of each side")
-        elif name in _ZOOMS and min(own.scale_min, own.scale_max) > 0:
+        elif name in _ZOOMS and min(options.scale_min, options.scale_max) > 0:
             # The first gives the window's size, and the second the image's.
-            ends = (x if name == _ZOOMS[1] else 1 / x for x in (own.scale_min, own.scale_max))
+            ends = (
+                x if name == _ZOOMS[1] else 1 / x for x in (options.scale_min, options.scale_max)
+            )
             ours["scale"] = low, high = tuple(sorted(round(end, 3) for end in ends))
             step.approximate(name, f"a zoom from {low:g} to {high:g}, which keeps the aspect")
-        elif change := _colour_change(name, own):
+        elif change := _colour_change(name, options):
             ours["colour"] = min(max(ours.get("colour", 0), round(change, 3)), 1)
             step.approximate(name, "one jitter of brightness, contrast and saturation together")
         elif name == "random_image_scale":
@@ -42,9 +44,9 @@ def translate_augmentation(steps: Sequence[Fields]) -> Settings:
     return {f"data.augment.{key}": value for key, value in ours.items()}
 
 
-def _colour_change(name: str, own: Fields) -> float:
+def _colour_change(name: str, options: Fields) -> float:
     if name in ("random_adjust_contrast", "random_adjust_saturation"):
-        return max(1 - own.min_delta, own.max_delta - 1)
+        return max(1 - options.min_delta, options.max_delta - 1)
     if name == "random_adjust_brightness":
-        return own.max_delta
+        return options.max_delta
     return _USUAL_COLOUR * (name in ("random_distort_color", "random_pixel_value_scale"))

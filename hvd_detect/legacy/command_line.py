@@ -85,7 +85,7 @@ def translate_request(
     if flags.get("clone_on_cpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     folders = [flags[name] for name in ("model_dir", "train_dir") if name in flags]
-    if len({*folders, *[output] * (output is not None)}) > 1:
+    if len({*folders, *([output] if output is not None else [])}) > 1:
         raise InputError("name the run's folder once: --model_dir, --train_dir or --output.")
     output = next(iter(folders), output)
     if output is None and (is_pipelines or is_slims):
@@ -112,7 +112,7 @@ def translate_request(
 
 
 def evaluation_arguments(flags: Flags, data: str | None, overrides: Sequence[str]) -> list[str]:
-    """With --checkpoint_dir, both model_main scripts score a run instead of training."""
+    """The arguments of `evaluate`: with --checkpoint_dir, model_main scores and does not train."""
     patience = f"--patience={flags.get('eval_timeout', 3600)}"
     words = [flags["checkpoint_dir"], *([] if flags.get("run_once") else ["--watch", patience])]
     if not data and "pipeline_config_path" in flags:
@@ -120,12 +120,12 @@ def evaluation_arguments(flags: Flags, data: str | None, overrides: Sequence[str
         key = "data.path" if flags.get("eval_training_data") else "data.val"
         data = job.settings.get(key)
         _require_finished_paths(job._replace(fields={key: job.fields[key]} if data else {}), {})
-    return [*words, *[f"--data={data}"] * bool(data), *overrides]
+    return [*words, *([f"--data={data}"] if data else []), *overrides]
 
 
 def _refuse_strays(flags: Flags, config: str | None, is_pipelines: bool, is_slims: bool) -> None:
-    own = known.PIPELINE if is_pipelines else known.SLIM if is_slims else {"train_dir": str}
-    allowed = {*own, *known.LAUNCH, *known.LOGGING, *["model_dir"] * (not is_slims)}
+    expected = known.PIPELINE if is_pipelines else known.SLIM if is_slims else {"train_dir": str}
+    allowed = {*expected, *known.LAUNCH, *known.LOGGING, *(["model_dir"] if not is_slims else [])}
     if strays := [name for name in flags if name not in allowed]:
         raise InputError(
             f"--{strays[0]} is TF-slim's, and does not go with a pipeline config. Set it in there."
@@ -184,7 +184,7 @@ def _require_finished_paths(job: Job, overrides: Settings) -> None:
             f"{job.report.source} has a placeholder, a variable or a Windows drive in these paths. "
             "Write them as they are on this machine:\n"
             + "\n".join(faults)
-            + offer * any("fine_tune" in fault for fault in faults)
+            + (offer if any("fine_tune" in fault for fault in faults) else "")
         )
 
 

@@ -63,15 +63,17 @@ def translate_faster_rcnn(rcnn: Fields) -> Settings:
 
 
 def _grid_anchors(generator: Fields) -> Settings:
-    own = generator.one_of("grid_anchor_generator")[1]
-    own.require(height_stride=_STRIDE, width_stride=_STRIDE, width_offset=own.height_offset)
-    if min(own.height, own.width) < 1:
-        own.refuse("height" if own.height < 1 else "width", "it must be 1 or more.")
+    options = generator.one_of("grid_anchor_generator")[1]
+    options.require(height_stride=_STRIDE, width_stride=_STRIDE, width_offset=options.height_offset)
+    if min(options.height, options.width) < 1:
+        options.refuse("height" if options.height < 1 else "width", "it must be 1 or more.")
     return {
-        "model.anchors.size": math.sqrt(own.height * own.width) / _STRIDE,
-        "model.anchors.scales": own.scales,
-        "model.anchors.ratios": tuple(x * own.height / own.width for x in parts.ratios(own)),
-        "model.anchors.offset": own.height_offset,
+        "model.anchors.size": math.sqrt(options.height * options.width) / _STRIDE,
+        "model.anchors.scales": options.scales,
+        "model.anchors.ratios": tuple(
+            x * options.height / options.width for x in parts.ratios(options)
+        ),
+        "model.anchors.offset": options.height_offset,
     }
 
 
@@ -96,8 +98,8 @@ def _second_stage(rcnn: Fields, predictor: Fields) -> Settings:
     parts.note_dropout(predictor)
     loss, kind = rcnn.second_stage_classification_loss, "weighted_softmax"
     if loss.chosen:
-        kind, own = loss.one_of(kind, "weighted_sigmoid")
-        own.require(**{"logit_scale": 1.0} if kind == "weighted_softmax" else {})
+        kind, options = loss.one_of(kind, "weighted_sigmoid")
+        options.require(**{"logit_scale": 1.0} if kind == "weighted_softmax" else {})
     crop, stride = rcnn.initial_crop_size, max(rcnn.maxpool_stride, 1)
     if (rcnn.maxpool_kernel_size, stride) != (1, 1) and (
         (rcnn.maxpool_kernel_size, stride, crop % 2) != (2, 2, 0)

@@ -61,7 +61,7 @@ class Fields:
         self._verdicts |= {self.path(name): (WITHOUT_EFFECT, why) for name in names.split()}
 
     def approximate_unless(self, name: str, ours: object, how: str) -> None:
-        """Also where the field is not set, since its default is what the user would have got."""
+        """Reports the field as approximated unless it has that value, if only by default."""
         if (value := getattr(self, name)) != ours:
             self.approximate(name, how)
             self.approximate_default(name, _shown(value), how)
@@ -82,7 +82,7 @@ class Fields:
         raise InputError(f"{self.source}: {self.path(name)} is {shown}, but {fix}")
 
     def lines(self) -> list[Line]:
-        """One for each field that is set, and for each default that is approximated."""
+        """A line for each field that is set, and for each default that is approximated."""
         return [*self._set_lines(None, is_read=True), *self._defaults.values()]
 
     def _set_lines(self, inherited: _Verdict | None, is_read: bool) -> Iterator[Line]:
@@ -92,15 +92,17 @@ class Fields:
             verdict = verdict or (None if was_read else UNUSED.get(field.name))
             is_default = field.message_type is None and value == field.default_value
             is_honoured = was_read or (is_default and is_read)
-            own = verdict or ((HONOURED, "") if is_honoured else (APPROXIMATED, LEFT_OUT))
+            judgement = verdict or ((HONOURED, "") if is_honoured else (APPROXIMATED, LEFT_OUT))
             if field.message_type is None:
-                yield Line(path, _shown(_plain(field, value)), *own)
+                yield Line(path, _shown(_plain(field, value)), *judgement)
                 continue
             inner = getattr(self, field.name)
             if not was_read:
                 self._read.remove(path)
             for section in inner if field.is_repeated else [inner]:
-                yield from list(section._set_lines(verdict, was_read)) or [Line(path, "{}", *own)]
+                yield from list(section._set_lines(verdict, was_read)) or [
+                    Line(path, "{}", *judgement)
+                ]
 
 
 LEFT_OUT = "left out: hvd_detect has nothing like it"

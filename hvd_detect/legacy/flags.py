@@ -88,7 +88,7 @@ def replicas_asked(flags: Flags) -> tuple[int, int]:
 
 
 def check_launch(flags: Flags, words: Sequence[str], ranks: int) -> None:
-    """No flag starts a rank. Those that ask for other ranks than there are get the line to use."""
+    """Refuses flags that ask for other ranks than there are, with the command line to use."""
     hosts, clones = replicas_asked(flags)
     # --num_workers counts hosts, each with all its GPUs.
     fits = ranks % hosts == 0 if "num_workers" in flags else hosts * clones in (1, ranks)
@@ -98,13 +98,13 @@ def check_launch(flags: Flags, words: Sequence[str], ranks: int) -> None:
     if fits and not has_own_role and (ranks > 1 or not _servers(flags)):
         return
     given = [f"--{name}={flags[name]}" for name in LAUNCH if name in flags]
-    where = ["-H", ",".join(f"host{n + 1}:{clones}" for n in range(hosts))] * (hosts > 1)
+    where = ["-H", ",".join(f"host{n + 1}:{clones}" for n in range(hosts))] if hosts > 1 else []
     dropped = {name: LAUNCH[name] for name in ("task", "master", "ps_tasks", "num_ps_tasks")}
     command = ["horovodrun", "-np", str(hosts * clones), *where, "python", "-m", "hvd_detect.train"]
     raise InputError(
         f"{' '.join(given)} describes a launch, but here the launcher starts one rank for each "
         f"GPU, with no parameter server, and it has started {ranks}. Run this once"
-        + ", with your hosts' names" * (hosts > 1)
+        + (", with your hosts' names" if hosts > 1 else "")
         + f":\n{shlex.join([*command, *split_flags(words, dropped)[1]])}"
     )
 

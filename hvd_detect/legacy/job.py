@@ -14,14 +14,14 @@ _GHOST_SIZES = range(32, 2, -1)
 
 
 class Job(NamedTuple):
-    """Its rate and lengths are those of `optimizer.reference_batch`."""
+    """A translated job. Its rate and lengths are those of `optimizer.reference_batch`."""
 
     settings: Settings
     report: Report
     fields: dict[str, str]  # for each key that holds a path, where the user wrote it
 
     def checked(self, more: Settings | None = None) -> Settings:
-        """As if they were read from a config of ours."""
+        """The settings, checked as if they were read from a config of ours."""
         return settings_from(self.settings | (more or {}), f"{self.report.source}, as translated")
 
 
@@ -44,7 +44,7 @@ def settle_weights(settings: Settings, overrides: Settings) -> tuple[Settings, l
     elif not from_imagenet:
         offer = " For ImageNet weights, add model.weights=auto."
         if "model.weights" not in overrides:
-            offer *= has_imagenet_weights(settings)
+            offer = offer if has_imagenet_weights(settings) else ""
             notes.append(f"no checkpoint is named, so it starts from scratch.{offer}")
         if settings["model.norm"] == "frozen":
             settings["model.norm"] = "group"
@@ -59,30 +59,30 @@ def has_imagenet_weights(settings: Settings) -> bool:
 def fit_batch(
     job: Job, overrides: Settings, ranks: int, resumed: Config | None
 ) -> tuple[Settings, list[str]]:
-    """For a pipeline, whose batch is global. Also returns what to tell the user."""
-    own, settings = job.settings["optimizer.reference_batch"], Settings()
-    if resumed and resumed.optimizer.reference_batch != own:
+    """The settings that fit a pipeline's global batch to the ranks, and notes for the user."""
+    reference, settings = job.settings["optimizer.reference_batch"], Settings()
+    if resumed and resumed.optimizer.reference_batch != reference:
         resumed = None
     kept, per_rank = resumed and resumed.train.global_batch, overrides.get("train.batch_per_rank")
     asked = overrides.get("train.global_batch")
-    if not (asked or per_rank) and (kept or ranks) > own:
+    if not (asked or per_rank) and (kept or ranks) > reference:
         # By rank, so that on fewer ranks it resumes in several passes.
         per_rank = 1
         settings |= {"train.batch_per_rank": 1, "train.global_batch": None}
-    shares = per_rank if isinstance(per_rank, tuple) else (per_rank or 0,) * ranks
-    batch = asked or (per_rank and (kept or sum(shares))) or own
+    batches = per_rank if isinstance(per_rank, tuple) else (per_rank or 0,) * ranks
+    batch = asked or (per_rank and (kept or sum(batches))) or reference
     notes = []
-    if batch != own:
-        settings |= _lengths(job.settings, own / batch)
-        cause = ", so that each rank has an image" * ("train.batch_per_rank" in settings)
+    if batch != reference:
+        settings |= _lengths(job.settings, reference / batch)
+        cause = ", so that each rank has an image" if "train.batch_per_rank" in settings else ""
         steps = (settings | overrides)["train.steps"]
         notes.append(
-            f"the batch is {batch} in place of {own}{cause}. The rate is scaled with it, and the "
-            "schedule follows the images seen"
+            f"the batch is {batch} in place of {reference}{cause}. The rate is scaled with it, "
+            "and the schedule follows the images seen"
             + (f": {steps} steps." if steps not in (None, NO_LIMIT) else ".")
         )
     if (job.settings | overrides)["model.norm"] == "ghost" and "model.ghost_size" not in overrides:
-        size = largest_group(math.gcd(*shares)) if per_rank else _group_of(batch)
+        size = largest_group(math.gcd(*batches)) if per_rank else _group_of(batch)
         settings |= {"model.ghost_size": size} if size else {"model.norm": "sync"}
         notes.append(
             f"batch norm spans groups of {size} images, on any number of ranks (model.ghost_size)."
@@ -93,18 +93,18 @@ def fit_batch(
     return settings, notes
 
 
-def largest_group(share: int) -> int | None:
-    return next((size for size in (*_GHOST_SIZES, 2) if share % size == 0), None)
+def largest_group(local_batch: int) -> int | None:
+    return next((size for size in (*_GHOST_SIZES, 2) if local_batch % size == 0), None)
 
 
 def _group_of(batch: int) -> int | None:
-    """By the batch alone, or the ranks would change the result. If it can, it leaves 8 groups."""
+    """A ghost size that leaves 8 groups if it can. The ranks must have no say in it."""
     sizes = [size for size in _GHOST_SIZES if batch % size == 0]
     return next((size for groups in (8, 4) for size in sizes if batch // size >= groups), None)
 
 
 def _lengths(settings: Settings, factor: float) -> Settings:
-    """Those that count real steps."""
+    """The lengths that count real steps, scaled by `factor`."""
     keys = "train.steps", "optimizer.warmup_steps", "model.quantisation.delay"
     lengths = {key: settings[key] for key in keys if key in settings}
     return {k: v if v == NO_LIMIT else math.ceil(v * factor) for k, v in lengths.items()}

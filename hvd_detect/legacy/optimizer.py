@@ -8,14 +8,17 @@ _OPTIMIZERS |= {"adam_optimizer": "adam"}
 
 
 def translate_optimizer(section: Fields, scores_average: bool) -> Settings:
-    kind, own = section.one_of(*_OPTIMIZERS)
+    kind, options = section.one_of(*_OPTIMIZERS)
     settings: Settings = {"optimizer.type": _OPTIMIZERS[kind], "optimizer.warmup_steps": 0}
     if kind == "adam_optimizer":
-        settings |= {"optimizer.adam_epsilon": own.epsilon, "optimizer.scaling": "sqrt"}
+        settings |= {"optimizer.adam_epsilon": options.epsilon, "optimizer.scaling": "sqrt"}
     else:
-        settings["optimizer.momentum"] = own.momentum_optimizer_value
+        settings["optimizer.momentum"] = options.momentum_optimizer_value
     if kind == "rms_prop_optimizer":
-        settings |= {"optimizer.rmsprop_decay": own.decay, "optimizer.rmsprop_epsilon": own.epsilon}
+        settings |= {
+            "optimizer.rmsprop_decay": options.decay,
+            "optimizer.rmsprop_epsilon": options.epsilon,
+        }
     if section.use_moving_average and scores_average:
         settings["optimizer.ema_decay"] = section.moving_average_decay
     elif section.use_moving_average:
@@ -23,65 +26,68 @@ def translate_optimizer(section: Fields, scores_average: bool) -> Settings:
         section.ignore("use_moving_average moving_average_decay", why)
     else:
         section.ignore("moving_average_decay", "no average is kept")
-    name, schedule = own.learning_rate.one_of(*_SCHEDULES)
+    name, schedule = options.learning_rate.one_of(*_SCHEDULES)
     return settings | _SCHEDULES[name](schedule)
 
 
-def _rate(own: Fields, name: str) -> float:
-    if not (rate := getattr(own, name)) > 0:
-        own.refuse(name, "a rate must be above 0.")
+def _rate(options: Fields, name: str) -> float:
+    if not (rate := getattr(options, name)) > 0:
+        options.refuse(name, "a rate must be above 0.")
     return rate
 
 
-def _constant(own: Fields) -> Settings:
-    return {"optimizer.learning_rate": _rate(own, "learning_rate"), "optimizer.decay": "none"}
+def _constant(options: Fields) -> Settings:
+    return {"optimizer.learning_rate": _rate(options, "learning_rate"), "optimizer.decay": "none"}
 
 
-def _cosine(own: Fields) -> Settings:
-    rate, start = _rate(own, "learning_rate_base"), own.warmup_steps + own.hold_base_rate_steps
-    if own.total_steps <= start:
-        own.refuse("total_steps", f"the warm-up lasts until step {start}. Lower warmup_steps.")
+def _cosine(options: Fields) -> Settings:
+    rate, start = (
+        _rate(options, "learning_rate_base"),
+        options.warmup_steps + options.hold_base_rate_steps,
+    )
+    if options.total_steps <= start:
+        options.refuse("total_steps", f"the warm-up lasts until step {start}. Lower warmup_steps.")
     return {
         "optimizer.learning_rate": rate,
-        "optimizer.warmup_steps": own.warmup_steps,
-        "optimizer.warmup_from": own.warmup_learning_rate / rate,
+        "optimizer.warmup_steps": options.warmup_steps,
+        "optimizer.warmup_from": options.warmup_learning_rate / rate,
         "optimizer.decay": "cosine",
         "optimizer.decay_start": start,
-        "optimizer.decay_end": own.total_steps,
+        "optimizer.decay_end": options.total_steps,
     }
 
 
-def _exponential(own: Fields) -> Settings:
-    rate = _rate(own, "initial_learning_rate")
+def _exponential(options: Fields) -> Settings:
+    rate = _rate(options, "initial_learning_rate")
     settings = {
         "optimizer.learning_rate": rate,
         "optimizer.decay": "exponential",
-        "optimizer.decay_steps": own.decay_steps,
-        "optimizer.decay_factor": own.decay_factor,
-        "optimizer.staircase": own.staircase,
-        "optimizer.decay_start": own.burnin_steps,
-        "optimizer.decay_to": own.min_learning_rate / rate,
+        "optimizer.decay_steps": options.decay_steps,
+        "optimizer.decay_factor": options.decay_factor,
+        "optimizer.staircase": options.staircase,
+        "optimizer.decay_start": options.burnin_steps,
+        "optimizer.decay_to": options.min_learning_rate / rate,
     }
-    if burn_in := own.burnin_learning_rate:
-        settings["optimizer.factor_steps"] = 0, own.burnin_steps
-        settings["optimizer.factors"] = max(burn_in, own.min_learning_rate) / rate, 1
+    if burn_in := options.burnin_learning_rate:
+        settings["optimizer.factor_steps"] = 0, options.burnin_steps
+        settings["optimizer.factors"] = max(burn_in, options.min_learning_rate) / rate, 1
     return settings
 
 
-def _manual(own: Fields) -> Settings:
-    changes = [(each.step, each.learning_rate) for each in own.schedule]
+def _manual(options: Fields) -> Settings:
+    changes = [(each.step, each.learning_rate) for each in options.schedule]
     steps = [step for step, _ in changes]
     if steps != sorted(set(steps)):
-        own.refuse("initial_learning_rate", "the steps of its schedule do not rise. Sort them.")
+        options.refuse("initial_learning_rate", "the steps of its schedule do not rise. Sort them.")
     settings: Settings = {"optimizer.decay": "none"}
-    if own.warmup and changes:
+    if options.warmup and changes:
         (steps_to_peak, rate), *changes = changes
         if rate <= 0:
-            own.refuse("warmup", "the rate that it rises to is not above 0.")
+            options.refuse("warmup", "the rate that it rises to is not above 0.")
         settings["optimizer.warmup_steps"] = steps_to_peak
-        settings["optimizer.warmup_from"] = own.initial_learning_rate / rate
+        settings["optimizer.warmup_from"] = options.initial_learning_rate / rate
     else:
-        rate = _rate(own, "initial_learning_rate")
+        rate = _rate(options, "initial_learning_rate")
     if changes:
         settings["optimizer.factor_steps"] = tuple(step for step, _ in changes)
         settings["optimizer.factors"] = tuple(each / rate for _, each in changes)

@@ -47,7 +47,7 @@ def batch_norm(layers: Fields) -> Fields:
 
 
 def l2_weight(layers: Fields, in_force: float | None = None) -> float:
-    """That of these layers. One weight holds for all, so another than `in_force` is reported."""
+    """These layers' L2 weight. One holds for all, so another than `in_force` is reported."""
     regularizer = layers.regularizer
     weight = regularizer.one_of("l2_regularizer")[1].weight if regularizer.chosen else 0.0
     if in_force not in (None, weight):
@@ -56,68 +56,70 @@ def l2_weight(layers: Fields, in_force: float | None = None) -> float:
 
 
 def resizer(section: Fields) -> Settings:
-    kind, own = section.one_of("fixed_shape_resizer", "keep_aspect_ratio_resizer")
-    own.approximate_unless("resize_method", "BILINEAR", "images are resized bilinearly")
-    own.require(convert_to_grayscale=False)
+    kind, fields = section.one_of("fixed_shape_resizer", "keep_aspect_ratio_resizer")
+    fields.approximate_unless("resize_method", "BILINEAR", "images are resized bilinearly")
+    fields.require(convert_to_grayscale=False)
     settings: Settings = {"data.resize.method": "corner", "data.resize.padding": 0}
     if kind == "fixed_shape_resizer":
         return settings | {
-            "data.size": own.width,
-            "data.short_side": own.height,
+            "data.size": fields.width,
+            "data.short_side": fields.height,
             "data.stretch": True,
         }
-    if colour := own.per_channel_pad_value:
+    if colour := fields.per_channel_pad_value:
         settings["data.resize.padding"] = round(sum(colour) / len(colour))
         if len(set(colour)) > 1:
-            own.approximate("per_channel_pad_value", "the padding is the grey of their mean")
+            fields.approximate("per_channel_pad_value", "the padding is the grey of their mean")
     return settings | {
-        "data.size": own.max_dimension,
-        "data.short_side": min(own.min_dimension, own.max_dimension),
-        "data.resize.square": own.pad_to_max_dimension,
+        "data.size": fields.max_dimension,
+        "data.short_side": min(fields.min_dimension, fields.max_dimension),
+        "data.resize.square": fields.pad_to_max_dimension,
     }
 
 
-def ratios(own: Fields) -> tuple[float, ...]:
-    """Its ratios are widths over heights."""
-    if not own.aspect_ratios or min(own.aspect_ratios) <= 0:
-        own.refuse("aspect_ratios", "anchors need ratios above 0, such as [1.0, 2.0, 0.5].")
-    return tuple(1 / ratio for ratio in own.aspect_ratios)
+def ratios(fields: Fields) -> tuple[float, ...]:
+    """Heights over widths, from a pipeline's widths over heights."""
+    if not fields.aspect_ratios or min(fields.aspect_ratios) <= 0:
+        fields.refuse("aspect_ratios", "anchors need ratios above 0, such as [1.0, 2.0, 0.5].")
+    return tuple(1 / ratio for ratio in fields.aspect_ratios)
 
 
 def pyramid_anchors(generator: Fields, pyramid: Fields) -> Settings:
-    own = generator.one_of("multiscale_anchor_generator")[1]
+    fields = generator.one_of("multiscale_anchor_generator")[1]
     for name in ("min_level", "max_level"):
-        if getattr(own, name) != getattr(pyramid, name):
-            own.refuse(name, f"{pyramid.path(name)} is {getattr(pyramid, name)}. Make them agree.")
-    if not 1 <= (count := own.scales_per_octave) <= 16:
-        own.refuse("scales_per_octave", "it must be from 1 to 16.")
+        if getattr(fields, name) != getattr(pyramid, name):
+            fields.refuse(
+                name, f"{pyramid.path(name)} is {getattr(pyramid, name)}. Make them agree."
+            )
+    if not 1 <= (count := fields.scales_per_octave) <= 16:
+        fields.refuse("scales_per_octave", "it must be from 1 to 16.")
     return {
-        "model.pyramid.min_level": own.min_level,
-        "model.pyramid.max_level": own.max_level,
+        "model.pyramid.min_level": fields.min_level,
+        "model.pyramid.max_level": fields.max_level,
         "model.pyramid.chained": True,
-        "model.anchors.size": own.anchor_scale,
+        "model.anchors.size": fields.anchor_scale,
         "model.anchors.scales": tuple(math.pow(2, n / count) for n in range(count)),
-        "model.anchors.ratios": ratios(own),
+        "model.anchors.ratios": ratios(fields),
         "model.anchors.offset": "cell",
     }
 
 
 def box_loss(section: Fields) -> tuple[str, float]:
-    """Its kind, and smooth L1's delta."""
-    kind, own = section.one_of(*_BOX_LOSSES)
-    return _BOX_LOSSES[kind], own.delta if kind == "weighted_smooth_l1" else 1.0
+    """The box loss's kind, and smooth L1's delta."""
+    kind, fields = section.one_of(*_BOX_LOSSES)
+    return _BOX_LOSSES[kind], fields.delta if kind == "weighted_smooth_l1" else 1.0
 
 
 def detections(section: Fields, has_softmax: bool) -> Settings:
     converter = "SOFTMAX" if has_softmax else "SIGMOID"
     section.approximate_unless("score_converter", converter, f"{converter}, as the loss has it")
-    own = section.batch_non_max_suppression
-    if own.max_detections_per_class < own.max_total_detections:
-        own.approximate("max_detections_per_class", "only the total is limited")
+    fields = section.batch_non_max_suppression
+    if fields.max_detections_per_class < fields.max_total_detections:
+        fields.approximate("max_detections_per_class", "only the total is limited")
     return {
-        "model.detections.limit": own.max_total_detections,
-        "model.detections.min_score": max(own.score_threshold, _LEAST_SCORE),
-        "model.detections.nms_iou": own.iou_threshold,
+        "model.detections.limit": fields.max_total_detections,
+        "model.detections.min_score": max(fields.score_threshold, _LEAST_SCORE),
+        "model.detections.nms_iou": fields.iou_threshold,
         "model.detections.clip_first": False,
     }
 

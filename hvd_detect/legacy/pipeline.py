@@ -24,7 +24,7 @@ _CHECKPOINT_KINDS = (
 def translate_pipeline(
     message: Any, source: str, overrides: Settings, steps: int | None = None
 ) -> Job:
-    """`steps` stands in for the config's own, and `overrides` are those that will follow."""
+    """A pipeline as our job. `steps` replaces its length, and `overrides` are still to follow."""
     pipeline = Fields(message, source)
     if not pipeline.has("model"):
         raise InputError(f"{source} has no `model` section. Is it a pipeline config?")
@@ -36,9 +36,12 @@ def translate_pipeline(
     if not train.add_regularization_loss:
         settings["optimizer.weight_decay"] = 0.0
     if pipeline.graph_rewriter.has("quantization"):
-        own = pipeline.graph_rewriter.quantization
-        own.require(weight_bits=8, activation_bits=8)
-        settings |= {"model.quantisation.enabled": True, "model.quantisation.delay": own.delay or 1}
+        rounding = pipeline.graph_rewriter.quantization
+        rounding.require(weight_bits=8, activation_bits=8)
+        settings |= {
+            "model.quantisation.enabled": True,
+            "model.quantisation.delay": rounding.delay or 1,
+        }
     if train.fine_tune_checkpoint:
         settings["model.init_from"] = train.fine_tune_checkpoint
         fields["model.init_from"] = train.path("fine_tune_checkpoint")
@@ -84,7 +87,7 @@ def _frozen_layers(train: Fields, is_tf2: bool) -> Settings:
 
 
 def _data(pipeline: Fields) -> tuple[Settings, dict[str, str]]:
-    """Also the field that each path came from."""
+    """The data's settings, and the field that each path came from."""
     settings: Settings = {"data.holdout": 0.0}
     readers, fields = [pipeline.train_input_reader, *pipeline.eval_input_reader], {}
     for key, reader in zip(("data.path", "data.val"), readers, strict=False):

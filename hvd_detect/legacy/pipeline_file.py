@@ -39,7 +39,7 @@ def pipeline_type() -> Any:
 
 
 def read_pipeline(path: Path, pipeline: Any = None, section: str = "") -> Any:
-    """Into `pipeline`, if there is one already. The file may hold only one `section` of it."""
+    """Reads a file into `pipeline`, or a new one. It may hold only one `section` of that."""
     text = as_text(read_bytes(path), path).translate(_PLAIN)
     text = _STRING_OR_COMMENT.sub(_without_backslashes, "\n".join(text.splitlines()))
     for sign, name, nearest in _LACKING:

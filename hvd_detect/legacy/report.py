@@ -30,11 +30,11 @@ class Report(NamedTuple):
         parts += [f"\nwarning: {warning}" for warning in self.warnings]
         for verdict in (APPROXIMATED, WITHOUT_EFFECT, HONOURED):
             rows = [
-                f"  {line.field}: {line.value}" + f"\n      {line.reason}" * bool(line.reason)
+                f"  {line.field}: {line.value}" + (f"\n      {line.reason}" if line.reason else "")
                 for line in self.lines
                 if line.verdict == verdict
             ]
-            parts += [f"\n{verdict.capitalize()}:", *rows] * bool(rows)
+            parts += [f"\n{verdict.capitalize()}:", *rows] if rows else []
         return "\n".join(parts) + "\n"
 
     def brief(self) -> str:
@@ -51,5 +51,5 @@ class Report(NamedTuple):
             if line.verdict == APPROXIMATED:
                 fields.setdefault(line.reason, []).append(line.field)
         for reason, names in fields.items():
-            others = f" and {len(names) - 1} more" * (len(names) > 1)
+            others = f" and {len(names) - 1} more" if len(names) > 1 else ""
             yield f"  {'.'.join(names[0].split('.')[-2:])}{others}: {reason}"

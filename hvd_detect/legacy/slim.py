@@ -59,18 +59,18 @@ _VERDICTS = {
 
 
 def translate_slim(flags: Flags, overrides: Settings) -> Job:
-    own = SimpleNamespace(**SLIM_DEFAULTS | flags)
-    _require_among("model_name", own.model_name, list(_MODELS))
-    _require_among("optimizer", own.optimizer, list(_OPTIMIZERS))
-    _require_among("learning_rate_decay_type", own.learning_rate_decay_type, list(_DECAYS))
-    if own.use_grayscale:
+    slim = SimpleNamespace(**SLIM_DEFAULTS | flags)
+    _require_among("model_name", slim.model_name, list(_MODELS))
+    _require_among("optimizer", slim.optimizer, list(_OPTIMIZERS))
+    _require_among("learning_rate_decay_type", slim.learning_rate_decay_type, list(_DECAYS))
+    if slim.use_grayscale:
         raise InputError("--use_grayscale: every backbone here takes colour. Leave it out.")
-    if min(own.batch_size, own.learning_rate, own.num_epochs_per_decay) <= 0:
+    if min(slim.batch_size, slim.learning_rate, slim.num_epochs_per_decay) <= 0:
         raise InputError(
             "--batch_size, --learning_rate and --num_epochs_per_decay must be above 0."
         )
-    backbone, multiplier, side, dropout, decay = _MODELS[own.model_name]
-    per_rank = overrides.get("train.batch_per_rank") or own.batch_size
+    backbone, multiplier, side, dropout, decay = _MODELS[slim.model_name]
+    per_rank = overrides.get("train.batch_per_rank") or slim.batch_size
     group = largest_group(math.gcd(*per_rank) if isinstance(per_rank, tuple) else per_rank)
     settings: Settings = {
         "model.type": "classifier",
@@ -81,105 +81,105 @@ def translate_slim(flags: Flags, overrides: Settings) -> Job:
         "model.norm_momentum": decay,
         "model.frozen_stages": 0,
         "model.classifier.dropout": dropout,
-        "model.classifier.label_smoothing": own.label_smoothing,
-        "data.size": own.train_image_size or side,
+        "model.classifier.label_smoothing": slim.label_smoothing,
+        "data.size": slim.train_image_size or side,
         "data.stretch": True,
         "data.augment.ssd_crop": True,
         "data.augment.colour": 0.125,
-        "train.batch_per_rank": own.batch_size,
-        "train.steps": own.max_number_of_steps or NO_LIMIT,
-        "train.log_every": own.log_every_n_steps,
+        "train.batch_per_rank": slim.batch_size,
+        "train.steps": slim.max_number_of_steps or NO_LIMIT,
+        "train.log_every": slim.log_every_n_steps,
         "train.checkpoint_every": 0,
-        "train.checkpoint_seconds": own.save_interval_secs,
-        **_optimizer(own, math.prod(replicas_asked(flags))),
-        **({} if "data.path" in overrides else _records(own)),
+        "train.checkpoint_seconds": slim.save_interval_secs,
+        **_optimizer(slim, math.prod(replicas_asked(flags))),
+        **({} if "data.path" in overrides else _records(slim)),
     }
     if backbone.startswith("resnet"):
         settings["model.resnet.layout"] = "caffe"
-    if own.quantize_delay >= 0:
+    if slim.quantize_delay >= 0:
         settings |= {"model.quantisation.enabled": True}
-        settings |= {"model.quantisation.delay": max(own.quantize_delay, 1)}
-    if own.checkpoint_path:
-        settings["model.init_from"] = own.checkpoint_path
+        settings |= {"model.quantisation.delay": max(slim.quantize_delay, 1)}
+    if slim.checkpoint_path:
+        settings["model.init_from"] = slim.checkpoint_path
     settings, warnings = settle_weights(settings, overrides)
-    if not (own.max_number_of_steps or overrides.keys() & {"train.steps", "train.epochs"}):
+    if not (slim.max_number_of_steps or overrides.keys() & {"train.steps", "train.epochs"}):
         warnings.append("--max_number_of_steps is not set, so it trains until you stop it.")
-    lines = [Line(f"--{x}", str(flags[x]), *_verdict(x, own)) for x in flags if x in SLIM]
+    lines = [Line(f"--{x}", str(flags[x]), *_verdict(x, slim)) for x in flags if x in SLIM]
     return Job(settings, Report("TF-slim's flags", lines, warnings, []), {})
 
 
 def fit_slim(job: Job, flags: Flags, overrides: Settings) -> Settings:
-    """What needs the data's size, or the model's layers."""
+    """The settings that need the data's size or the model's layers."""
     from hvd_detect.config.loading import make_config
     from hvd_detect.data.formats.layouts import sources_of
     from hvd_detect.weights.zoo.slim_scopes import prefixes_of
 
-    own, config = SimpleNamespace(**SLIM_DEFAULTS | flags), make_config(job.checked() | overrides)
+    slim, config = SimpleNamespace(**SLIM_DEFAULTS | flags), make_config(job.checked() | overrides)
     settings: Settings = {}
-    if own.learning_rate_decay_type != "fixed" or own.warmup_epochs:
+    if slim.learning_rate_decay_type != "fixed" or slim.warmup_epochs:
         # As in slim, an epoch's length leaves the clones out.
-        epoch = len(sources_of(config.data)["train"].read().examples) / own.batch_size
-        epoch /= max(own.replicas_to_aggregate, 1) if own.sync_replicas else 1
-        period = "decay_end" if own.learning_rate_decay_type == "polynomial" else "decay_steps"
-        settings[f"optimizer.{period}"] = max(int(epoch * own.num_epochs_per_decay), 1)
-        settings["optimizer.warmup_steps"] = round(epoch * own.warmup_epochs)
+        epoch = len(sources_of(config.data)["train"].read().examples) / slim.batch_size
+        epoch /= max(slim.replicas_to_aggregate, 1) if slim.sync_replicas else 1
+        period = "decay_end" if slim.learning_rate_decay_type == "polynomial" else "decay_steps"
+        settings[f"optimizer.{period}"] = max(int(epoch * slim.num_epochs_per_decay), 1)
+        settings["optimizer.warmup_steps"] = round(epoch * slim.warmup_epochs)
     keys = {"trainable_scopes": "model.trainable", "checkpoint_exclude_scopes": "model.init_except"}
     for flag, key in keys.items():
-        if scopes := names_in(getattr(own, flag)):
+        if scopes := names_in(getattr(slim, flag)):
             settings[key] = prefixes_of(scopes, config.model, f"--{flag}") or None
-    if own.trainable_scopes and not settings["model.trainable"]:
+    if slim.trainable_scopes and not settings["model.trainable"]:
         raise InputError("--trainable_scopes names only the auxiliary head, which we do not have.")
     return settings
 
 
-def _optimizer(own: SimpleNamespace, replicas: int) -> Settings:
-    is_sgd, decay = own.optimizer in ("momentum", "sgd"), _DECAYS[own.learning_rate_decay_type]
+def _optimizer(slim: SimpleNamespace, replicas: int) -> Settings:
+    is_sgd, decay = slim.optimizer in ("momentum", "sgd"), _DECAYS[slim.learning_rate_decay_type]
     settings = {
-        "type": "sgd" if is_sgd else own.optimizer,
+        "type": "sgd" if is_sgd else slim.optimizer,
         "momentum": 0.0,
-        **{key: getattr(own, flag) for key, flag in _OPTIMIZERS[own.optimizer].items()},
-        "learning_rate": own.learning_rate,
+        **{key: getattr(slim, flag) for key, flag in _OPTIMIZERS[slim.optimizer].items()},
+        "learning_rate": slim.learning_rate,
         # The rate was tuned for the clones that the command names.
-        "reference_batch": own.batch_size * replicas,
-        "scaling": "sqrt" if own.optimizer == "adam" else "linear",
+        "reference_batch": slim.batch_size * replicas,
+        "scaling": "sqrt" if slim.optimizer == "adam" else "linear",
         "warmup_steps": 0,
         "decay": decay,
-        "decay_factor": own.learning_rate_decay_factor,
-        "decay_to": min(own.end_learning_rate / own.learning_rate, 1) * (decay == "linear"),
-        "weight_decay": own.weight_decay,
-        "ema_decay": own.moving_average_decay,
+        "decay_factor": slim.learning_rate_decay_factor,
+        "decay_to": min(slim.end_learning_rate / slim.learning_rate, 1) * (decay == "linear"),
+        "weight_decay": slim.weight_decay,
+        "ema_decay": slim.moving_average_decay,
         "clip_norm": 0.0,
     }
     return {f"optimizer.{key}": value for key, value in settings.items()}
 
 
-def _records(own: SimpleNamespace) -> Settings:
-    folder = Path(own.dataset_dir).expanduser()
-    if not own.dataset_dir or not folder.is_dir():
+def _records(slim: SimpleNamespace) -> Settings:
+    folder = Path(slim.dataset_dir).expanduser()
+    if not slim.dataset_dir or not folder.is_dir():
         raise InputError(
-            f"--dataset_dir must be the folder of the records, not '{own.dataset_dir}'."
+            f"--dataset_dir must be the folder of the records, not '{slim.dataset_dir}'."
         )
 
     def pattern(split: str) -> str | None:
-        stem = f"{own.dataset_name}_{split}"
+        stem = f"{slim.dataset_name}_{split}"
         patterns = f"{stem}_*.tfrecord", f"{stem}.tfrecord", f"{split}-*", f"*_{split}_*.tfrecord"
         return next(
             (f"{glob.escape(str(folder))}/{x}" for x in patterns if any(folder.glob(x))), None
         )
 
-    if not (train := pattern(own.dataset_split_name)):
+    if not (train := pattern(slim.dataset_split_name)):
         raise InputError(
-            f"{folder} has no {own.dataset_name}_{own.dataset_split_name}_*.tfrecord. Check "
+            f"{folder} has no {slim.dataset_name}_{slim.dataset_split_name}_*.tfrecord. Check "
             "--dataset_dir and --dataset_split_name."
         )
     val = pattern("validation") or pattern("test")
     return {"data.path": train, "data.val": val if val != train else None, "data.holdout": 0.0}
 
 
-def _verdict(flag: str, own: SimpleNamespace) -> tuple[str, str]:
+def _verdict(flag: str, slim: SimpleNamespace) -> tuple[str, str]:
     is_of_optimizer = re.match("adam_|adadelta_|adagrad_|ftrl_|rmsprop_|opt_|momentum", flag)
-    if is_of_optimizer and flag not in _OPTIMIZERS[own.optimizer].values():
-        return WITHOUT_EFFECT, f"the optimizer is {own.optimizer}"
+    if is_of_optimizer and flag not in _OPTIMIZERS[slim.optimizer].values():
+        return WITHOUT_EFFECT, f"the optimizer is {slim.optimizer}"
     return _VERDICTS.get(flag, (HONOURED, ""))
 
 

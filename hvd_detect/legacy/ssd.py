@@ -37,34 +37,39 @@ def translate_ssd(ssd: Fields) -> Settings:
 
 
 def _with_extras(ssd: Fields, predictor: Fields, backbone: str) -> Settings:
-    extractor, own = ssd.feature_extractor, ssd.anchor_generator.one_of("ssd_anchor_generator")[1]
-    own.require(base_anchor_height=1.0, base_anchor_width=1.0)
+    extractor, options = (
+        ssd.feature_extractor,
+        ssd.anchor_generator.one_of("ssd_anchor_generator")[1],
+    )
+    options.require(base_anchor_height=1.0, base_anchor_width=1.0)
     first = 3 if backbone == "inception_v3" else 4
-    if not 6 <= first + own.num_layers <= 10:
-        own.refuse("num_layers", f"this backbone gives {6 - first} to {10 - first} maps.")
-    strides = tuple(2 ** (first + number) for number in range(own.num_layers))
-    if own.height_stride or own.width_stride:
-        own.require(height_stride=strides, width_stride=strides)
-    if own.height_offset or own.width_offset:
+    if not 6 <= first + options.num_layers <= 10:
+        options.refuse("num_layers", f"this backbone gives {6 - first} to {10 - first} maps.")
+    strides = tuple(2 ** (first + number) for number in range(options.num_layers))
+    if options.height_stride or options.width_stride:
+        options.require(height_stride=strides, width_stride=strides)
+    if options.height_offset or options.width_offset:
         halves = tuple(stride // 2 for stride in strides)
-        own.require(height_stride=strides, height_offset=halves, width_offset=halves)
-    if own.scales and len(own.scales) != own.num_layers:
-        own.refuse("scales", f"there are {own.num_layers} layers. Give one for each.")
-    extractor.approximate_unless("num_layers", own.num_layers, "the anchors' num_layers decides")
-    is_lite, between = predictor.use_depthwise, own.interpolated_scale_aspect_ratio
+        options.require(height_stride=strides, height_offset=halves, width_offset=halves)
+    if options.scales and len(options.scales) != options.num_layers:
+        options.refuse("scales", f"there are {options.num_layers} layers. Give one for each.")
+    extractor.approximate_unless(
+        "num_layers", options.num_layers, "the anchors' num_layers decides"
+    )
+    is_lite, between = predictor.use_depthwise, options.interpolated_scale_aspect_ratio
     extractor.approximate_unless(
         "use_depthwise", is_lite, "the extra layers follow the predictor's"
     )
     return {
         "model.ssd.form": "lite" if is_lite else "classic",
         "model.pyramid.min_level": first,
-        "model.pyramid.max_level": first + own.num_layers - 1,
+        "model.pyramid.max_level": first + options.num_layers - 1,
         "model.pyramid.channels": max(int(256 * extractor.depth_multiplier), 32),
-        "model.ssd.anchor_sizes": own.scales or (own.min_scale, own.max_scale),
-        "model.ssd.anchor_ratios": parts.ratios(own),
+        "model.ssd.anchor_sizes": options.scales or (options.min_scale, options.max_scale),
+        "model.ssd.anchor_ratios": parts.ratios(options),
         "model.ssd.anchor_between": 1 / between if between > 0 else None,
-        "model.ssd.anchor_smallest": 0.1 if own.reduce_boxes_in_lowest_layer else None,
-        "model.ssd.anchor_grid": "strides" if own.height_stride else "fitted",
+        "model.ssd.anchor_smallest": 0.1 if options.reduce_boxes_in_lowest_layer else None,
+        "model.ssd.anchor_grid": "strides" if options.height_stride else "fitted",
     }
 
 
@@ -85,7 +90,7 @@ def _with_pyramid(ssd: Fields, predictor: Fields, _: str) -> Settings:
 
 
 def _layers(ssd: Fields, predictor: Fields) -> Settings:
-    """`model.norm` is ghost for any batch norm that trains. The batch decides the rest."""
+    """The layers' settings. A batch norm that trains is ghost, until the batch is known."""
     extractor = ssd.feature_extractor
     layers, norm = extractor.conv_hyperparams, parts.batch_norm(extractor.conv_hyperparams)
     weight = parts.l2_weight(layers)
@@ -102,11 +107,11 @@ def _layers(ssd: Fields, predictor: Fields) -> Settings:
             each.approximate_default("batch_norm", "none", "every new hidden layer has a norm")
         if each.chosen in (None, "group_norm"):
             continue
-        own = parts.batch_norm(each)
-        own.approximate_unless("epsilon", _NORM_EPSILON, f"{_NORM_EPSILON} in the new layers")
-        own.approximate_unless("scale", True, "every norm has a scale")
-        own.approximate_unless("decay", norm.decay, f"all norms have one decay, {norm.decay:g}")
-        own.approximate_unless("train", norm.train, "all norms train, or none")
+        options = parts.batch_norm(each)
+        options.approximate_unless("epsilon", _NORM_EPSILON, f"{_NORM_EPSILON} in the new layers")
+        options.approximate_unless("scale", True, "every norm has a scale")
+        options.approximate_unless("decay", norm.decay, f"all norms have one decay, {norm.decay:g}")
+        options.approximate_unless("train", norm.train, "all norms train, or none")
     kind = {"sync_batch_norm": "sync", "group_norm": "group"}.get(layers.chosen or "", "ghost")
     if kind == "group":
         layers.approximate("group_norm", "every norm is a group norm, of our own group size")
@@ -137,7 +142,7 @@ def _losses(ssd: Fields) -> Settings:
     loss = ssd.loss
     ssd.require(normalize_loss_by_num_matches=True, negative_class_weight=1.0)
     loss.require(expected_loss_weights="NONE")
-    kind, own = loss.classification_loss.one_of(*_CLASS_LOSSES)
+    kind, options = loss.classification_loss.one_of(*_CLASS_LOSSES)
     box_loss, delta = parts.box_loss(loss.localization_loss)
     settings: Settings = {
         "model.ssd.class_loss": _CLASS_LOSSES[kind],
@@ -149,12 +154,12 @@ def _losses(ssd: Fields) -> Settings:
         "model.ssd.mining": loss.has("hard_example_miner"),
     }
     if kind == "weighted_softmax":
-        own.require(logit_scale=1.0)
+        options.require(logit_scale=1.0)
     elif kind == "weighted_sigmoid_focal":
         # Without an alpha, both sides weigh 1.
-        settings["model.ssd.class_weight"] *= 1 if own.has("alpha") else 2
-        settings["model.ssd.focal_alpha"] = own.alpha if own.has("alpha") else 0.5
-        settings["model.ssd.focal_gamma"] = own.gamma
+        settings["model.ssd.class_weight"] *= 1 if options.has("alpha") else 2
+        settings["model.ssd.focal_alpha"] = options.alpha if options.has("alpha") else 0.5
+        settings["model.ssd.focal_gamma"] = options.gamma
     return settings | (_mining(loss.hard_example_miner) if settings["model.ssd.mining"] else {})
 
 

@@ -20,7 +20,7 @@ class Detections(NamedTuple):
     masks: tf.Tensor | None = None  # [images, limit, side, side], probabilities within each box
 
     def row(self, index: int) -> "Detections":
-        """Those of one image, as arrays."""
+        """The detections of one image, as arrays."""
         return Detections(*(None if field is None else field.numpy()[index] for field in self))
 
 

@@ -19,14 +19,14 @@ from hvd_detect.nn.scope import Scope, Variables, VariableStore
 
 
 class TrainingPass(NamedTuple):
-    """No image's values depend on another image, except through a ghost or sync norm."""
+    """A pass's results. No image's depend on another, except through a ghost or sync norm."""
 
     terms: dict[str, tf.Tensor]  # of the loss; each [images]
     updates: tf.Tensor  # of the moving variables; [images, values]
 
 
 class Model(ABC):
-    """A subclass makes its layers in `__init__`, each under a child of `scope`.
+    """A model. A subclass makes its layers in `__init__`, each under a child of `scope`.
 
     It then has `backbone`, `config` (the `model` settings), `classes` (their number) and `options`
     (an instance of its spec's dataclass).

@@ -42,7 +42,7 @@ class ForwardContext:
 
     @contextmanager
     def active(self) -> Iterator["ForwardContext"]:
-        """Within this, `current_context` gives it to each layer."""
+        """Makes this the context that `current_context` gives to each layer."""
         token = _current.set(self)
         try:
             yield self

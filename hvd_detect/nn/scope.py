@@ -103,7 +103,7 @@ def normal(deviation: float) -> Initializer:
 
 
 def by_fan_in(gain: float) -> Initializer:
-    """A gain of 2 keeps the variance through a ReLU, and 1 through nothing."""
+    """He's initializer. A gain of 2 keeps the variance through a ReLU, and 1 through nothing."""
     return lambda random, shape: normal((gain / np.prod(shape[:-1])) ** 0.5)(random, shape)
 
 

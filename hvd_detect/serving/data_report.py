@@ -43,8 +43,8 @@ def write_report(found: Survey, path: Path) -> None:
 def _size_counts(split: Split) -> list[int]:
     boxes, image = split.examples.objects.boxes, split.examples.objects.image
     sides = np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(axis=1))
-    shares = 100 * sides / split.examples.sizes.max(axis=1)[image]
-    return np.histogram(shares.clip(max=100), _SIZE_EDGES)[0].tolist()
+    fractions = 100 * sides / split.examples.sizes.max(axis=1)[image]
+    return np.histogram(fractions.clip(max=100), _SIZE_EDGES)[0].tolist()
 
 
 def _pictures(split: Split, classes: list[str]) -> list[dict[str, Any]]:
@@ -63,9 +63,11 @@ def _pictures(split: Split, classes: list[str]) -> list[dict[str, Any]]:
             continue  # it is among the problems
         masks = [to_rle(each, example.size) if each else {} for each in outlines]
         scores = np.ones(len(example.labels))
-        truth = Prediction(example.boxes, scores, shared_label[example.labels], masks * any(masks))
+        ground_truth = Prediction(
+            example.boxes, scores, shared_label[example.labels], masks * any(masks)
+        )
         encoded = io.BytesIO()
-        draw(image, truth, classes, show_scores=False).save(encoded, "JPEG", quality=80)
+        draw(image, ground_truth, classes, show_scores=False).save(encoded, "JPEG", quality=80)
         name = example.place[1] or Path(example.name).name
         pictures.append({"name": name, "jpeg": base64.b64encode(encoded.getvalue()).decode()})
     return pictures

@@ -58,7 +58,7 @@ def draw(
         ImageDraw.Draw(picture).rectangle(boxes[index], outline=colour, width=line)
     for index in shown:
         label, (x0, y0, x1, _) = prediction.labels[index], boxes[index]
-        text = classes[label][:80] + f" {prediction.scores[index]:.2f}" * show_scores
+        text = classes[label][:80] + (f" {prediction.scores[index]:.2f}" if show_scores else "")
         # In a crowd, names wider than their boxes would hide the picture.
         if len(shown) <= 20 or _font(text_size).getlength(text) <= x1 - x0:
             _tag(picture, text, (x0, y0), label, text_size)

@@ -28,7 +28,7 @@ _IMAGES_CHECKED, _IMAGES_CALIBRATED = 4, 200
 _DETECTIONS_COMPARED = 5
 # Of a score. In 8 bits, one rounding that tips the other way moves all that follow.
 _LARGEST_DIFFERENCE = {False: 0.01, True: 0.25}
-# In floating point: px, and a share of the two masks' union.
+# In floating point: px, and a fraction of the two masks' union.
 _LARGEST_SHIFT, _LARGEST_MASK_DIFFERENCE = 2.0, 0.2
 
 
@@ -52,7 +52,7 @@ def export(
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.path.parent) as scratch:
             draft = target._replace(path=Path(scratch, target.path.name))
             with held_stderr():
-                module.write(model, state, draft.path, *[True] * encoded)
+                module.write(model, state, draft.path, *([True] if encoded else []))
             _write_labels(draft, state)
             _check(draft, original, state, samples, int8 or is_quantised)
             # The model comes last, so that it is never without its labels.
@@ -123,7 +123,7 @@ def _check(draft: Exported, model: Model, state: State, samples: Samples, rounde
     is_in_place = boxes <= _LARGEST_SHIFT and masks <= _LARGEST_MASK_DIFFERENCE
     if not (scores <= _LARGEST_DIFFERENCE[rounded] and (rounded or is_in_place)):
         fix = "Fine-tune with model.quantisation.enabled=true, or export without --int8."
-        raise RunError(f"{text}, so nothing is written. {fix * rounded}".strip())
+        raise RunError(f"{text}, so nothing is written. {fix if rounded else ''}".strip())
     console.say(text)
 
 

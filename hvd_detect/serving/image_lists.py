@@ -11,7 +11,7 @@ from hvd_detect.errors import InputError
 
 
 def list_images(paths: Sequence[str], without: Path | None = None) -> Split:
-    """An image's id is its path as it was given. One that is no image is reported and left out."""
+    """The images, with their paths as ids. A file that is no image is reported and left out."""
     files: dict[Path, None] = {}
     for given in paths:
         path = Path(given).expanduser()
@@ -25,7 +25,7 @@ def list_images(paths: Sequence[str], without: Path | None = None) -> Split:
         ]
         found = [file for folder in folders for file in files_in(folder, IMAGE_SUFFIXES)]
         files |= dict.fromkeys(found if path.is_dir() else [path])
-    builder = SplitBuilder(", ".join(paths[:3]) + ", ..." * (len(paths) > 3))
+    builder = SplitBuilder(", ".join(paths[:3]) + (", ..." if len(paths) > 3 else ""))
     builder.add_unannotated({str(file): file.absolute() for file in files})
     for problem in builder.problems:
         console.warn(skipped(str(problem)))

@@ -65,8 +65,8 @@ class State:
     @property
     def class_ids(self) -> list[int]:
         """The data's id of each class, if a float32 holds them all. Of several, the last."""
-        own = {label: id for id, label in self.label_of_id.items()}
-        ids = [own.get(label, "") for label in range(len(self.classes))]
+        id_of_label = {label: id for id, label in self.label_of_id.items()}
+        ids = [id_of_label.get(label, "") for label in range(len(self.classes))]
         if all(re.fullmatch("0|[1-9][0-9]{0,6}", id) for id in ids):
             return list(map(int, ids))
         return list(range(1, len(ids) + 1))

@@ -23,7 +23,7 @@ class Summaries:
         self._add(first_step, session_log=SessionLog(status=SessionLog.START))
 
     def add_record(self, record: Mapping[str, Any]) -> None:
-        """A line of metrics.jsonl."""
+        """Adds the numbers in a line of metrics.jsonl."""
         scalars = {f"{record['kind']}/{key}": value for key, value in record.items()}
         for name, scores in record.get("classes", {}).items():
             scalars |= {f"val_by_class/{name}/{key}": value for key, value in scores.items()}

@@ -50,11 +50,11 @@ def draw(timings: Sequence[Timing], plot: Path) -> None:
 
 
 def _launch(command: Sequence[str], size: int, cores: int) -> Timing:
-    print(f"timing {size} rank{'s' * (size > 1)} ...", file=sys.stderr, flush=True)
+    print(f"timing {console.counted(size, 'rank')} ...", file=sys.stderr, flush=True)
     # Gloo is in every build. NCCL carries the gradients under any launcher.
     launcher = [sys.executable, "-m", "horovod.runner.launch", "--gloo", "-np", str(size)]
     done = subprocess.run(
-        [*launcher * (size > 1), *command, "--json"],
+        [*(launcher if size > 1 else []), *command, "--json"],
         env=os.environ | {"TF_CPP_MIN_LOG_LEVEL": "3", "HVD_DETECT_THREADS": str(cores)},
         capture_output=True,
         text=True,

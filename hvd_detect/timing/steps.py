@@ -86,7 +86,7 @@ def _peak_bytes(world: World) -> tuple[int, int]:
 
 
 def _loader_speed(plan: Plan, world: World) -> float:
-    """With the recipe's augmentation, while the other ranks do the same."""
+    """Images per second with the recipe's augmentation, while the other ranks load too."""
     rows = max(plan.local_batches)
     with world.doing("timing the loader"):
         batches = Feed(plan, world.rank).batches(rows, world.placement.threads)

@@ -41,7 +41,7 @@ _SETTINGS = {
 
 
 def run_checks(world: World) -> None:
-    """Raises at the first check that fails."""
+    """Runs the checks, and raises at the first that fails."""
 
     def say(text: str) -> None:
         if world.is_chief:

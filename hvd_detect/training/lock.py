@@ -26,12 +26,12 @@ class RunLock:
     def __init__(self, run: Path, elastic_job: str | None = None) -> None:
         self._path = run / LOCK_NAME
         self._file: BinaryIO | None = None
-        self._own: dict[str, Any] = {"host": socket.gethostname(), "process": os.getpid()}
+        self._signature: dict[str, Any] = {"host": socket.gethostname(), "process": os.getpid()}
         if elastic_job:
-            self._own |= {"job": elastic_job, "attempt": time.time()}
+            self._signature |= {"job": elastic_job, "attempt": time.time()}
         elif number := os.environ.get("SLURM_JOB_ID"):
             attempt = int(os.environ.get("SLURM_RESTART_COUNT", 0))
-            self._own |= {"job": f"SLURM job {number}", "attempt": attempt}
+            self._signature |= {"job": f"SLURM job {number}", "attempt": attempt}
 
     def take(self) -> None:
         """Makes the folder, if need be. Does nothing the second time."""
@@ -72,7 +72,7 @@ class RunLock:
             file.close()
             return None
         file.truncate(0)
-        file.write(json.dumps(self._own).encode())
+        file.write(json.dumps(self._signature).encode())
         # Or NFS would show other hosts an empty file.
         os.fsync(file.fileno())
         return file
@@ -85,7 +85,10 @@ class RunLock:
             who = f"process {holder['process']} on {holder['host']}"
         if "job" in holder:
             who += f" ({holder['job']})"
-            if holder["job"] == self._own.get("job") and holder["attempt"] < self._own["attempt"]:
+            if (
+                holder["job"] == self._signature.get("job")
+                and holder["attempt"] < self._signature["attempt"]
+            ):
                 console.say(f"taking {self._path.parent} over from an earlier attempt, {who}")
                 self._path.unlink(missing_ok=True)
                 return

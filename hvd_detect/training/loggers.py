@@ -28,19 +28,19 @@ class Logger:
     """Override what you need. A record is a line of metrics.jsonl."""
 
     def start(self, run: RunInfo) -> None:
-        """Before the first step, and again whenever an elastic job's ranks have changed."""
+        """Called before the first step, and whenever an elastic job's ranks have changed."""
 
     def step(self, record: Record) -> None:
-        """After the first step, the last, and every `train.log_every`."""
+        """Called after the first step, the last, and every `train.log_every`."""
 
     def scores(self, record: Record) -> None:
-        """After each evaluation."""
+        """Called after each evaluation."""
 
     def pictures(self, pictures: list[Image], step: int) -> None:
-        """After each evaluation: the same few validation images, with their detections."""
+        """Called after each evaluation, with detections drawn on a few validation images."""
 
     def end(self, finished: bool) -> None:
-        """After the last step, or when the run stops short of it. A killed job is not told."""
+        """Called after the last step, or when the run stops short of it, unless it is killed."""
 
 
 class JsonLines(Logger):

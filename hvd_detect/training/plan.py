@@ -131,7 +131,7 @@ def make_plan(
 
 
 def _check_extensions(config: Config) -> None:
-    """A typo in a module's name shows now, and not after the data has been read."""
+    """Imports each extension, so that a typo shows before the data is read."""
     for key, name in extensions.named_in(flatten(config)):
         extensions.load(name, key)
 

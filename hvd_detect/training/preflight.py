@@ -24,7 +24,7 @@ def check_ranks(request: Request, world: World) -> None:
 
 
 def check_images(dataset: Dataset, world: World) -> None:
-    """Each rank reads a sample, and one rank of each further host looks for all.
+    """Checks the images: each rank reads a sample, and one of each further host looks for all.
 
     A host that has not unpacked gzip records yet does so here, where it may take its time.
     """

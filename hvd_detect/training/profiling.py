@@ -36,7 +36,9 @@ class Profile:
 
     def _finish(self) -> None:
         tf.profiler.experimental.stop()
-        timeline = f", and Horovod's timeline is {self._timeline}" * self._timeline.exists()
+        timeline = (
+            f", and Horovod's timeline is {self._timeline}" if self._timeline.exists() else ""
+        )
         console.say(
             f"the profile of steps {self._steps[0]} to {self._steps[-1]} is in {self._folder}"
             + timeline

@@ -56,7 +56,7 @@ def _absolute_paths(config: Config) -> Settings:
 
 
 def _as_it_began(model: ModelConfig, old: ModelConfig) -> ModelConfig:
-    """A resumed run needs its first weights no more, so their file or folder may be gone."""
+    """A resumed model's settings. It needs its first weights no more, so they may be gone."""
     kept = {}
     for key in ("init_from", "weights"):
         given, stored = getattr(model, key), getattr(old, key)

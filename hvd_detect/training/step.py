@@ -44,7 +44,7 @@ class ControlFlags(NamedTuple):
 
 
 class LocalGradients(NamedTuple):
-    """One rank's part. It is divided by the global batch, so the sum over the ranks is a mean."""
+    """One rank's gradients, divided by the global batch so that their sum is a mean."""
 
     gradients: list[tf.Tensor]
     terms: dict[str, tf.Tensor]  # of the loss; scalars
@@ -225,7 +225,7 @@ class Gradients:
             self._pass = tf.function(self._one_pass, autograph=False, jit_compile=xla)
 
     def __call__(self, batch: Batch, unread: Collection[int]) -> LocalGradients:
-        """Returns once the device has finished, so that the call can be timed."""
+        """The local gradients. It waits for the device, so that the call can be timed."""
         counted = [row < self._local_batch and row not in unread for row in range(self.rows)]
         local = self._compiled(batch, tf.constant(counted))
         local.image_losses.numpy()
@@ -339,7 +339,7 @@ class Update:
     def _apply(
         self, gradients: list[tf.Tensor], loss: tf.Tensor, updates: tf.Tensor, rate: tf.Tensor
     ) -> tf.Tensor:
-        """Returns the gradients' norm."""
+        """Applies the summed gradients and updates, and returns the gradients' norm."""
         is_finite = tf.math.is_finite(loss)
         norm = self._optimizer.apply(gradients, rate, is_finite)
         # If the all-reduce breaks off halfway, no variable may have changed.

@@ -67,7 +67,7 @@ def _fine_tune(model: Model, imported: Imported, classes: Sequence[str]) -> None
 
 
 def _unquantised(tensors: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the ranges, so that a float run and a quantised one can each start from the other."""
+    """The tensors without their ranges, so that float and quantised runs can start each other."""
     return {name: each for name, each in tensors.items() if not name.endswith(QUANTISATION_STATE)}
 
 

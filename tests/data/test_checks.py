@@ -127,7 +127,7 @@ def test_a_class_name_stays_text_in_the_report(tmp_path):
 
 
 def test_only_recent_failures_count_and_each_image_once():
-    unreadable = Unreadable(window=100, most_share=0.02)
+    unreadable = Unreadable(window=100, most_fraction=0.02)
     assert unreadable.add(["a", "a"], 10) == ["a"] and unreadable.add(["a", "b"], 20) == ["b"]
     unreadable.stop_if_too_many()
     unreadable.add(["c"], 120)

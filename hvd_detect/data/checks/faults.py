@@ -20,7 +20,7 @@ _AT_ONCE = 256
 
 
 def find_problems(splits: Mapping[str, Split], thorough: bool) -> list[Problem]:
-    """If not `thorough`, every image must exist, but only a sample is read."""
+    """The problems. If not `thorough`, every image must exist, but only a sample is read."""
     problems, fingerprints = [], {}
     for name, split in splits.items():
         if not len(split.examples) and not any(x.severity == "error" for x in split.problems):
@@ -40,7 +40,7 @@ def find_problems(splits: Mapping[str, Split], thorough: bool) -> list[Problem]:
 
 
 def _inspect_images(split: Split, thorough: bool) -> tuple[list[Problem], list[object]]:
-    """Also, for each image, something that is equal only for the same image."""
+    """The images' problems, and a fingerprint of each image."""
     examples, count = split.examples, len(split.examples)
     fingerprints: list[object] = list(examples.images)
     whole = range(0, count, 1 if thorough else 1 + count // _IMAGES_SAMPLED)
@@ -98,7 +98,7 @@ def _used(split: Split) -> dict[str, int]:
 
 
 def _look_alikes(splits: Mapping[str, Split]) -> Iterator[Problem]:
-    """They stay apart: "a" and "A" may well be two classes."""
+    """Warns of class names that look alike. They stay apart: "a" and "A" may be two classes."""
     groups: dict[str, dict[str, str]] = defaultdict(dict)
     for split in splits.values():
         for name in _used(split):
@@ -131,7 +131,9 @@ def _absent_classes(splits: Mapping[str, Split]) -> Iterator[Problem]:
         else:
             absent, effect = [each for each in trained if each not in used], "scored there"
         if absent and used:
-            listed = ", ".join(f'"{each}"' for each in absent[:20]) + ", ..." * (len(absent) > 20)
+            listed = ", ".join(f'"{each}"' for each in absent[:20]) + (
+                ", ..." if len(absent) > 20 else ""
+            )
             thing = "image" if split.whole_images else "box"
             text = f"has no {thing} of {listed}, which therefore cannot be {effect}."
             yield Problem("warning", split.source, "", text)

@@ -20,7 +20,7 @@ class Survey:
 
     @property
     def problems(self) -> list[Problem]:
-        """For any model, errors first."""
+        """The problems as they count for any model, errors first."""
         return sorted(map(_for_any_model, self.findings), key=lambda each: each.severity != "error")
 
     @property
@@ -29,7 +29,7 @@ class Survey:
 
     @property
     def classes(self) -> tuple[str, ...]:
-        """Those that a model would have."""
+        """The classes that a model would have."""
         return next((split.classes for split in self.splits.values()), ())
 
     @property
@@ -37,7 +37,7 @@ class Survey:
         return list({name: 0 for split in self.splits.values() for name in split.classes})
 
     def counts(self) -> dict[str, dict[str, Any]]:
-        """For each split: images, the boxes that will be used, and the boxes of each class."""
+        """Each split's count of images, of boxes that will be used, and of each class's boxes."""
         result, used = {}, set(self.classes)
         for name, split in self.splits.items():
             by_class = dict(zip(split.classes, split.class_counts.tolist(), strict=True))
@@ -50,7 +50,7 @@ class Survey:
             {
                 "severity": each.severity,
                 "file": each.file,
-                "message": f"{each.place}{': ' * bool(each.place)}{each.message}",
+                "message": ": ".join(filter(None, (each.place, each.message))),
             }
             for each in self.problems
         ]

@@ -35,14 +35,14 @@ class SplitBuilder:
 
     @contextmanager
     def noting_errors(self) -> Iterator[None]:
-        """One faulty entry does not hide the next."""
+        """Records an entry's error and goes on, so that one faulty entry does not hide the next."""
         try:
             yield
         except DataError as error:
             self.problems.append(error.problem)
 
     def add_image(self, id: str, image: str | Record | bytes, size: tuple[int, int]) -> int:
-        """Returns its index."""
+        """Adds an image, and returns its index."""
         if size[0] * size[1] > MOST_PIXELS:
             where = (image.file, image.place) if isinstance(image, Record) else (image, "")
             raise DataError(
@@ -58,7 +58,7 @@ class SplitBuilder:
         return len(self._images) - 1
 
     def add_unannotated(self, files: Mapping[str, Path]) -> list[int]:
-        """By id, with the sizes in their headers. Returns the indices of those that are images."""
+        """Adds files by id, with their headers' sizes. Returns the indices of the images."""
         added = []
         # On network storage, each header is a round trip.
         with ThreadPoolExecutor(_READERS) as pool:
@@ -78,7 +78,7 @@ class SplitBuilder:
         difficult: bool = False,
         outline: Key = NO_OUTLINE,
     ) -> None:
-        """`number` is for the locator. Without an `area`, the box's own is taken."""
+        """Adds an object. `number` is for the locator, and `area` is by default the box's."""
         self._reals.extend((*box, area))
         self._wholes.extend((image, number, label, crowd, difficult, *outline))
 

@@ -30,11 +30,16 @@ def read_class_folders(folder: Path) -> Split:
         builder.problems.append(
             Problem("warning", str(file), "", text, "image in no class left out")
         )
-    for own in class_folders(folder.absolute()):
-        label, inner = labels.setdefault(own.name, len(labels)), folders_within(own)
+    for class_folder in class_folders(folder.absolute()):
+        label, inner = (
+            labels.setdefault(class_folder.name, len(labels)),
+            folders_within(class_folder),
+        )
         files = [file for each in inner for file in files_in(each, IMAGE_SUFFIXES)]
         builder.made_from += [*inner, *files]
-        for image in builder.add_unannotated({str(x.relative_to(own.parent)): x for x in files}):
+        for image in builder.add_unannotated(
+            {str(x.relative_to(class_folder.parent)): x for x in files}
+        ):
             builder.add_class(image, label)
     return builder.finish_by_name(labels, lambda *_: (str(folder), ""))
 

@@ -28,7 +28,7 @@ def read_coco(path: Path) -> Split:
     builder.made_from.append(path)
 
     def store_polygons(entry: dict[str, Any]) -> dict[str, Any]:
-        """As the parser goes: as Python floats, COCO's polygons would take 2 GB."""
+        """Packs polygons as the parser goes, since COCO's would take 2 GB as Python floats."""
         if "segmentation" in entry and (key := builder.outlines.add_sound(entry["segmentation"])):
             entry["segmentation"] = key
         return entry
@@ -87,7 +87,7 @@ def _flag(entry: dict[str, Any], key: str) -> bool:
 
 
 def _in_order(ids: Iterable[str]) -> list[str]:
-    """By length first, which puts numbers in their order."""
+    """A sort key for ids: by length first, which puts numbers in their order."""
     return sorted(ids, key=lambda each: (len(each), each))
 
 

@@ -10,7 +10,7 @@ IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".t
 
 
 def files_in(folder: Path, suffixes: Collection[str]) -> list[Path]:
-    """In order of name, without hidden files such as a Mac's `._*`."""
+    """A folder's files in order of name, without hidden ones such as a Mac's `._*`."""
     return [
         folder / name
         for name in _names_in(str(folder))
@@ -19,13 +19,13 @@ def files_in(folder: Path, suffixes: Collection[str]) -> list[Path]:
 
 
 def folders_in(folder: Path) -> list[Path]:
-    """In order of name, without hidden ones. An image's name is taken at its word."""
+    """A folder's folders in order of name, without hidden ones or any named like an image."""
     names = (x for x in _names_in(str(folder)) if x[x.rfind(".") :].lower() not in IMAGE_SUFFIXES)
     return [path for name in names if (path := folder / name).is_dir()]
 
 
 def folders_within(folder: Path) -> list[Path]:
-    """Itself first, then to any depth. Links are not followed: they may lead in a circle."""
+    """The folder and those in it, to any depth. Links may form a circle, so none is followed."""
     inner = (each for each in folders_in(folder) if not each.is_symlink())
     return [folder, *(x for each in inner for x in folders_within(each))]
 
@@ -35,7 +35,7 @@ def folded(name: str) -> str:
 
 
 class ImageFinder:
-    """A file's images all come from one folder: the first that holds the first image found."""
+    """Finds an annotation file's images. All come from the folder that holds the first found."""
 
     def __init__(self, annotations: Path, inner: Sequence[str]) -> None:
         """Looks in those folders within the file's own, and within the one above it."""

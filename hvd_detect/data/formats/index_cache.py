@@ -19,7 +19,7 @@ _WORTH_KEEPING = 2000  # images
 
 
 def cached(read: Callable[[], Split], key: str) -> Split:
-    """`key` stands for what `read` reads."""
+    """The split from the cache, or else from `read`. `key` stands for what that reads."""
     name = hashlib.sha256(f"{Path.cwd()}\0{key}".encode(errors="surrogateescape")).hexdigest()[:32]
     # What is absent, cut short or outdated is made again.
     stale = suppress(OSError, EOFError, pickle.UnpicklingError)
@@ -61,5 +61,5 @@ def _keep(split: Split, name: str, started: int) -> None:
 
 
 def _release_freed_memory() -> None:
-    """After a large file, glibc would keep hundreds of megabytes for the length of the run."""
+    """Returns freed memory to the system: glibc would keep hundreds of megabytes for the run."""
     ctypes.CDLL(None).malloc_trim(0)

@@ -17,7 +17,7 @@ ENTRY_FAULTS = (KeyError, TypeError, ValueError, AttributeError, OverflowError)
 
 
 def read_json(path: Path, each_object: Callable[[dict[str, Any]], Any] | None = None) -> Any:
-    """Python's own parser takes twice as long over COCO, and holds its whole text."""
+    """A JSON file's content. Python's parser takes twice as long, and holds the whole text."""
     numbers = rapidjson.NM_NATIVE | rapidjson.NM_NAN
     # The collector would walk millions of new objects again and again, and find no cycle.
     gc.disable()

@@ -115,7 +115,7 @@ class _Layouts:
         return {"train": source}
 
     def in_folder(self, folder: Path) -> Sources:
-        """Where a folder holds its labels in several forms, the first found here is used."""
+        """A folder's splits. Of several forms of labels, the first that is found here is used."""
         return (
             self._by_image_sets(folder)
             or by_folders(folder, [_voc_in, self._coco_in])
@@ -199,7 +199,7 @@ def _voc_in(folder: Path) -> list[Source]:
 
 def _classes_in(folder: Path, fewest: int = 1) -> list[Source]:
     found = len(class_folders(folder)) >= fewest
-    return [_source("folders", folder, read_class_folders, folder)] * found
+    return [_source("folders", folder, read_class_folders, folder)] if found else []
 
 
 def _yolo_splits(file: Path) -> Sources:

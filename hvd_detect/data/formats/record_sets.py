@@ -27,7 +27,7 @@ def names_records(path: str) -> bool:
 
 
 def files_of(pattern: str) -> list[str]:
-    """Those that a glob or `name@N` stands for."""
+    """The files that a glob or `name@N` stands for."""
     if shards := _SHARD_COUNT.fullmatch(pattern):
         name, count, suffix = shards.groups("")
         pattern = f"{name}[-_]*-of-{int(count):05d}{suffix}"

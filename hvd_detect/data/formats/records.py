@@ -53,7 +53,7 @@ def read_records(source: str, files: Sequence[str], label_map: str | None) -> Sp
 
 
 class _Classes:
-    """As in the Object Detection API, a box's text decides, and its number only without one."""
+    """The records' classes. As in the Object Detection API, a box's text beats its number."""
 
     def __init__(self, label_map: str | None, builder: SplitBuilder) -> None:
         self._file, self._builder = label_map, builder
@@ -84,7 +84,7 @@ class _Classes:
             return self.seen.setdefault(text or str(id), len(self.seen))
         by_id, by_text = self.known.label_of_id.get(str(id)), self.known.label_of_text.get(text)
         if not text and by_id is None:
-            hint = ", whose ids count from 1" * (not self.are_of_images)
+            hint = ", whose ids count from 1" if not self.are_of_images else ""
             raise ValueError(f"class {id} is not in {self._file}{hint}. Add it.")
         if text and by_text is None:
             hint = suggestion(text, self.known.label_of_text) or " Add it there."
@@ -113,7 +113,7 @@ def _add_image(features: Any, record: Record, builder: SplitBuilder) -> int:
 
 
 def _has_one_class(features: Any) -> bool:
-    """ImageNet's records have boxes too, but those have no class of their own."""
+    """Whether the image has one class. ImageNet's records have boxes too, but without classes."""
     keys = "image/class/label", "image/object/class/label", "image/object/class/text"
     of_image, *of_objects = (features[key].ByteSize() > 2 for key in keys)
     return of_image and not any(of_objects)
@@ -161,7 +161,7 @@ def _add_boxes(
             number + 1,
             boxes[number],
             classes.label(_decoded(text or b""), id, record),
-            # Some scripts write the area as a share of the image.
+            # Some scripts write the area as a fraction of the image.
             area if area and math.isfinite(area) and area > 1 else 0.0,
             bool(crowd or group),
             bool(difficult),

@@ -41,7 +41,7 @@ def by_folders(folder: Path, finders: Sequence[Finder]) -> Sources:
 
 
 def by_files(sources: list[Source]) -> Sources:
-    """A lone file is all the data that there is, whatever its name."""
+    """The splits by their files' names. A lone file is all the data, whatever its name."""
     return by_names(sources) or undivided(sources) if len(sources) > 1 else undivided(sources)
 
 
@@ -92,6 +92,6 @@ def split_named(name: str) -> str:
 
 
 def split_hinted(name: str) -> str:
-    """By words that count only where no name has one of the usual ones."""
+    """The split by words that count only where no name has one of the usual ones."""
     words = re.findall("[a-z]+", name.lower())
     return "train" if "trainval" in words else "val" if "eval" in words else ""

@@ -85,7 +85,7 @@ def _rows(path: Path, builder: SplitBuilder) -> Iterator[tuple[int, dict[str, st
 
 
 def _find_header(lines: Iterator[str], path: Path) -> tuple[int, str, list[str]]:
-    """Its line's number, the separator and its cells. A title may lie above it."""
+    """The header's line number, the separator and its cells. A title may lie above it."""
     lacking = list(_NEEDED)
     for line, text in enumerate(islice(lines, _HEADER_WITHIN), 1):
         for delimiter in ",;\t|":

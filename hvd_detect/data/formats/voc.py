@@ -18,7 +18,7 @@ _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
 def read_voc(source: Path, folder: Path) -> Split:
-    """`source` is a list from ImageSets, one XML file, or else stands for all of `folder`."""
+    """Reads a split. `source` is a list from ImageSets, one XML file, or else all of `folder`."""
     builder, files = SplitBuilder(source), files_in(folder, {".xml"})
     if not source.is_dir():
         files = [source] if source.suffix.lower() == ".xml" else _listed(source, files, builder)
@@ -61,7 +61,7 @@ def _first(files: dict[str, Path], *names: str) -> Path | None:
 
 
 def _parse(file: Path) -> Element:
-    """With tags in lower case, and without namespaces."""
+    """The XML tree, with tags in lower case and without namespaces."""
     try:
         root = ElementTree.fromstring(read_bytes(file).lstrip(b" \t\r\n"))
     except DefusedXmlException as error:
@@ -86,9 +86,9 @@ def _parse(file: Path) -> Element:
 def _add_image(root: Element, file: Path, images: dict[str, Path], builder: SplitBuilder) -> int:
     # The file's own name comes first: <filename> goes stale when files are renamed.
     named = PureWindowsPath(root.findtext("filename", "").strip())
-    own = _first(images, *[named.name] * (named.stem == file.stem), file.stem)
-    image = own or _first(images, named.name, named.stem)
-    if not image or (not own and (file.parent / f"{image.stem}.xml").exists()):
+    same_stem = _first(images, *([named.name] if named.stem == file.stem else []), file.stem)
+    image = same_stem or _first(images, named.name, named.stem)
+    if not image or (not same_stem and (file.parent / f"{image.stem}.xml").exists()):
         raise DataError(
             file,
             "",

@@ -105,10 +105,10 @@ def _coco_object(example: Example, slot: int, outline: Outline | None) -> dict[s
 
 
 def _label_map_ids(split: Split) -> list[int]:
-    """For each class. The data's own, if a label map can hold them."""
-    own = [_json_id(id) for id in split.label_of_id]
-    numbers = [id for id in own if isinstance(id, int) and 0 < id < 2**31]
-    if len(numbers) == len(own) == len(split.classes):
+    """Each class's id: the data's own, if a label map can hold them."""
+    given_ids = [_json_id(id) for id in split.label_of_id]
+    numbers = [id for id in given_ids if isinstance(id, int) and 0 < id < 2**31]
+    if len(numbers) == len(given_ids) == len(split.classes):
         return [id for _, id in sorted(zip(split.label_of_id.values(), numbers, strict=True))]
     console.warn("a label map needs one id for each class, from 1, so the classes are renumbered.")
     return list(range(1, len(split.classes) + 1))

@@ -127,7 +127,7 @@ def _relocated(written: str, roots: Sequence[Path]) -> Path | None:
 
 
 def _label_files(images: Sequence[Path], builder: SplitBuilder) -> dict[Path, Path | None]:
-    """An image without one is background."""
+    """Each image's label file. An image without one has no objects."""
     found: dict[Path, Path | None] = {}
     by_folder: dict[Path, dict[str, Path]] = {}
     for folder in sorted({image.parent for image in images}):

@@ -11,7 +11,7 @@ Size = tuple[int, int]
 
 _MULTIPLE = 16
 _SIZES_SAMPLED = 1000
-# Each canvas costs a compilation, so a further one must save this share of all pixels.
+# Each canvas costs a compilation, so a further one must save this fraction of all pixels.
 _LEAST_SAVING = 0.02
 
 
@@ -23,7 +23,7 @@ def fitted_size(size: Size, config: DataConfig) -> Size:
 
 
 def usual_canvas(sizes: np.ndarray, config: DataConfig) -> Size:
-    """One that holds nine in ten of these images, if the odd ones are turned."""
+    """A canvas that holds nine in ten of these images, if the odd ones are turned."""
     sample = sizes[:: 1 + len(sizes) // _SIZES_SAMPLED].tolist()
     fitted = _rounded_up(np.array([fitted_size(size, config) for size in sample]), config)
     short, long = int(np.percentile(fitted.min(axis=1), 90, method="higher")), int(fitted.max())
@@ -31,7 +31,7 @@ def usual_canvas(sizes: np.ndarray, config: DataConfig) -> Size:
 
 
 def serving_canvases(config: DataConfig, usual: Size | None) -> list[Size]:
-    """The `usual` one first. One of them holds any image, whatever images come with it."""
+    """The canvases of a served model, the `usual` one first. Any image fits one of them."""
     if config.stretch:
         return [fitted_size((1, 1), config)]
     short, long = _rounded_up(
@@ -41,8 +41,8 @@ def serving_canvases(config: DataConfig, usual: Size | None) -> list[Size]:
     if usual is None:
         return list(dict.fromkeys(for_any))
     # data.size may have been changed since.
-    own = min(int(_rounded_up(np.array(min(usual) * long // max(usual)), config)), short)
-    first = (own, long) if usual[0] <= usual[1] else (long, own)
+    usual_short = min(int(_rounded_up(np.array(min(usual) * long // max(usual)), config)), short)
+    first = (usual_short, long) if usual[0] <= usual[1] else (long, usual_short)
     return list(dict.fromkeys([first, first[::-1], *for_any]))
 
 

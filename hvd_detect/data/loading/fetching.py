@@ -123,7 +123,7 @@ class Fetcher:
 
 
 def _halvings(request: LoadRequest, zoom: float) -> int:
-    """A JPEG decodes much faster at a half, a quarter or an eighth of its size, if that will do."""
+    """How often a JPEG may be halved as it is decoded, which is much faster."""
     (height, width), frame = request.example.size, request.frame
     spare = min(height / frame[0], width / frame[1]) / zoom
     fits = (

@@ -8,7 +8,7 @@ _ORDER, _SEEDS = 0, 1
 
 
 class Stream:
-    """Each epoch is a shuffle of all examples, then sorted by bucket within fixed blocks."""
+    """The order of examples. Each epoch is a shuffle, then sorted by bucket within fixed blocks."""
 
     def __init__(self, bucket_of: np.ndarray, seed: int) -> None:
         self._bucket_of, self._seed = bucket_of, seed

@@ -73,14 +73,14 @@ def _ssd_crop(scene: Scene, seed: tf.Tensor) -> Scene:
     """The first random window that keeps enough of an object."""
     draws = tf.random.stateless_uniform([_CROP_TRIALS, 5], tf.stack([seed, 1]))
     source = tf.cast(tf.shape(scene.image)[1::-1], tf.float32)
-    shares = _LEAST_CROP + (1 - _LEAST_CROP) * draws[:, :2]
-    sides = tf.maximum(tf.round(shares * source), 1)
+    fractions = _LEAST_CROP + (1 - _LEAST_CROP) * draws[:, :2]
+    sides = tf.maximum(tf.round(fractions * source), 1)
     corners = tf.round((source - sides) * draws[:, 2:4])
     windows = tf.concat([corners, corners + sides], 1)
     kept = intersection(windows[:, None], scene.boxes) / tf.maximum(area(scene.boxes), 1e-6)
     wanted = tf.gather(_COVERAGES, tf.cast(draws[0, 4] * len(_COVERAGES), tf.int32))
     fits = (tf.reduce_max(kept, 1) >= wanted) & (
-        2 * tf.reduce_min(shares, 1) >= tf.reduce_max(shares, 1)
+        2 * tf.reduce_min(fractions, 1) >= tf.reduce_max(fractions, 1)
     )
     whole = tf.concat([0 * source, source], 0)
     window = tf.concat([tf.boolean_mask(windows, fits), [whole]], 0)[0]

@@ -114,7 +114,7 @@ def _find_fault(result: object, most_objects: int, with_masks: bool, classes: in
 
 
 def _clipped(sample: Sample) -> Sample:
-    """Without what lies outside the image."""
+    """The sample without what lies outside the image."""
     whole = np.asarray(sample.boxes, np.float32)
     boxes = whole.clip(0, np.tile(sample.image.shape[1::-1], 2)).astype(np.float32)
     kept = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
@@ -146,7 +146,7 @@ def _within(sample: Sample, frame: np.ndarray, config: DataConfig) -> Sample:
 
 
 def _as_row(sample: Sample, rows: Row, grey: int) -> Row:
-    """In the shapes and types of one of `rows`."""
+    """The sample in the shapes and types of one of `rows`."""
     row = {key: np.zeros_like(value[0]) for key, value in rows.items()}
     (height, width), count = sample.image.shape[:2], len(sample.boxes)
     row["images"][:] = grey

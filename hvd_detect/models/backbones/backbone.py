@@ -19,13 +19,17 @@ class PixelNormalisation(NamedTuple):
     mean: tuple[float, ...] | float = 0.0
     deviation: tuple[float, ...] | float = 1.0
     blue_first: bool = False
+    shift: float = 0.0  # subtracted last
 
     def __call__(self, images: tf.Tensor) -> tf.Tensor:
         pixels = tf.cast(images, tf.float32)
-        return ((pixels[..., ::-1] if self.blue_first else pixels) - self.mean) / self.deviation
+        pixels = pixels[..., ::-1] if self.blue_first else pixels
+        pixels = pixels - self.mean if self.mean else pixels
+        pixels = pixels / self.deviation if self.deviation != 1 else pixels
+        return pixels - self.shift if self.shift else pixels
 
 
-PLUS_MINUS_ONE = PixelNormalisation(127.5, 127.5)
+PLUS_MINUS_ONE = PixelNormalisation(deviation=127.5, shift=1.0)
 
 
 class Backbone(ABC):

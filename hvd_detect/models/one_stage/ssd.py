@@ -30,7 +30,12 @@ class Ssd(OneStage):
             self._maps = Pyramid(
                 scope.child("pyramid"), self.backbone.channels, config.pyramid, True, self._block
             )
-            self._heads = {n: self._shared_head(scope.child("head"), n) for n in levels}
+            head, per_cell = scope.child("head"), anchors_per_cell(config.anchors)
+            logits, deltas = (
+                self._output(head, name, config.pyramid.channels, per_cell)
+                for name in ("classes", "boxes")
+            )
+            self._heads = {n: self._shared_head(head, n, logits, deltas) for n in levels}
         else:
             self._shapes = dict(zip(levels, ssd_shapes(len(levels), ssd), strict=True))
             self._widths, self._extras = dict(self.backbone.channels), dict[int, Layer]()
@@ -98,9 +103,11 @@ class Ssd(OneStage):
         )
         return sequential(), logits, deltas
 
-    def _shared_head(self, scope: Scope, level: int) -> tuple[Layer, Layer, Layer]:
+    def _shared_head(
+        self, scope: Scope, level: int, logits: Layer, deltas: Layer
+    ) -> tuple[Layer, Layer, Layer]:
         """One level's head on a pyramid. The levels share their kernels, but not their norms."""
-        width, per_cell = self.config.pyramid.channels, anchors_per_cell(self.config.anchors)
+        width = self.config.pyramid.channels
 
         def tower(name: str) -> Layer:
             shared = [scope.child(f"{name}/conv{n + 1}") for n in range(self._ssd.convolutions)]
@@ -108,7 +115,6 @@ class Ssd(OneStage):
                 *(self._block(x.child(f"level{level}"), (width, width), 1, x) for x in shared)
             )
 
-        logits, deltas = (self._output(scope, x, width, per_cell) for x in ("classes", "boxes"))
         if self._ssd.is_separable:
             return tower("tower"), logits, deltas
         return (

@@ -80,8 +80,10 @@ def _as_branch(graph: onnx.GraphProto, prefix: str, outer: onnx.GraphProto) -> o
     branch = onnx.compose.add_prefix_graph(graph, prefix)
     sources, known = {branch.input[0].name: _FITTED.name}, {x.name for x in outer.initializer}
     for tensor in branch.initializer:
-        own, tensor.name = tensor.name, ""
-        sources[own] = tensor.name = hashlib.sha256(tensor.SerializeToString()).hexdigest()[:24]
+        old_name, tensor.name = tensor.name, ""
+        sources[old_name] = tensor.name = hashlib.sha256(tensor.SerializeToString()).hexdigest()[
+            :24
+        ]
         if tensor.name not in known:
             known.add(tensor.name)
             outer.initializer.append(tensor)

@@ -30,7 +30,7 @@ def import_zoo(model: Model, source: str, ids: Sequence[int]) -> Imported:
         reader = tf2_layers if stored.is_object_based else tf1_layers
         found = reader.backbone_layers(stored, config, backbone)
         found |= reader.other_layers(stored, config, ids)
-        fitted = {name: _fitted(found.get(name, {}), own) for name, own in ours.items()}
+        fitted = {name: _fitted(found.get(name, {}), tensors) for name, tensors in ours.items()}
         if misfit := next((name for name in backbone if not fitted[name]), None):
             raise MisfitError(f"has another shape for {misfit}. Is its depth multiplier another?")
     except (MisfitError, tf.errors.OpError, ValueError, IndexError, RuntimeError) as error:
@@ -53,13 +53,13 @@ def _by_layer(variables: Variables) -> dict[str, dict[str, tf.Variable]]:
     return layers
 
 
-def _fitted(found: Layer, own: dict[str, tf.Variable]) -> Layer:
+def _fitted(found: Layer, tensors: dict[str, tf.Variable]) -> Layer:
     """A value for each of the layer's variables, or for none."""
-    if "scale" in own and "mean" not in own:
+    if "scale" in tensors and "mean" not in tensors:
         # A group norm has no use for batch norm's.
-        own = {kind: own[kind] for kind in ("kernel", "depthwise") if kind in own}
-    elif "mean" in found and "kernel" in found and own.keys() == {"kernel", "bias"}:
+        tensors = {kind: tensors[kind] for kind in ("kernel", "depthwise") if kind in tensors}
+    elif "mean" in found and "kernel" in found and tensors.keys() == {"kernel", "bias"}:
         factor = found["scale"] / np.sqrt(found["variance"] + _NORM_EPSILON)
         found = {"kernel": found["kernel"] * factor, "bias": found["bias"] - found["mean"] * factor}
-    fits = all(kind in found and found[kind].shape == own[kind].shape for kind in own)
-    return {kind: found[kind] for kind in own} if fits else {}
+    fits = all(kind in found and found[kind].shape == tensors[kind].shape for kind in tensors)
+    return {kind: found[kind] for kind in tensors} if fits else {}

@@ -71,13 +71,13 @@ _AUXILIARY = re.compile(r"(\w+/)?(AuxLogits|aux_\d+)(/.*)?|global_step")
 
 
 def backbone_names(variables: Variables) -> list[str]:
-    """Those of the layers with a kernel, in the order that they were made."""
-    own = (x for x in variables if x.startswith("backbone/"))
-    return [x.rpartition("/")[0] for x in own if x.endswith(("/kernel", "/depthwise"))]
+    """The names of the layers with a kernel, in the order that they were made."""
+    names = (x for x in variables if x.startswith("backbone/"))
+    return [x.rpartition("/")[0] for x in names if x.endswith(("/kernel", "/depthwise"))]
 
 
 def scope_of(backbone: str, layer: str) -> tuple[str, int]:
-    """Below the network's own. With it comes a number that orders the layers of one block."""
+    """A layer's scope below the network's, and a number that orders the layers of one block."""
     if backbone.startswith("resnet"):
         block = re.fullmatch(r"backbone/stage(\d)/block(\d+)/(\w+)", layer)
         unit = block and f"block{block[1]}/unit_{int(block[2]) + 1}/bottleneck_v1/{block[3]}"
@@ -93,7 +93,7 @@ def scope_of(backbone: str, layer: str) -> tuple[str, int]:
 
 def prefixes_of(scopes: Sequence[str], config: ModelConfig, flag: str) -> tuple[str, ...]:
     """The starts of our layers' names."""
-    prefixes = ["head"] * any(map(_LAST_LAYER.fullmatch, scopes))
+    prefixes = ["head"] if any(map(_LAST_LAYER.fullmatch, scopes)) else []
     inner = [x for x in scopes if not (_LAST_LAYER.fullmatch(x) or _AUXILIARY.fullmatch(x))]
     theirs = {}
     if inner and config.backbone in ROOTS:
@@ -105,5 +105,5 @@ def prefixes_of(scopes: Sequence[str], config: ModelConfig, flag: str) -> tuple[
                 f'{flag}: "{scope}" is not the last layer, nor a whole block of this network.'
                 + suggestion(scope, theirs.values())
             )
-        prefixes += layers + ["head"] * (scope.rstrip("/") == ROOTS[config.backbone])
+        prefixes += layers + (["head"] if scope.rstrip("/") == ROOTS[config.backbone] else [])
     return tuple(dict.fromkeys(prefixes))

@@ -45,12 +45,12 @@ class Stored:
         return "mean" in self._keys.get(layer, ())
 
     def read(self, layer: str, norm: str = "") -> Layer:
-        """With the norm that follows it. Empty where there is no such layer."""
-        own, normed = (
+        """A layer's tensors, with those of its norm. Empty where there is no such layer."""
+        tensors, normed = (
             {name: self._reader.get_tensor(key) for name, key in self._keys.get(x, {}).items()}
             for x in (layer, norm)
         )
-        if own and normed:
-            normed["mean"] = normed["mean"] - own.pop("bias", 0)
+        if tensors and normed:
+            normed["mean"] = normed["mean"] - tensors.pop("bias", 0)
             normed = {"scale": np.ones_like(normed["mean"]), "bias": 0 * normed["mean"]} | normed
-        return own and own | normed
+        return tensors and tensors | normed

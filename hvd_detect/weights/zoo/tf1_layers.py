@@ -41,7 +41,7 @@ def other_layers(stored: Stored, config: ModelConfig, _: Sequence[int]) -> dict[
 
 
 def _by_scope(stored: Stored, config: ModelConfig) -> dict[str, str]:
-    """A detector puts a scope of its own, such as FeatureExtractor, before the network's."""
+    """The layers by their scope in the network, without a detector's such as FeatureExtractor."""
     if (root := ROOTS.get(config.backbone)) is None:
         raise MisfitError(f"is of TensorFlow 1, and we do not read {config.backbone} from those")
     found = {x: re.fullmatch(rf"(?:.*/)?{root}/(.*)", x) for x in stored.layers}
@@ -53,7 +53,7 @@ def _by_scope(stored: Stored, config: ModelConfig) -> dict[str, str]:
 
 
 def _as_keras_vgg(layers: dict[str, Layer]) -> None:
-    """Ours takes scaled pixels, with blue first."""
+    """Converts slim's VGG to ours, which takes scaled pixels with blue first."""
     for name, layer in layers.items():
         if name.endswith("block1_conv1"):
             layer["kernel"] = layer["kernel"][:, :, ::-1] * VGG_PIXEL_SCALE

@@ -44,7 +44,7 @@ def backbone_layers(stored: Stored, config: ModelConfig, ours: Sequence[str]) ->
 
 
 def other_layers(stored: Stored, config: ModelConfig, ids: Sequence[int]) -> dict[str, Layer]:
-    """A class layer is among them only if it has a column for each id, and no more."""
+    """The layers after the backbone. A class layer needs a column for each id, and no more."""
     heads = spec_of(config).zoo_heads
     if heads == "ssd":
         return (_fpn if config.ssd.has_pyramid else _classic)(stored, config, ids)
@@ -72,12 +72,14 @@ def _classic(stored: Stored, config: ModelConfig, ids: Sequence[int]) -> dict[st
 def _fpn(stored: Stored, config: ModelConfig, ids: Sequence[int]) -> dict[str, Layer]:
     if not config.pyramid.chained:
         return {}
-    own, anchors = f"{_EXTRACTOR}/_fpn_features_generator", _anchor_order(config)
-    layers = {"pyramid/lateral5": stored.read(f"{own}/top_layers/0")}
+    generator, anchors = f"{_EXTRACTOR}/_fpn_features_generator", _anchor_order(config)
+    layers = {"pyramid/lateral5": stored.read(f"{generator}/top_layers/0")}
     for number, level in enumerate(range(config.pyramid.min_level, config.pyramid.max_level + 1)):
-        block = f"{own}/conv_layers/{4 - level}"
+        block = f"{generator}/conv_layers/{4 - level}"
         if level < 5:
-            layers[f"pyramid/lateral{level}"] = stored.read(f"{own}/residual_blocks/{4 - level}/0")
+            layers[f"pyramid/lateral{level}"] = stored.read(
+                f"{generator}/residual_blocks/{4 - level}/0"
+            )
         elif level > 5:
             block = f"{_EXTRACTOR}/_coarse_feature_layers/{level - 6}"
         output = stored.read(f"{block}/0", f"{block}/1")
@@ -131,12 +133,12 @@ def _anchor_order(config: ModelConfig) -> np.ndarray:
 
 
 def _classes(layer: Layer, anchors: np.ndarray, ids: Sequence[int], background: bool) -> Layer:
-    """Their background is column 0. Ours is the last, where there is one."""
-    return _columns(layer, anchors, max(ids) + 1, [*ids, *[0] * background])
+    """A class layer in our order. Their background is column 0, and ours is the last, if any."""
+    return _columns(layer, anchors, max(ids) + 1, [*ids, *([0] if background else [])])
 
 
 def _columns(layer: Layer, anchors: np.ndarray, width: int, columns: Sequence[int]) -> Layer:
-    """Those of each anchor. Empty unless the layer has `width` outputs for each."""
+    """The columns of each anchor. Empty unless the layer has `width` outputs for each."""
     if len(layer.get("bias", ())) != len(anchors) * width or not len(anchors):
         return {}
     chosen = (anchors[:, None] * width + columns).ravel()
