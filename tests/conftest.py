@@ -12,6 +12,9 @@ from tests.sample_data import write_coco
 
 # GPUs round differently from run to run, and the tests start more ranks than most hosts have GPUs.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # Each worker has one core, and a second thread would only spin while it waits for one.
+    os.environ.setdefault("HVD_DETECT_THREADS", "1")
 WORLD = start_world(ring=False)
 # A process starts its world once, so the API must use this one.
 api._worlds.append(WORLD)

@@ -23,6 +23,7 @@ def test_the_example_and_our_own_models_pass(kind, monkeypatch):
     api.check_model(TINY, settings | {"model.norm": "frozen", "model.frozen_stages": 4})
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("model", "message"),
     [

@@ -15,7 +15,8 @@ from tests.launching import EVALUATE, JOBS, PYTHON, ROOT, launcher, records, run
 
 CONFIG = str(ROOT / "examples" / "anchor_free.yaml")
 SMALL = ["data.size=128", "model.options.convolutions=1", "train.precision=float32"]
-LEARN = [*SMALL, "train.steps=300", "train.eval_every=300", "data.transforms=none"]
+LEARN = [*SMALL, "train.steps=600", "train.eval_every=600", "data.transforms=none"]
+LEARN += ["data.augment.colour=0", "optimizer.learning_rate=3e-3", "optimizer.beta2=0.99"]
 # Plain SGD hides no difference. The groups' rates join the comparison.
 AGREE = [*SMALL, "optimizer.type=sgd", "optimizer.warmup_steps=0", "optimizer.clip_norm=0"]
 AGREE += [

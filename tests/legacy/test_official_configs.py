@@ -49,7 +49,8 @@ def test_the_manual_gives_their_count():
 
 @pytest.mark.lengthy
 def test_each_that_translates_builds():
-    for model in {model_of(path) for path in CONFIGS if not lacking_in(path)}:
+    models = (model_of(path) for path in CONFIGS if not lacking_in(path))
+    for model in {repr(each): each for each in models}.values():
         assert len(build_model(model, 3).variables) > 100
 
 
