@@ -6,5 +6,4 @@ model:
 data:
   transforms: ["examples.mosaic:Mosaic"]
 train:
-  epochs: 6
   loggers: ["examples.csv_logger:CsvLogger"]

@@ -110,14 +110,10 @@ def train(
     """
     _allow(allow_import)
     request = request_for(str(config), str(data), None, str(output), _as_overrides(settings))
-    if not _worlds:
-        # A single process may be a notebook, whose signals are not ours to take.
-        if read_launch().needs_horovod:
-            listen()
-        _worlds.append(start_world_for(request.settings))
+    world = _world_for(request.settings)
     from hvd_detect.training import job
 
-    job.train(fit_to_ranks(request, _worlds[0]), _worlds[0])
+    job.train(fit_to_ranks(request, world), world)
     return request.output
 
 
@@ -128,10 +124,20 @@ def check_model(config: _Path, settings: Mapping[str, object] | None = None) -> 
     downloads nothing.
     """
     request = request_for(str(config), None, None, None, _as_overrides(settings))
-    tensorflow()
+    # The devices can be chosen only before the first op, and a training may follow.
+    _world_for(request.settings)
     from hvd_detect.training.contract import check_contract
 
     check_contract(make_config(request.settings))
+
+
+def _world_for(settings: Mapping[str, object]) -> "World":
+    if not _worlds:
+        # A single process may be a notebook, whose signals are not ours to take.
+        if read_launch().needs_horovod:
+            listen()
+        _worlds.append(start_world_for(settings))
+    return _worlds[0]
 
 
 def _allow(modules: Iterable[str]) -> None:

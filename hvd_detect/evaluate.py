@@ -20,6 +20,7 @@ from hvd_detect.config.loading import Settings, make_config, parse_adjustments
 from hvd_detect.distributed.launch import read_launch
 from hvd_detect.distributed.startup import start_world
 from hvd_detect.errors import InputError
+from hvd_detect.quiet_tensorflow import prepare_for_saved_models
 
 if TYPE_CHECKING:
     from hvd_detect.evaluation.extras import Extras
@@ -79,7 +80,10 @@ def _score_model(
     extras: "Extras",
     show: Callable[[dict[str, Any]], None],
 ) -> None:
-    world, run, data = start_world(), Path(arguments.run).expanduser(), arguments.data
+    run, data = Path(arguments.run).expanduser(), arguments.data
+    if (run / "saved_model.pb").exists():
+        prepare_for_saved_models()
+    world = start_world()
     from hvd_detect.evaluation.stored_run import score_run
     from hvd_detect.evaluation.watching import watch
     from hvd_detect.serving.exported import Exported

@@ -19,6 +19,7 @@ from hvd_detect.distributed.launch import read_launch
 from hvd_detect.distributed.startup import start_world
 from hvd_detect.errors import InputError
 from hvd_detect.legacy.exporter import export_arguments
+from hvd_detect.quiet_tensorflow import prepare_for_saved_models
 
 
 def parser() -> Parser:
@@ -45,6 +46,8 @@ def main() -> None:
         raise InputError("export is one process's work. Start it without a launcher.")
     # The graph must not depend on this machine's devices.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if arguments.format == "saved_model":
+        prepare_for_saved_models()
     start_world()
     from hvd_detect.serving.exported import Exported  # imports TensorFlow
     from hvd_detect.serving.exporting import export

@@ -31,6 +31,14 @@ def tensorflow() -> Any:
     return tf
 
 
+def prepare_for_saved_models() -> None:
+    """Turns oneDNN off: without AVX-512, it runs a SavedModel's one image 800 times slower.
+
+    Call this before `tensorflow`. Our own graphs go round that (nn/convolution.py).
+    """
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+
+
 @contextmanager
 def held_stderr() -> Iterator[None]:
     """Holds back what libraries log before they read their log level, unless they fail."""

@@ -16,6 +16,8 @@ from hvd_detect.errors import InputError, suggestion
 
 Settings = dict[str, Any]
 
+RUN_HEADER = "# Written by hvd_detect. Pass it as --config to repeat the run.\n"
+
 _PACKAGE = Path(__file__).parent.parent
 # Inside an installed package; beside it in a checkout.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -45,9 +47,13 @@ def read_settings(name: str, within: Sequence[Path] = ()) -> Settings:
     if any(path.samefile(other) for other in within):
         raise InputError(f"{within[-1]}: its base leads back to {path}. Remove one `base:` line.")
     try:
-        entries = _entries_of(path.read_bytes(), str(path))
+        content = path.read_bytes()
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+    entries = _entries_of(content, str(path))
+    if content.startswith(RUN_HEADER.encode()) and b"backbone_padding" not in content:
+        # Before there was a choice, a user's backbone was padded throughout.
+        entries.append(_Entry("model.backbone_padding", "same", str(path)))
     bases = [entry for entry in entries if entry.key == "base"]
     if len(bases) > 1:
         raise InputError(f"{bases[1].place}: a config has one base. Remove this line.")

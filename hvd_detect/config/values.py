@@ -35,7 +35,7 @@ def parse(text: Text, kind: Any, limits: Mapping[str, Any]) -> Any:
             if type(item) in (int, float):
                 _check_range(item, limits)
         return value
-    words = [word for option in options if _is_choice(option) for word in get_args(option)]
+    words = [str(word) for option in options if _is_choice(option) for word in get_args(option)]
     shown = f'"{text}"' if isinstance(text, str) else f"[{', '.join(text)}]"
     kinds = describe(kind, limits)
     raise ValueError(f"must be {kinds}, not {shown}.{suggestion(str(text), words)}")
@@ -49,7 +49,7 @@ def as_text(value: object) -> Text:
 def describe(kind: Any, limits: Mapping[str, Any]) -> str:
     parts, names_code = get_args(kind), "pattern" in limits
     if _is_choice(kind):
-        return parts[0] if len(parts) == 1 else f"one of {', '.join(parts)}"
+        return str(parts[0]) if len(parts) == 1 else f"one of {', '.join(map(str, parts))}"
     if get_origin(kind) is tuple:
         count = "" if parts[-1] is ... else f"{len(parts)} "
         if names_code:
@@ -69,17 +69,18 @@ def _is_choice(kind: Any) -> bool:
 
 def _convert(text: Text, kind: Any) -> Any:
     if get_origin(kind) is tuple:
-        item_kind, last = get_args(kind)
-        if isinstance(text, str) or not text or (last is not ... and len(text) != 2):
+        kinds = get_args(kind)
+        if isinstance(text, str) or not text:
             raise ValueError
-        return tuple(_convert(item, item_kind) for item in text)
+        kinds = kinds[:1] * len(text) if kinds[-1] is ... else kinds
+        return tuple(_convert(*pair) for pair in zip(text, kinds, strict=True))
     if not isinstance(text, str):
         raise ValueError
     word = text.strip().lower()
     if kind is NoneType and word in _NOTHING:
         return None
-    if _is_choice(kind) and word in get_args(kind):
-        return word
+    if _is_choice(kind):
+        return {str(choice).lower(): choice for choice in get_args(kind)}[word]
     if kind is bool:
         return _BOOLEANS[word]
     if kind is str and word:

@@ -76,6 +76,17 @@ class Model(ABC):
                 )
         return TrainingPass(terms, context.updates(self.store.moving))
 
+    def find_stray(self, tape: tf.GradientTape) -> str | None:
+        """A message, if the pass on that tape used a variable that is not one of the model's."""
+        known = {id(variable.handle) for variable in self.variables.values()}
+        strays = [each.name for each in tape.watched_variables() if id(each.handle) not in known]
+        if not strays:
+            return None
+        return (
+            f'the variable "{strays[0]}" was not made by a scope, so it would not be trained, '
+            "shared between ranks or saved. Use our layers in place of Keras's, or scope.add()."
+        )
+
     def apply_updates(self, updates: tf.Tensor) -> None:
         """Ends a step. updates: [values], the mean of a `TrainingPass`'s over the global batch."""
         apply_updates(self.store.moving, updates)

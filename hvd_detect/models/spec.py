@@ -4,6 +4,7 @@ A spec is read before TensorFlow starts, so this module does not import it.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args, get_type_hints
 
@@ -76,10 +77,13 @@ class ModelSpec:
 
         Each option is written out, so that a later change of its default leaves the run alone.
         """
-        options = self.parse_options(config)
-        given = {x.name: getattr(options, x.name) for x in _fields(self.options)}
-        texts = {name: values.as_text(value) for name, value in given.items()}
-        return dataclasses.replace(config, options=texts)
+        # The second round parses the defaults too, so that 2 and 2.0 are written alike.
+        for _ in range(2):
+            options = self.parse_options(config)
+            given = {x.name: getattr(options, x.name) for x in _fields(self.options)}
+            texts = {name: values.as_text(value) for name, value in given.items()}
+            config = dataclasses.replace(config, options=texts)
+        return config
 
     def parse_options(self, config: ModelConfig) -> Any:
         """`model.options.*`, as an instance of the dataclass."""
@@ -90,7 +94,10 @@ class ModelSpec:
                     f"{self.title} has no model.options.{name}.{suggestion(name, known)} "
                     f"It has: {', '.join(known) or 'no options'}."
                 )
-            kind = get_type_hints(self.options)[name]
+            kind, default = get_type_hints(self.options)[name], known[name].default
+            if default in ((), "", math.inf, -math.inf) and text == values.as_text(default):
+                # A typed value may not be empty or infinite, but a default may.
+                continue
             try:
                 parsed[name] = values.parse(text, kind, known[name].metadata)
             except ValueError as error:

@@ -16,6 +16,7 @@ from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.models.model import Model
 from hvd_detect.models.registry import spec_of
 from hvd_detect.models.spec import ModelSpec
+from hvd_detect.nn.context import ForwardContext
 from hvd_detect.quiet_tensorflow import held_stderr
 from hvd_detect.serving.calibration import calibrated
 from hvd_detect.serving.exported import SUFFIXES, Exported
@@ -51,7 +52,7 @@ def export(
         target.path.absolute().parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.path.parent) as scratch:
             draft = target._replace(path=Path(scratch, target.path.name))
-            with held_stderr():
+            with held_stderr(), ForwardContext(portable=True).active():
                 module.write(model, state, draft.path, *([True] if encoded else []))
             _write_labels(draft, state)
             _check(draft, original, state, samples, int8 or is_quantised)

@@ -13,7 +13,6 @@ from hvd_detect.evaluation.inference import from_probabilities, in_original_pixe
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.models.detections import Detections
 from hvd_detect.models.model import Model
-from hvd_detect.nn.context import ForwardContext
 from hvd_detect.stored.checkpoints import State
 
 Outputs = dict[str, tf.Tensor]
@@ -79,10 +78,9 @@ def on_canvas(image: tf.Tensor, canvas: Size, config: DataConfig) -> tf.Tensor:
 
 def outputs(model: Model, canvas: tf.Tensor, size: tf.Tensor, ids: list[int]) -> Outputs:
     """The signature's outputs. Boxes are fractions of `size`, the image's part of the canvas."""
-    with ForwardContext(portable=True).active():
-        if model.spec.targets == "classes":
-            return {"probabilities": model.probabilities(canvas)}
-        found = model.predict(canvas, size[None])
+    if model.spec.targets == "classes":
+        return {"probabilities": model.probabilities(canvas)}
+    found = model.predict(canvas, size[None])
     is_real = tf.cast(found.scores > 0, tf.float32)
     boxes = tf.gather(found.boxes, _Y_FIRST, axis=2) / tf.cast(tf.tile(size, [2]), tf.float32)
     result = {

@@ -7,15 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from hvd_detect import console
-from hvd_detect.config.loading import to_yaml
+from hvd_detect.config.loading import RUN_HEADER, to_yaml
 from hvd_detect.config.schema import Config
 from hvd_detect.errors import ExplainedError, InputError, RunError
 from hvd_detect.stored import checkpoints
 from hvd_detect.stored.checkpoints import State, Tensors, write_durably
 
 Record = dict[str, Any]
-
-_CONFIG_HEADER = "# Written by hvd_detect. Pass it as --config to repeat the run.\n"
 
 
 def stored_config(run: Path) -> Path | None:
@@ -24,7 +22,7 @@ def stored_config(run: Path) -> Path | None:
     if run.exists() and not run.is_dir():
         raise InputError(f"--output {run} is a file. Give a folder.")
     ours = checkpoints.saved_steps(run) or (
-        path.exists() and _CONFIG_HEADER.encode() in path.read_bytes()
+        path.exists() and RUN_HEADER.encode() in path.read_bytes()
     )
     for file in () if ours else (path, run / "metrics.jsonl"):
         if file.exists():
@@ -77,7 +75,7 @@ class RunFolder:
         with writing_to(path, InputError):
             path.mkdir(parents=True, exist_ok=True)
             if not finished:
-                write_durably(path / "config.yaml", (_CONFIG_HEADER + to_yaml(config)).encode())
+                write_durably(path / "config.yaml", (RUN_HEADER + to_yaml(config)).encode())
             write_durably(path / "metrics.jsonl", b"".join(map(json_line, records)))
 
     @property

@@ -30,7 +30,7 @@ def build_stored_model(state: State) -> Model:
 
 def allow_released_backbone(state: State) -> None:
     name = state.config.model.backbone
-    if state.backbone_allowed and not extensions.is_allowed(name):
+    if state.backbone_allowed and extensions.is_extension(name) and not extensions.is_allowed(name):
         if read_launch().rank == 0:
             console.warn(
                 f"the run has model.backbone={name}, which is imported now, and so runs its code. "

@@ -53,6 +53,8 @@ def check_contract(config: Config) -> None:
         *_check_training(model, batch, group),
         *_check_predicting(model, batch),
     ]
+    if not faults:
+        faults += _check_16_bits(model, batch)
     if faults:
         lines = "".join(f"\n- {fault}" for fault in faults)
         raise InputError(f"{spec.title} breaks the contract of a model:{lines}")
@@ -76,13 +78,8 @@ def _check_training(model: Model, batch: Batch, group: int) -> Iterator[str]:
     before = values_of(model.variables)
     with tf.GradientTape() as tape:
         model.training_pass(batch)
-    handles = {id(variable.handle) for variable in model.variables.values()}
-    for variable in tape.watched_variables():
-        if id(variable.handle) not in handles:
-            yield (
-                f'the variable "{variable.name}" was not made by a scope, so it is not '
-                "trained, shared between ranks or saved. Use our layers, or scope.add()."
-            )
+    if stray := model.find_stray(tape):
+        yield stray
     after = values_of(model.variables)
     if changed := [name for name in before if not np.array_equal(before[name], after[name])]:
         yield (
@@ -142,10 +139,29 @@ def _check_predicting(model: Model, batch: Batch) -> Iterator[str]:
         yield "predict() gives boxes that reach beyond their image. Clip them to `sizes`."
     if (found.masks is not None) != (model.spec.targets == "masks"):
         yield 'predict() must give masks if, and only if, the spec has targets="masks".'
+    if model.spec.targets == "classes" and type(model).probabilities is Model.probabilities:
+        yield 'with targets="classes", it needs a method probabilities(images).'
     # The first image, among other neighbours.
     copies = batch.take([0] * len(scores))
     if _error(predict(copies.images, copies.sizes).scores[0], scores[0]) > _LOSS_LIMIT:
         yield "predict() gives an image other scores when other images come with it."
+
+
+def _check_16_bits(model: Model, batch: Batch) -> Iterator[str]:
+    """Traces the model in bfloat16, which `train.precision=auto` chooses on many machines."""
+    narrow = build_model(model.config, model.classes, "bfloat16", variables=model.variables)
+
+    def both(batch: Batch) -> None:
+        narrow.training_pass(batch)
+        narrow.predict(batch.images, batch.sizes)
+
+    try:
+        tf.function(both, autograph=False).get_concrete_function(batch)
+    except Exception as error:
+        yield (
+            "it fails when its layers run in 16 bits. Cast their outputs to float32 before the "
+            f"losses and the boxes. {_first_line(error)}"
+        )
 
 
 def _run(model: Model, batch: Batch) -> _Pass:

@@ -5,7 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from hvd_detect import console
-from hvd_detect.config.keys import differences, flatten
+from hvd_detect.config.extensions import is_extension
+from hvd_detect.config.keys import differences, flatten, updated
 from hvd_detect.config.loading import Settings
 from hvd_detect.config.schema import Config, TrainConfig
 from hvd_detect.distributed.placement import Placement, automatic_settings
@@ -56,7 +57,12 @@ def warn_of_other_devices(config: Config, asked: Settings, placements: Sequence[
 
 
 def refuse_other_model(old: Config, new: Config, output: Path) -> None:
-    if old.model.type == new.model.type:
+    # The user's module may have been renamed. Loading the checkpoint shows if it is another model.
+    before, after = flatten(old), flatten(new)
+    names = "model.type", "model.backbone"
+    renamed = [x for x in names if is_extension(before[x]) and is_extension(after[x])]
+    old = updated(old, {key: after[key] for key in renamed})
+    if old.model.type == new.model.type and old.model.options.keys() <= new.model.options.keys():
         # The user's dataclass may have gained a field since, which the run has at its default.
         old = replace(old, model=spec_of(old.model).resolve(old.model, None))
     changes = [

@@ -18,7 +18,7 @@ from hvd_detect.distributed.optimizer import GradientSum
 from hvd_detect.distributed.preemption import stop_cause, stops_held
 from hvd_detect.distributed.stalls import Kind
 from hvd_detect.distributed.world import World
-from hvd_detect.errors import RankError, RunError
+from hvd_detect.errors import InputError, RankError, RunError
 from hvd_detect.models.model import Model, build_model, require_layers
 from hvd_detect.models.registry import ghost_group_size, has_norm
 from hvd_detect.nn.context import split_updates
@@ -248,6 +248,8 @@ class Gradients:
             terms, updates = self._model.training_pass(batch, self._sum_over_ranks)
             objective = tf.reduce_sum(tf.add_n(list(terms.values())) * weights)
             objective *= self._optimizer.loss_scale()
+        if stray := self._model.find_stray(tape):
+            raise InputError(f"{self._model.spec.title}: {stray}")
         gradients = tape.gradient(objective, self._optimizer.weights, unconnected_gradients="zero")
         updates = tf.reduce_sum(updates * weights[:, None], 0)
         return _PassSums([updates, *map(tf.convert_to_tensor, gradients)], terms)

@@ -1,6 +1,7 @@
 """Models of one layer, to be quick. Each subclass of `Sound` breaks the contract in one way."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import tensorflow as tf
@@ -10,8 +11,11 @@ from hvd_detect.extend import Conv, Model, ModelSpec, MovingNormaliser, select_d
 
 @dataclass(frozen=True)
 class Options:
-    weight: float = 1.0
+    weight: float = 1
     sides: tuple[int, ...] = (8, 16)
+    window: tuple[float, float, int] = (1, 2, 3)
+    overlap: Literal["IoU", "GIoU", 3] = "GIoU"
+    names: tuple[str, ...] = ()
 
 
 class Sound(Model):
@@ -86,6 +90,11 @@ class OwnState(Sound):
     def odd(self, errors, counts, context):
         self.variables["objects"].assign(tf.reduce_mean(counts))
         return errors
+
+
+class NoCast(Sound):
+    def odd(self, errors, counts, context):
+        return errors * tf.zeros([], self.precision)
 
 
 class NosyPrediction(Sound):

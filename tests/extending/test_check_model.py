@@ -4,15 +4,29 @@ import pytest
 from hvd_detect import api
 from hvd_detect.extend import ModelSpec, Sample
 from tests.extending import models
-from tests.launching import ROOT, TINY
+from tests.launching import PYTHON, ROOT, TINY, run
 
 
 def check(model, **settings):
     api.check_model(TINY, {"model.type": ModelSpec("Mine", model, models.Options)} | settings)
 
 
+CHECK_AND_TRAIN = """
+import sys
+from hvd_detect import api
+settings = {"model.type": "tests.extending.models:SOUND", "train.steps": 1}
+api.check_model(sys.argv[1], settings)
+api.train(*sys.argv[1:], settings)
+"""
+
+
 def test_a_sound_model_passes():
     check(models.Sound)
+
+
+@pytest.mark.lengthy
+def test_a_script_checks_its_model_and_then_trains_it(dataset, tmp_path):
+    assert "step 1/1" in run([PYTHON, "-c", CHECK_AND_TRAIN, TINY, dataset, tmp_path])
 
 
 @pytest.mark.lengthy
@@ -35,6 +49,7 @@ def test_the_example_and_our_own_models_pass(kind, monkeypatch):
         (models.NumPy, "does not compile under XLA"),
         (models.OwnVariable, '"factor:0" was not made by a scope'),
         (models.OwnState, "changes objects by itself"),
+        (models.NoCast, "fails when its layers run in 16 bits"),
         (models.NosyPrediction, "other scores when other images come with it"),
     ],
 )

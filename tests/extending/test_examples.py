@@ -3,10 +3,12 @@
 import ast
 import csv
 import json
+import os
 import shutil
 
 import numpy as np
 import pytest
+from huggingface_hub import hf_hub_download
 
 from hvd_detect import extend
 from hvd_detect.training.job import train
@@ -15,8 +17,10 @@ from tests.launching import EVALUATE, JOBS, PYTHON, ROOT, launcher, records, run
 
 CONFIG = str(ROOT / "examples" / "anchor_free.yaml")
 SMALL = ["data.size=128", "model.options.convolutions=1", "train.precision=float32"]
-LEARN = [*SMALL, "train.steps=600", "train.eval_every=600", "data.transforms=none"]
-LEARN += ["data.augment.colour=0", "optimizer.learning_rate=3e-3", "optimizer.beta2=0.99"]
+# From scratch, it takes 1,500 steps to tell the shapes apart.
+LEARN = [*SMALL, "model.weights=auto", "model.backbone_width=64", "model.frozen_stages=3"]
+LEARN += ["train.steps=150", "train.eval_every=150", "data.stretch=true", "data.short_side=96"]
+LEARN += ["optimizer.learning_rate=1e-3", "optimizer.warmup_steps=20", "optimizer.beta2=0.99"]
 # Plain SGD hides no difference. The groups' rates join the comparison.
 AGREE = [*SMALL, "optimizer.type=sgd", "optimizer.warmup_steps=0", "optimizer.clip_norm=0"]
 AGREE += [
@@ -29,14 +33,23 @@ AGREE += ["train.eval_every=0", "model.norm=frozen", "model.frozen_stages=4"]
 AGREE += ["optimizer.rate_factors.backbone=0.5", "train.global_batch=6"]
 
 
+def has_imagenet_weights():
+    try:
+        return bool(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
+    except Exception:
+        assert not os.environ.get("CI"), "CI must reach Hugging Face"
+        return False
+
+
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory, dataset, world):
     folder = tmp_path_factory.mktemp("examples")
     jobs = [
         ["seed_each_rank_differently"],
-        ["train", "--config", CONFIG, f"--output={folder / 'learnt'}", *LEARN],
         ["train", "--config", CONFIG, f"--output={folder / 'two'}", f"--data={dataset}", *AGREE],
     ]
+    if has_imagenet_weights():
+        jobs.append(["train", "--config", CONFIG, f"--output={folder / 'learnt'}", *LEARN])
     run([*launcher(2), *JOBS, json.dumps(jobs)])
     shutil.copytree(folder / "two", folder / "resumed")
     for step in (4, 5, 6):
@@ -76,9 +89,11 @@ def test_two_ranks_and_a_resumed_run_learn_what_one_rank_learns(runs, way):
 
 @pytest.mark.lengthy
 def test_it_learns_shapes_and_its_onnx_file_scores_the_same_without_its_module(runs):
+    if not (runs / "learnt").exists():
+        pytest.skip("Hugging Face cannot be reached")
     scores, path = records(runs / "learnt", "val")[-1], runs / "model.onnx"
     print(f"AP {scores['bbox/AP']:.3f}, AP50 {scores['bbox/AP50']:.3f}")
-    assert scores["bbox/AP50"] > 0.3
+    assert scores["bbox/AP50"] > 0.7
     export = [PYTHON, "-m", "hvd_detect.export", runs / "learnt", "--format=onnx", "--output", path]
     run([*export, "--allow-import", "examples.anchor_free"])
     exported = json.loads(run([*EVALUATE, path, "--json"]))

@@ -1,5 +1,6 @@
 """The user's own code in a run: as objects, by name, and what a stored run may import."""
 
+import importlib
 import json
 import shutil
 import sys
@@ -11,10 +12,10 @@ import tensorflow as tf
 
 from hvd_detect import api, evaluate
 from hvd_detect.config import extensions
-from hvd_detect.extend import Logger, focal_loss, generalized_iou
+from hvd_detect.extend import Logger, ModelSpec, focal_loss, generalized_iou
 from hvd_detect.training.job import train
 from hvd_detect.training.request import make_request
-from tests.extending.models import SOUND
+from tests.extending.models import SOUND, Options, OwnVariable
 from tests.launching import ROOT, TINY, records, weights
 from tests.released.first_steps import eagerly
 
@@ -72,7 +73,7 @@ def test_objects_train_and_a_failing_logger_stops_nothing(dataset, tmp_path, cap
         "model"
     ]
     assert model["type"] == "tests.extending.models:SOUND"
-    assert model["options"] == {"weight": "2.0", "sides": ["8", "16"]}
+    assert list(model["options"].values()) == ["2.0", ["8", "16"], ["1.0", "2.0", "3"], "GIoU", []]
     new_process()
     assert api.load(run, {"model.type": SOUND})(GREY)[0].box == (0, 0, 20, 20)
     with pytest.raises(api.InputError, match=r"model\.options\.weight: 2\.0 -> 1\.0"):
@@ -87,6 +88,7 @@ def test_objects_train_and_a_failing_logger_stops_nothing(dataset, tmp_path, cap
         ({"model.type": "retinanet", "model.options.weight": 2}, "RetinaNet has no model.options"),
         ({"model.type": "tests.extending.models:Sound"}, "is not a ModelSpec"),
         ({"model.type": "nowhere:SPEC"}, "nowhere:SPEC cannot be imported"),
+        ({"model.options.window": [1, 2]}, "model.options.window must be a list of 3"),
         ({"train.loggers": ["json:dumps"]}, "must be a subclass of hvd_detect.extend.Logger"),
     ],
 )
@@ -94,6 +96,11 @@ def test_a_wrong_extension_or_option_is_named(settings, message, dataset, tmp_pa
     with pytest.raises(api.InputError, match=message):
         api.train(TINY, dataset, tmp_path, {"model.type": SOUND} | settings)
     assert not any(tmp_path.iterdir())
+
+
+def test_a_variable_that_no_scope_made_stops_the_first_step(dataset, tmp_path):
+    with pytest.raises(api.InputError, match='"factor:0" was not made by a scope'):
+        api.train(TINY, dataset, tmp_path, {"model.type": ModelSpec("Mine", OwnVariable, Options)})
 
 
 def test_ones_own_losses_take_the_place_of_ours(dataset, tmp_path, new_process):
@@ -147,8 +154,11 @@ def test_a_stored_run_imports_only_what_the_user_allows(
         evaluate.main([str(run), *words])
         assert "all classes" in capsys.readouterr().out
     resume()
+    (tmp_path / "renamed.py").write_text("from tests.extending.models import SOUND")
+    importlib.invalidate_caches()
+    api.train(TINY, dataset, run, BRIEF | {"model.type": "renamed:SOUND", "train.steps": 4})
     new_process()
-    assert api.load(run, allow_import=["stranger"]).classes == ("cat", "dog")
+    assert api.load(run, allow_import=["renamed"]).classes == ("cat", "dog")
 
 
 def test_a_released_run_with_its_own_backbone_opens_with_a_warning_for_good(
@@ -160,6 +170,9 @@ def test_a_released_run_with_its_own_backbone_opens_with_a_warning_for_good(
     new_process()
     api.load(run)
     assert capsys.readouterr().err.count("own_network:build, which is imported now") == 2
+
+    repeat = make_request(str(ROOT / "tests/released/retinanet/config.yaml"), None, None, "x", [])
+    assert repeat.settings["model.backbone_padding"] == "same"
 
     new_process()
     path = run / "checkpoints/step-00000003/state.json"

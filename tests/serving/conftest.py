@@ -7,8 +7,8 @@ from tests.launching import LEARN, tiny_request
 from tests.sample_data import write_image
 
 ONE_STAGE = [x for x in LEARN if "mask_rcnn" not in x] + ["model.type=ssd", "model.ssd.form=fpn"]
-ONE_STAGE += ["model.norm=ghost", "model.ssd.convolutions=1", "train.eval_every=150"]
-ONE_STAGE += ["model.ssd.score_by_iou=true", "optimizer.ema_decay=0.9"]
+ONE_STAGE += ["model.norm=ghost", "model.ssd.convolutions=1", "train.eval_every=400"]
+ONE_STAGE += ["model.ssd.score_by_iou=true", "optimizer.ema_decay=0.9", "train.steps=400"]
 
 
 @pytest.fixture(scope="session")

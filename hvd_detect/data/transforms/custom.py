@@ -8,6 +8,7 @@ from PIL import Image
 
 from hvd_detect.config import extensions
 from hvd_detect.config.schema import DataConfig
+from hvd_detect.data.outlines import BITMAP_SIZE
 from hvd_detect.errors import InputError
 
 # One image's row of a `Batch`, by field; or several rows.
@@ -22,7 +23,7 @@ class Sample:
     boxes: np.ndarray  # [objects, 4]: x0, y0, x1, y1 in pixels
     labels: np.ndarray  # [objects], from 0
     is_ignored: np.ndarray  # [objects]: crowds, and what is too hard or too cut off to count
-    # For a model that learns masks: [objects, 64, 64], uint8, each stretched over its box.
+    # For a model that learns masks: [objects, 64, 64], uint8 to 255, each covering its box.
     masks: np.ndarray | None = None
 
 
@@ -95,14 +96,22 @@ def _as_sample(rows: Row, row: int) -> Sample:
 def _find_fault(result: object, most_objects: int, with_masks: bool, classes: int) -> str | None:
     if not isinstance(result, Sample):
         return f"returned a {type(result).__name__}. Return one Sample."
-    image, count = np.asarray(result.image), len(result.boxes)
+    for name, value in vars(result).items():
+        if not (isinstance(value, np.ndarray) or (name == "masks" and value is None)):
+            return f"returned its {name} as a {type(value).__name__}. Make that a NumPy array."
+    image, count = result.image, len(result.boxes)
     if image.dtype != np.uint8 or image.shape[2:] != (3,) or not image.size:
         return f"returned an image of {image.dtype} {image.shape}. Keep it uint8 RGB."
     if np.shape(result.boxes) != (count, 4) or not np.isfinite(result.boxes).all():
         return "returned boxes that are not finite numbers of shape [objects, 4]."
+    if (result.boxes[:, 2:] < result.boxes[:, :2]).any():
+        return "returned a box with x1 below x0, or y1 below y0. After a flip, swap its two edges."
     for name in ("labels", "is_ignored", *(["masks"] if with_masks else [])):
         if np.shape(getattr(result, name))[:1] != (count,):
             return f"returned {count} boxes, but not as many {name}. Keep one for each box."
+    masks, sides = result.masks, (BITMAP_SIZE, BITMAP_SIZE)
+    if with_masks and masks is not None and (masks.dtype, masks.shape[1:]) != (np.uint8, sides):
+        return f"returned masks of {masks.dtype} {masks.shape}. Keep each uint8 {sides}, to 255."
     if not np.isin(result.labels, np.arange(classes)).all():
         return f"returned the labels {result.labels}. The data has classes from 0 to {classes - 1}."
     if count > most_objects:
