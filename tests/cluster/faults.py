@@ -35,7 +35,8 @@ def out_of_memory(_):
 
     from hvd_detect.training.step import Gradients
 
-    before(Gradients, "__call__", lambda: tf.ones([1 << 23, 1 << 23]), rank=1, call=8)
+    # The first step computes twice, so this is step 8.
+    before(Gradients, "__call__", lambda: tf.ones([1 << 23, 1 << 23]), rank=1, call=9)
 
 
 def bug_on_every_rank(_):

@@ -40,6 +40,9 @@ def reduced(name):
         settings |= {"model.box_head.width": 16, "model.box_head.samples": 8}
         settings |= {"model.rpn.candidates": 64, "model.rpn.proposals": 32}
     settings["data.size"] = 80 if is_classifier else 128
+    if backbone == "inception_v3":
+        # Smaller, its last maps have one cell, where a ghost norm amplifies any rounding.
+        settings["data.size"] = 171
     if "data.short_side" in shipped:
         settings["data.short_side"] = 96
     settings |= {"train.steps": 1, "train.global_batch": 2, "train.eval_every": 0}

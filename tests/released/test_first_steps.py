@@ -20,7 +20,7 @@ QUICK = ("demo", "_small")
 def test_a_shipped_config_keeps_its_tensors_and_its_first_losses(name, tmp_path):
     expected, found = json.loads(PINS.read_text())[name], first_step(name, tmp_path)
     assert found["tensors"] == expected["tensors"]
-    # Under a ghost norm on maps of one cell, the gradient amplifies another CPU's rounding.
+    # Through many ghost norms, the gradient amplifies another CPU's rounding.
     norms = found["losses"].pop("gradient_norm"), expected["losses"].pop("gradient_norm")
     assert found["losses"] == pytest.approx(expected["losses"], rel=2e-4)
     assert norms[0] == pytest.approx(norms[1], rel=0.02)
