@@ -129,8 +129,8 @@ def test_a_kill_during_a_save_costs_the_steps_since_the_last(start, run, unbroke
 def test_a_full_disk_costs_the_steps_since_the_last_save(start, cluster, tmp_path, unbroken, world):
     disk, run = tmp_path / "disk", tmp_path / "larger disk"
     disk.mkdir()
-    # Room for two checkpoints.
-    cluster.alpha.shell(f"mount -t tmpfs -o size=4m none {disk}")
+    room = round(2.6 * unbroken.checkpoint_bytes)
+    cluster.alpha.shell(f"mount -t tmpfs -o size={room} none {disk}")
     (error,) = errors(start(*MPI, *TRAIN, *unbroken.arguments(disk, OFTEN)).finish(status=1))
     assert "No space left on device" in error and "resumes after step 6" in error
     cluster.alpha.shell(f"cp -a {disk} '{run}'; umount {disk}")

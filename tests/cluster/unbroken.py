@@ -22,6 +22,10 @@ class Unbroken:
         self._names = [name for name, v in self._replica.model.variables.items() if v.trainable]
         self._weights, self._losses = [self._flat(self._replica.model.variables)], []
 
+    @property
+    def checkpoint_bytes(self):
+        return sum(each.numpy().nbytes for each in self._replica.variables.values())
+
     def arguments(self, run, *overrides):
         return train_arguments(self._dataset, run, *self._overrides, *overrides)
 
