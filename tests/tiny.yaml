@@ -7,6 +7,7 @@ model:
   pyramid: {channels: 16, min_level: 4, max_level: 5}
   anchors: {size: 1.5, scales: [1]}
   retinanet: {convolutions: 1}
+  gfl: {convolutions: 1, bins: 6, positives: 3}
   rpn: {samples: 16, candidates: 24, proposals: 12}
   box_head: {samples: 8, width: 16, pool_size: 3, stride_16_size: 16}
   mask_head: {convolutions: 1, pool_size: 4}

@@ -12,6 +12,7 @@ Targets = Literal["boxes", "masks", "classes"]
 MatchBest = Literal["tied", "first", "off"]
 BoxLoss = Literal["l1", "smooth_l1", "l2", "iou", "giou"]
 Pooling = Literal["align", "crop", "plain_crop"]
+ModelName = Literal["retinanet", "ssd", "gfl", "mask_gfl", "faster_rcnn", "mask_rcnn", "classifier"]
 NormKind = Literal["auto", "frozen", "group", "ghost", "sync"]
 BackboneName = Literal[
     "resnet18",
@@ -169,6 +170,22 @@ class SsdConfig(OneStageConfig):
 
 
 @dataclass(frozen=True)
+class GflConfig:
+    convolutions: int = setting(2, "depth of the towers that a pyramid's levels share", least=0)
+    bins: int = setting(12, "an edge's distances from its cell: 0, 1, 2, ... strides", least=4)
+    positives: int = setting(10, "cells that learn each object", least=1)
+    score_power: float = setting(
+        0.5, "exponent of a cell's score in its alignment", least=0, most=2
+    )
+    iou_power: float = setting(4.0, "exponent of its box's IoU", above=0, most=8)
+    class_loss: Literal["focal"] | str = extensible("focal", "loss of the classes")
+    class_weight: float = setting(1.0, "weight of that loss", least=0)
+    box_loss: Literal["giou"] | str = extensible("giou", "loss of the boxes")
+    box_weight: float = setting(2.0, "weight of that loss", least=0)
+    edge_weight: float = setting(0.5, "weight of the distribution focal loss", least=0)
+
+
+@dataclass(frozen=True)
 class ClassifierConfig:
     dropout: float = setting(0.2, "fraction of features dropped in training", least=0, most=0.95)
     label_smoothing: float = fraction(
@@ -255,9 +272,7 @@ class DetectionConfig:
 
 @dataclass(frozen=True)
 class ModelConfig:
-    type: Literal["retinanet", "ssd", "faster_rcnn", "mask_rcnn", "classifier"] | str = extensible(
-        "retinanet", "the model"
-    )
+    type: ModelName | str = extensible("retinanet", "the model")
     backbone: BackboneName | str = extensible("resnet50", "the feature extractor")
     backbone_padding: Literal["auto", "exact", "same"] = setting(
         "auto", "your own backbone: same pads its unpadded layers; auto is exact in a new run"
@@ -283,6 +298,7 @@ class ModelConfig:
     anchors: AnchorConfig = AnchorConfig()
     retinanet: RetinaNetConfig = RetinaNetConfig()
     ssd: SsdConfig = SsdConfig()
+    gfl: GflConfig = GflConfig()
     rpn: RpnConfig = RpnConfig()
     box_head: BoxHeadConfig = BoxHeadConfig()
     mask_head: MaskHeadConfig = MaskHeadConfig()
@@ -310,6 +326,17 @@ class AugmentConfig:
     crop: float = setting(1.0, "least fraction of each side that a crop keeps", above=0, most=1)
     ssd_crop: bool = setting(False, "SSD's random crop, stretched to fill the image")
     colour: float = fraction(0.0, "largest change of brightness, contrast and saturation")
+    hue: float = setting(0.0, "largest turn of the hue, in full circles", least=0, most=0.5)
+    mosaic: float = fraction(0.0, "chance of a mosaic of four images")
+    copy_paste: float = fraction(0.0, "chance that another image's masked objects are pasted in")
+    mixup: float = fraction(0.0, "chance that another image is laid over this one")
+    heavy_until: float = fraction(0.85, "the fraction of the run after which those three stop")
+    rotation: float = setting(0.0, "largest rotation, in degrees", least=0, most=180)
+    shear: float = setting(0.0, "largest shear, in degrees", least=0, most=30)
+    zoom_out: float = setting(
+        1.0, "half of the images shrink by up to this factor", least=1, most=8
+    )
+    blur: float = fraction(0.0, "chance of a slight blur")
 
 
 @dataclass(frozen=True)
@@ -324,10 +351,17 @@ class ResizeConfig:
 @dataclass(frozen=True)
 class DataConfig:
     path: str | None = setting(None, "a dataset folder, an annotation file or shapes (--data)")
-    val: str | None = setting(None, "validation data, if not found in path (--val)")
+    more: tuple[str, ...] | None = setting(None, "further datasets (a repeated --data)")
+    val: str | None = setting(None, "validation data, if not found in those (--val)")
+    more_val: tuple[str, ...] | None = setting(None, "further validation data (a repeated --val)")
     label_map: str | None = setting(None, "the .pbtxt of TFRecords, if it is not near them")
     holdout: float = setting(0.1, "fraction held out when there is no such data", least=0, most=0.9)
     max_unreadable: float = fraction(0.05, "fraction of images that may fail in mid-run; 0: none")
+    rename: dict[str, str] = open_section("a class's new name; classes with one name are merged")
+    leave_out: tuple[str, ...] | None = setting(None, "classes that are not learnt or scored")
+    repeat_below: float = fraction(
+        0.0, "classes in less than this fraction of the images are repeated, as in LVIS"
+    )
     size: int = setting(640, "longer side, in pixels", least=32)
     short_side: int | None = setting(None, "shorter side; size then caps the longer", least=32)
     stretch: bool = setting(False, "resize to exactly size wide and short_side (or size) high")
@@ -339,6 +373,9 @@ class DataConfig:
 
 @dataclass(frozen=True)
 class TrainConfig:
+    recipe: Literal["fixed", "from_data"] = setting(
+        "fixed", "from_data: chooses the settings that are not given, as in auto_small"
+    )
     epochs: float | None = setting(12.0, "length of the run; drops steps", above=0)
     steps: int | None = setting(None, "length of the run; drops epochs", least=1)
     batch_per_rank: int | tuple[int, ...] | None = setting(
@@ -358,7 +395,12 @@ class TrainConfig:
         600.0, "longest time between checkpoints; 0 turns it off", least=0
     )
     keep_checkpoints: int = setting(3, "newest checkpoints kept, besides the best", least=1)
-    eval_every: int = setting(1000, "steps between evaluations; 0 turns them off", least=0)
+    eval_every: int | Auto = setting(
+        "auto", "steps between evaluations; auto: about ten in a run; 0: none", least=0
+    )
+    patience: int | None = setting(
+        None, "early stopping: evaluations in a row without a better score", least=1
+    )
     check_every: int = setting(500, "steps between comparisons of the replicas", least=1)
     balance: bool = setting(False, "divide the global batch by each rank's measured speed")
     stall_seconds: float = setting(
@@ -372,7 +414,7 @@ class TrainConfig:
 
 @dataclass(frozen=True)
 class OptimizerConfig:
-    type: Literal["sgd", "adamw", "adam", "rmsprop"] = setting("adamw", "the update rule")
+    type: Literal["sgd", "adamw", "adam", "rmsprop", "muon"] = setting("adamw", "the update rule")
     learning_rate: float = setting(2e-4, "the rate at reference_batch", above=0)
     reference_batch: int = setting(8, "the global batch that the rate was tuned for", least=1)
     scaling: Literal["linear", "sqrt", "none"] = setting("linear", "how the rate follows the batch")
@@ -399,7 +441,7 @@ class OptimizerConfig:
     adam_epsilon: float = setting(1e-8, "added to the root of Adam's second moment", above=0)
     rmsprop_decay: float = setting(0.9, "of RMSProp's mean square", least=0, most=0.99999)
     rmsprop_epsilon: float = setting(1.0, "added to that, under the root", above=0)
-    weight_decay: float = setting(1e-4, "on kernels: L2, but decoupled for AdamW", least=0)
+    weight_decay: float = setting(1e-4, "on kernels: L2, but decoupled for AdamW and Muon", least=0)
     ema_decay: float = setting(
         0.0, "of a moving average of the weights, which is scored; 0: none", least=0, most=0.999999
     )

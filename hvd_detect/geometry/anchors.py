@@ -20,17 +20,28 @@ def anchors_per_cell(config: AnchorConfig) -> int:
 def grid_anchors(
     cells: Sequence[int], canvas: Sequence[int], stride: int, config: AnchorConfig
 ) -> tf.Tensor:
-    """[rows * columns * anchors_per_cell, 4], in the order of a flattened NHWC prediction.
-
-    With symmetric padding, cell i looks at pixel i * stride, so by default the anchors sit there.
-    """
+    """[rows * columns * anchors_per_cell, 4], in the order of a flattened NHWC prediction."""
     shapes = [(config.size * stride * x, ratio) for x in config.scales for ratio in config.ratios]
+    return _tiled(*_grid(cells, canvas, stride, config), shapes)
+
+
+def cell_centres(
+    cells: Sequence[int], canvas: Sequence[int], stride: int, config: AnchorConfig
+) -> tf.Tensor:
+    """[rows * columns, 2]: the x and y of each cell's anchors."""
+    return _tiled(*_grid(cells, canvas, stride, config), [(0.0, 1.0)])[:, :2]
+
+
+def _grid(
+    cells: Sequence[int], canvas: Sequence[int], stride: int, config: AnchorConfig
+) -> tuple[np.ndarray, np.ndarray]:
+    """With symmetric padding, cell i looks at pixel i * stride: by default, its centre."""
     offsets = [
         stride / 2 * (side % stride == 0) if config.offset == "cell" else config.offset
         for side in canvas
     ]
     y, x = (np.arange(n) * stride + offset for n, offset in zip(cells, offsets, strict=True))
-    return _tiled(y, x, shapes)
+    return y, x
 
 
 def ssd_shapes(levels: int, config: SsdConfig) -> list[list[Shape]]:

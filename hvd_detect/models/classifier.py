@@ -7,7 +7,7 @@ from hvd_detect.data.batch import Batch
 from hvd_detect.models.backbones.backbone import TOP_LEVEL
 from hvd_detect.models.detections import Detections
 from hvd_detect.models.losses import custom_loss
-from hvd_detect.models.model import Model
+from hvd_detect.models.model import ClassAxis, Model
 from hvd_detect.nn.context import ForwardContext
 from hvd_detect.nn.layers import Dense
 from hvd_detect.nn.quantisation import Quantiser
@@ -24,6 +24,9 @@ class Classifier(Model):
         head, units = scope.child("head"), (self.backbone.channels[TOP_LEVEL], classes)
         self._quantiser = Quantiser(head.child("pool"))
         self._logits = Dense(head.child("classes"), units, normal(0.01))
+
+    def class_axis(self, name: str) -> ClassAxis:
+        return ClassAxis(softmax=True)
 
     def predict(self, images: tf.Tensor, sizes: tf.Tensor) -> Detections:
         scores, labels = tf.math.top_k(

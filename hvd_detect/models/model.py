@@ -25,6 +25,15 @@ class TrainingPass(NamedTuple):
     updates: tf.Tensor  # of the moving variables; [images, values]
 
 
+class ClassAxis(NamedTuple):
+    """How the last axis of a layer's variables follows the classes: [anchors, classes, values]."""
+
+    per_anchor: bool = False
+    values: int = 1
+    background: bool = False  # as a last class
+    softmax: bool = False
+
+
 class Model(ABC):
     """A model. A subclass makes its layers in `__init__`, each under a child of `scope`.
 
@@ -61,6 +70,10 @@ class Model(ABC):
     def probabilities(self, images: tf.Tensor) -> tf.Tensor:
         """Each class's probability, [images, classes]. Only a classifier has these."""
         raise NotImplementedError(f"{self.spec.title} learns classes, so it needs probabilities()")
+
+    def class_axis(self, name: str) -> ClassAxis:
+        """Of a variable in `class_layers`, so that a fine-tuning keeps its known classes."""
+        return ClassAxis()
 
     def training_pass(self, batch: Batch, sum_over_ranks: SumOverRanks = alone) -> TrainingPass:
         """The losses in a context of their own. Only a sync norm calls `sum_over_ranks`."""

@@ -15,10 +15,26 @@ _UNPADDED = ("inception_v3", "inception_resnet_v2")
 
 
 class _RetinaNetSpec(ModelSpec):
+    def has_anchors(self, config: ModelConfig) -> bool:
+        return True
+
     def validate(self, config: Config) -> None:
         super().validate(config)
         require({"RetinaNet needs model.pyramid.enabled=true.": config.model.pyramid.enabled})
         _validate_matcher("retinanet", config.model.retinanet)
+
+
+class _GflSpec(ModelSpec):
+    def validate(self, config: Config) -> None:
+        super().validate(config)
+        model = config.model
+        require(
+            {
+                "GFL needs model.pyramid.enabled=true.": model.pyramid.enabled,
+                "a mask head cannot be quantised: no 8-bit runtime has its RoIAlign. Set "
+                "model.type=gfl.": self.targets != "masks" or not model.quantisation.enabled,
+            }
+        )
 
 
 class _SsdSpec(ModelSpec):
@@ -32,6 +48,9 @@ class _SsdSpec(ModelSpec):
 
     def backbone_use(self, config: ModelConfig) -> BackboneUse:
         return "maps" if config.ssd.has_pyramid else "wide_maps"
+
+    def has_anchors(self, config: ModelConfig) -> bool:
+        return config.ssd.has_pyramid
 
     def has_plain_convolutions(self, config: ModelConfig) -> bool:
         return config.has_resnet and not config.ssd.is_separable
@@ -66,6 +85,9 @@ class _TwoStageSpec(ModelSpec):
 
     def backbone_use(self, config: ModelConfig) -> BackboneUse:
         return "maps" if config.pyramid.enabled else "regions"
+
+    def has_anchors(self, config: ModelConfig) -> bool:
+        return True
 
     def most_detections(self, config: ModelConfig) -> int:
         return min(config.detections.limit, config.rpn.proposals)
@@ -110,6 +132,10 @@ _NOT_LITERT: tuple[ExportFormat, ...] = ("saved_model", "onnx")
 SPECS: dict[str, ModelSpec] = {
     "retinanet": _RetinaNetSpec("RetinaNet", _builder("one_stage.retinanet:RetinaNet")),
     "ssd": _SsdSpec("SSD", _builder("one_stage.ssd:Ssd")),
+    "gfl": _GflSpec("GFL", _builder("one_stage.gfl:Gfl")),
+    "mask_gfl": _GflSpec(
+        "GFL with masks", _builder("one_stage.gfl:Gfl"), targets="masks", exports=_NOT_LITERT
+    ),
     "faster_rcnn": _TwoStageSpec(
         "Faster R-CNN", _builder("two_stage.faster_rcnn:FasterRcnn"), exports=_NOT_LITERT
     ),
@@ -123,6 +149,8 @@ SPECS: dict[str, ModelSpec] = {
         "Classifier", _builder("classifier:Classifier"), targets="classes"
     ),
 }
+# Without a mask head and with one. The first pair is the best light detector.
+_FAMILIES = ("gfl", "mask_gfl"), ("faster_rcnn", "mask_rcnn")
 
 
 def spec_of(config: ModelConfig) -> ModelSpec:
@@ -135,6 +163,15 @@ def spec_of(config: ModelConfig) -> ModelSpec:
             'MINE = ModelSpec("My detector", MyDetector).'
         )
     return spec
+
+
+def recommended_type(has_masks: bool, source: ModelConfig | None) -> str:
+    """The `model.type` for data with or without masks, that the weights of `source` can start."""
+    for family in _FAMILIES:
+        if source is None or source.type in family:
+            return family[has_masks]
+    assert source
+    return source.type
 
 
 def has_norm(config: ModelConfig, kind: str) -> bool:

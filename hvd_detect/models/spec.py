@@ -61,6 +61,10 @@ class ModelSpec:
     def backbone_use(self, config: ModelConfig) -> BackboneUse:
         return "last_map" if self.targets == "classes" else "maps"
 
+    def has_anchors(self, config: ModelConfig) -> bool:
+        """Whether `model.anchors` sizes its anchors."""
+        return False
+
     def most_detections(self, config: ModelConfig) -> int:
         return config.detections.limit
 
@@ -71,6 +75,16 @@ class ModelSpec:
     def validate(self, config: Config) -> None:
         """Raises if the model cannot work with these settings."""
         self.parse_options(config.model)
+        if config.data.augment.copy_paste and self.targets != "masks":
+            raise InputError(
+                f"data.augment.copy_paste cuts objects out by their masks, and {self.title} reads "
+                "none. Set it to 0, or use model.type=mask_gfl or mask_rcnn."
+            )
+        if (config.data.augment.mosaic or config.data.augment.mixup) and self.targets == "classes":
+            raise InputError(
+                "an image that is made of several has no one class. For a classifier, set "
+                "data.augment.mosaic and mixup to 0."
+            )
 
     def resolve(self, config: ModelConfig, source: ModelConfig | None) -> ModelConfig:
         """Settles the model's own settings. `source` is the model that it is fine-tuned from.

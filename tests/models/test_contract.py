@@ -21,6 +21,7 @@ MODELS = {
     "retinanet": ["model.pyramid.max_level=7"],
     "standard retinanet": ["model.retinanet.score_by_iou=false", "model.retinanet.box_loss=l1"],
     "ssd": ["model.type=ssd", "model.ssd.form=lite", "model.pyramid.max_level=7"],
+    "mask_gfl": ["model.type=mask_gfl", "model.pyramid.min_level=3"],
     "mask_rcnn": ["model.type=mask_rcnn", "model.pyramid.max_level=6"],
     "one map": [
         *("model.type=faster_rcnn", "model.pyramid.enabled=false"),

@@ -13,6 +13,7 @@ from hvd_detect.errors import InputError, RunError
 from hvd_detect.evaluation.extras import NO_EXTRAS
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.evaluation.voc_scores import overlaps
+from hvd_detect.models.registry import SPECS
 from hvd_detect.serving import exporting
 from hvd_detect.serving.exported import Exported
 from hvd_detect.serving.scoring import score_exported
@@ -125,7 +126,7 @@ def test_litert_takes_its_ranges_from_a_quantised_run(ssd, dataset, photos, tmp_
 
 
 @pytest.mark.lengthy
-@pytest.mark.parametrize("kind", ["retinanet", "classifier", "faster_rcnn"])
+@pytest.mark.parametrize("kind", ["retinanet", "gfl", "mask_gfl", "classifier", "faster_rcnn"])
 def test_the_other_models_pass_their_exports_own_check(kind, dataset, tmp_path, world, capsys):
     for name in ("cat", "dog") * (kind == "classifier"):
         for number in range(3):
@@ -135,7 +136,9 @@ def test_the_other_models_pass_their_exports_own_check(kind, dataset, tmp_path, 
     # One canvas: the tests above cover the choice among several.
     settings += ["data.stretch=true"]
     train(tiny_request(dataset, folder := tmp_path / "run", *settings), world)
-    formats = {"onnx": "m.onnx"} | ({} if kind == "faster_rcnn" else {"litert": "m.tflite"})
+    formats = {"onnx": "m.onnx"} | (
+        {"litert": "m.tflite"} if "litert" in SPECS[kind].exports else {}
+    )
     for format, name in formats.items():
         assert export(folder, format, tmp_path / name).path.is_file()
     assert capsys.readouterr().out.count("the best scores differ") == len(formats)

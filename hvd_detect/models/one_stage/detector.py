@@ -13,7 +13,7 @@ from hvd_detect.geometry import boxes as box_ops
 from hvd_detect.geometry.matching import Matches, match
 from hvd_detect.models.detections import Detections, select_detections
 from hvd_detect.models.losses import box_loss, count, custom_loss, focal_loss, sum_where
-from hvd_detect.models.model import Model
+from hvd_detect.models.model import ClassAxis, Model
 from hvd_detect.nn.context import ForwardContext
 from hvd_detect.nn.normaliser import MovingNormaliser
 from hvd_detect.nn.scope import Scope
@@ -44,6 +44,9 @@ class OneStage(Model):
         self.logits_per_anchor = classes + softmax
         self.first_class_bias = 0.0 if softmax else -math.log(1 / _FIRST_SCORE - 1)
         self._normaliser = MovingNormaliser(scope, "head/mean_matches")
+
+    def class_axis(self, name: str) -> ClassAxis:
+        return ClassAxis(per_anchor=True, background=self._softmax, softmax=self._softmax)
 
     def predict(self, images: tf.Tensor, sizes: tf.Tensor) -> Detections:
         return select_detections(*self.score_anchors(images), sizes, self.config.detections)

@@ -125,6 +125,20 @@ class BoxHead:
         return tf.cast(logits, tf.float32), tf.cast(deltas, tf.float32)
 
 
+def regions_of_ground_truth(batch: Batch, classes: int, samples: int, jitter: float) -> Regions:
+    """Up to `samples` objects of each image, its rare classes first: a stand-in for proposals."""
+    slot_ids = tf.broadcast_to(-1 - tf.range(batch.labels.shape[1]), batch.labels.shape)
+    peers = class_sizes(batch.labels, batch.is_object, classes)
+    priority = favour_rare(random_priority(batch.seeds, slot_ids, _REGION_DRAW), peers)
+    count = min(samples, slot_ids.shape[1])
+    slots = tf.math.top_k(tf.where(batch.is_object, priority, -1), count).indices
+    boxes, labels, is_object = (
+        tf.gather(each, slots, batch_dims=1)
+        for each in (_jittered(batch, slot_ids, jitter), batch.labels, batch.is_object)
+    )
+    return Regions(boxes, slots, labels, is_object, is_object)
+
+
 def _jittered(batch: Batch, ids: tf.Tensor, most: float) -> tf.Tensor:
     """The ground truth with its edges moved, since an exact box teaches nothing about refining."""
     if not most:

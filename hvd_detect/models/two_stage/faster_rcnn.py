@@ -5,7 +5,7 @@ import tensorflow as tf
 from hvd_detect.config.schema import ModelConfig
 from hvd_detect.data.batch import Batch
 from hvd_detect.models.detections import Detections, select_detections
-from hvd_detect.models.model import Model
+from hvd_detect.models.model import ClassAxis, Model
 from hvd_detect.models.necks.pyramid import Pyramid
 from hvd_detect.models.two_stage.box_head import BoxHead, dense_body
 from hvd_detect.models.two_stage.mask_head import MaskHead
@@ -47,6 +47,11 @@ class FasterRcnn(Model):
             self._mask_head = MaskHead(
                 scope.child("mask_head"), channels, classes, config.mask_head, config.box_head
             )
+
+    def class_axis(self, name: str) -> ClassAxis:
+        if name.startswith("box_head/classes/"):
+            return ClassAxis(background=True, softmax=self.config.box_head.class_loss == "softmax")
+        return ClassAxis(values=4 if name.startswith("box_head/boxes/") else 1)
 
     def losses(self, batch: Batch, context: ForwardContext) -> dict[str, tf.Tensor]:
         maps, first_stage = self._first_stage(batch.images)

@@ -1,0 +1,147 @@
+"""An anchor-free detector: the head of GFL (Li et al., 2020), under task-aligned assignment.
+
+Each cell of the pyramid gives a score for each class, and for each edge of its box a distribution
+over distances.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from hvd_detect.config.schema import ModelConfig
+from hvd_detect.data.batch import Batch
+from hvd_detect.geometry import boxes as box_ops
+from hvd_detect.geometry.alignment import assign, lie_in
+from hvd_detect.geometry.anchors import cell_centres
+from hvd_detect.models.detections import Detections, select_detections
+from hvd_detect.models.losses import custom_loss, focal_loss, sum_where
+from hvd_detect.models.model import Model
+from hvd_detect.models.necks.pyramid import Pyramid
+from hvd_detect.models.two_stage.box_head import regions_of_ground_truth
+from hvd_detect.models.two_stage.mask_head import MaskHead
+from hvd_detect.nn.context import ForwardContext
+from hvd_detect.nn.layers import Conv, Tower, per_anchor
+from hvd_detect.nn.normaliser import MovingNormaliser
+from hvd_detect.nn.scope import Scope, normal
+
+_FIRST_SCORE = 0.01
+# In strides. Each level starts with boxes of its own size, and so finds the objects that suit it.
+_FIRST_DISTANCE = 2.5
+_MASK_JITTER = 0.1
+
+
+class _Cells(NamedTuple):
+    logits: tf.Tensor  # [images, cells, classes]
+    edges: tf.Tensor  # [images, cells, 4, bins], logits of each distance in strides
+    centres: tf.Tensor  # [cells, 2]
+    strides: tf.Tensor  # [cells, 1]
+
+    def boxes(self) -> tf.Tensor:
+        """[images, cells, 4], with each edge at the mean of its distribution."""
+        bins = tf.range(self.edges.shape[-1], dtype=tf.float32)
+        distances = tf.reduce_sum(tf.nn.softmax(self.edges) * bins, -1) * self.strides
+        return tf.tile(self.centres, [1, 2]) + distances * [-1.0, -1.0, 1.0, 1.0]
+
+
+class Gfl(Model):
+    class_layers = ("head/classes/", "mask_head/classes/")
+    optional_layers = ("mask_head/",)
+
+    def __init__(self, scope: Scope, config: ModelConfig, classes: int) -> None:
+        super().__init__(scope, config, classes)
+        head, width, gfl = scope.child("head"), config.pyramid.channels, config.gfl
+        self._pyramid = Pyramid(scope.child("pyramid"), self.backbone.channels, config.pyramid)
+        self._class_tower, self._box_tower = (
+            Tower(head.child(name), (width, width), gfl.convolutions, normed=True)
+            for name in ("class_tower", "box_tower")
+        )
+        prior, small = -math.log(1 / _FIRST_SCORE - 1), normal(0.01)
+        self._logits = Conv(
+            head.child("classes"), (width, classes), initial=small, initial_bias=prior
+        )
+        self._edges = Conv(head.child("edges"), (width, 4 * gfl.bins), initial=small)
+        self._normaliser = MovingNormaliser(head, "mean_matches")
+        self._mask_head = None
+        if self.spec.targets == "masks":
+            self._mask_head = MaskHead(
+                scope.child("mask_head"), (width, width), classes, config.mask_head, config.box_head
+            )
+
+    def predict(self, images: tf.Tensor, sizes: tf.Tensor) -> Detections:
+        maps = self._pyramid(self.backbone(images))
+        cells = self._cells(maps, images)
+        boxes = cells.boxes()[:, :, None]
+        found = select_detections(boxes, tf.sigmoid(cells.logits), sizes, self.config.detections)
+        if self._mask_head is None:
+            return found
+        logits = self._mask_head.logits(maps, found.boxes, found.labels)
+        return found._replace(masks=tf.sigmoid(logits))
+
+    def losses(self, batch: Batch, context: ForwardContext) -> dict[str, tf.Tensor]:
+        config, maps = self.config.gfl, self._pyramid(self.backbone(batch.images))
+        cells = self._cells(maps, batch.images)
+        boxes = cells.boxes()
+        slots, quality = assign(
+            tf.stop_gradient(boxes),
+            tf.stop_gradient(tf.sigmoid(cells.logits)),
+            cells.centres,
+            (batch.boxes, batch.labels, batch.is_object),
+            config.positives,
+            (config.score_power, config.iou_power),
+            least_side=2.0 ** min(maps),
+        )
+        targets = tf.gather(batch.boxes, slots, batch_dims=1)
+        labels = tf.one_hot(tf.gather(batch.labels, slots, batch_dims=1), self.classes)
+        counted = (quality > 0) | ~lie_in(cells.centres, batch.boxes, batch.is_ignored)
+        total = self._normaliser(tf.reduce_sum(quality, 1), context)
+
+        def over_positives(losses: tf.Tensor) -> tf.Tensor:
+            return tf.reduce_sum(quality * losses, 1) / total
+
+        class_losses = self._class_losses(cells.logits, labels * quality[..., None])
+        terms = {
+            "class": config.class_weight * sum_where(counted, class_losses) / total,
+            "box": config.box_weight * over_positives(self._box_losses(boxes, targets)),
+            "edges": config.edge_weight * over_positives(_edge_losses(cells, targets)),
+        }
+        if self._mask_head:
+            samples = self.config.mask_head.samples
+            regions = regions_of_ground_truth(batch, self.classes, samples, _MASK_JITTER)
+            terms["mask"] = self._mask_head.loss(maps, regions, batch)
+        return terms
+
+    def _class_losses(self, logits: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+        if (name := self.config.gfl.class_loss) == "focal":
+            return tf.reduce_sum(focal_loss(logits, targets, gamma=2), -1)
+        return custom_loss(name, "class_loss", logits, targets)
+
+    def _box_losses(self, boxes: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+        if (name := self.config.gfl.box_loss) == "giou":
+            return 1 - box_ops.generalized_iou(boxes, targets)
+        # The loss of a negative is multiplied by zero, which would not clear a NaN.
+        targets = tf.where(box_ops.area(targets)[..., None] > 0, targets, [0.0, 0.0, 1.0, 1.0])
+        return custom_loss(name, "box_loss", boxes, targets)
+
+    def _cells(self, maps: Mapping[int, tf.Tensor], images: tf.Tensor) -> _Cells:
+        levels, bins = [], self.config.gfl.bins
+        for level, x in maps.items():
+            logits = per_anchor(self._logits(self._class_tower(x)), self.classes)
+            edges = per_anchor(self._edges(self._box_tower(x)), 4 * bins)
+            centres = cell_centres(x.shape[1:3], images.shape[1:3], 2**level, self.config.anchors)
+            levels.append((logits, edges, centres, tf.fill([centres.shape[0], 1], 2.0**level)))
+        logits, edges, centres, strides = (tf.concat(x, -2) for x in zip(*levels, strict=True))
+        prior = -0.5 * np.abs(np.arange(bins, dtype=np.float32) - _FIRST_DISTANCE)
+        edges = tf.reshape(edges, [*edges.shape[:2], 4, bins]) + prior
+        return _Cells(logits, edges, centres, strides)
+
+
+def _edge_losses(cells: _Cells, targets: tf.Tensor) -> tf.Tensor:
+    """The distribution focal loss: cross-entropy against the two bins beside the true distance."""
+    bins = cells.edges.shape[-1]
+    offsets = (targets - tf.tile(cells.centres, [1, 2])) * [-1.0, -1.0, 1.0, 1.0]
+    distances = tf.clip_by_value(offsets / cells.strides, 0, bins - 1)
+    shares = tf.nn.relu(1 - tf.abs(distances[..., None] - tf.range(bins, dtype=tf.float32)))
+    return -tf.reduce_sum(shares * tf.nn.log_softmax(cells.edges), [2, 3]) / 4
