@@ -8,6 +8,7 @@ from hvd_detect.config.schema import OptimizerConfig
 from hvd_detect.models.model import Model, build_model
 from hvd_detect.nn.scope import Role, VariableStore
 from hvd_detect.stored.weights import AVERAGE
+from hvd_detect.training.muon import orthogonalised
 
 _FIRST_LOSS_SCALE = 2.0**12
 _STEPS_BEFORE_GROWTH = 1000
@@ -17,11 +18,12 @@ _SLOTS = {
     "adamw": {"momentum": 0.0, "second_moment": 0.0},
     "adam": {"momentum": 0.0, "second_moment": 0.0},
     "rmsprop": {"momentum": 0.0, "second_moment": 1.0},
+    "muon": {"momentum": 0.0},
 }
 
 
 class Optimizer:
-    """SGD, Adam, AdamW and RMSProp as published recipes mean them, on TensorFlow's fused kernels.
+    """SGD, Adam, AdamW, RMSProp and Muon, as published recipes mean them.
 
     Keras's SGD keeps the rate inside the velocity and decouples its weight decay.
     """
@@ -34,7 +36,7 @@ class Optimizer:
         self.variables = {
             f"{name}/{slot}": tf.Variable(tf.fill(weight.shape, first), trainable=False)
             for name, weight in weights.items()
-            for slot, first in _SLOTS[config.type].items()
+            for slot, first in _SLOTS[self._rule(name)].items()
         }
         self._updates = tf.Variable(0, trainable=False, dtype=tf.int64)
         self.variables["updates"] = self._updates
@@ -71,22 +73,31 @@ class Optimizer:
             self._clean_steps.assign(clean % _STEPS_BEFORE_GROWTH)
         return norm
 
+    def _rule(self, name: str) -> str:
+        """Muon is for kernels. It leaves biases, norms and depthwise kernels to AdamW."""
+        is_kernel = self._roles[name].decayed and self._weights[name].shape.rank > 1
+        return "adamw" if self._config.type == "muon" and not is_kernel else self._config.type
+
     def _update(self, name: str, gradient: tf.Tensor, rate: tf.Tensor, count: tf.Tensor) -> None:
-        config, weight = self._config, self._weights[name]
-        momentum, *second = (self.variables[f"{name}/{x}"].handle for x in _SLOTS[config.type])
+        config, weight, rule = self._config, self._weights[name], self._rule(name)
+        momentum, *second = (self.variables[f"{name}/{x}"].handle for x in _SLOTS[rule])
         role = self._roles[name]
         decay = _of_group(config.weight_decays, name, role, config.weight_decay) * role.decayed
         if (factor := _of_group(config.rate_factors, name, role, 1.0)) != 1:
             rate *= factor
-        if decay and config.type == "adamw":
+        if decay and rule in ("adamw", "muon"):
             weight.assign_sub(weight * (rate * decay), read_value=False)
         elif decay:
             # L2 joins the gradient after the all-reduce, so it counts once on any number of ranks.
             gradient += decay * weight
         common = {"var": weight.handle, "lr": rate, "grad": gradient}
-        if config.type == "sgd":
+        if rule == "muon":
+            velocity = self.variables[f"{name}/momentum"]
+            ahead = config.momentum * velocity.assign(config.momentum * velocity + gradient)
+            weight.assign_sub(orthogonalised(gradient + ahead, rate), read_value=False)
+        elif rule == "sgd":
             tf.raw_ops.ResourceApplyMomentum(accum=momentum, momentum=config.momentum, **common)
-        elif config.type == "rmsprop":
+        elif rule == "rmsprop":
             tf.raw_ops.ResourceApplyRMSProp(
                 ms=second[0],
                 mom=momentum,
@@ -99,7 +110,7 @@ class Optimizer:
             beta2_power = config.beta2**count
             # The kernel adds epsilon before the bias correction, as TensorFlow's Adam does.
             # AdamW's paper adds it after.
-            correction = tf.sqrt(1 - beta2_power) if config.type == "adamw" else 1.0
+            correction = tf.sqrt(1 - beta2_power) if rule == "adamw" else 1.0
             tf.raw_ops.ResourceApplyAdam(
                 m=momentum,
                 v=second[0],

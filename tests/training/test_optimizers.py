@@ -3,9 +3,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
 
 from hvd_detect.config.schema import OptimizerConfig
 from hvd_detect.nn.scope import Scope
+from hvd_detect.training.muon import orthogonalised
 from hvd_detect.training.optimizer import Optimizer
 
 START = np.array([[1.0, -2.0], [0.5, 3.0]])  # a kernel and a bias
@@ -48,6 +51,37 @@ def test_updates_follow_the_published_rules(kind):
             change = first / (1 - 0.9**step) / (np.sqrt(second / (1 - 0.999**step)) + 0.1)
             expected -= rate * (change + decay * expected)
     np.testing.assert_allclose([each.numpy() for each in weights], expected, atol=1e-5)
+
+
+@given(st.integers(0, 10**6), st.sampled_from([(3, 3, 16, 128), (40, 5), (8, 24), (70, 67)]))
+def test_muon_levels_the_singular_values_of_each_block_of_outputs(seed, shape):
+    random, layer = np.random.default_rng(seed), Scope().child("layer")
+    kernel, bias = layer.add("kernel", shape, 1.0, decayed=True), layer.add("bias", (2,), 0.0)
+    config = OptimizerConfig(type="muon", weight_decay=0.1, clip_norm=0)
+    optimizer, expected, velocity = Optimizer(config, layer.store, False), np.ones(shape), 0
+    blocks = {128: 2, 67: 67}.get(shape[-1], 1)
+    for _ in range(3):
+        gradient = random.normal(size=shape) * random.lognormal(size=shape[-1])
+        gradients = [tf.constant(gradient, tf.float32), tf.constant([1.0, -3.0])]
+        optimizer.apply(gradients, tf.constant(0.1), ALLOWED)
+        velocity, steps = 0.9 * velocity + gradient, []
+        for block in np.split((gradient + 0.9 * velocity).reshape(-1, shape[-1]), blocks, 1):
+            left, values, right = np.linalg.svd(block, full_matrices=False)
+            values /= np.linalg.norm(values, 4)
+            for _ in range(4):
+                values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+            assert 0.6 < np.median(values) < 1.25
+            steps.append(0.2 * np.sqrt(max(block.shape)) * (left * values) @ right)
+        expected -= 0.1 * (0.1 * expected + np.hstack(steps).reshape(shape))
+    np.testing.assert_allclose(kernel, expected, atol=2e-4)
+    # Under a constant gradient, AdamW moves by the rate.
+    np.testing.assert_allclose(bias, [-0.3, 0.3], rtol=1e-4)
+
+
+@pytest.mark.parametrize("size", [0, 1e-30, 1e-15])
+def test_muon_does_not_blow_up_a_gradient_that_has_vanished(size):
+    step = orthogonalised(size * tf.ones([9, 8]), tf.constant(1.0))
+    assert np.abs(step).max() < 1e-3
 
 
 def test_a_float16_overflow_skips_the_step_and_halves_the_scale():

@@ -1,0 +1,44 @@
+"""The update of Muon (Jordan et al., 2024): a kernel's momentum, with its singular values levelled.
+
+A few directions dominate a kernel's gradient. Levelling lets the others learn just as fast.
+"""
+
+import math
+
+import tensorflow as tf
+
+# The published polynomial, which takes a singular value from 0.01 or more to between 0.7 and 1.2.
+_COEFFICIENTS, _ITERATIONS = (3.4445, -4.775, 2.0315), 4
+# Outputs are levelled in blocks of up to this many. A whole kernel would cost more than the step.
+_BLOCK = 64
+# The root mean square of AdamW's usual update (Liu et al., 2025), so that one rate suits both.
+_SIZE = 0.2
+# A sum of squares below this is rounding, and is not scaled up.
+_EPSILON = 1e-16
+
+
+def orthogonalised(momentum: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
+    """momentum: [..., outputs] -> the step to subtract from the kernel, of the same shape."""
+    inputs, outputs = math.prod(momentum.shape[:-1]), momentum.shape[-1]
+    width = max(n for n in range(1, _BLOCK + 1) if outputs % n == 0)
+    blocks = tf.transpose(tf.reshape(momentum, [inputs, -1, width]), [1, 0, 2])
+    root = _inverse_root(tf.matmul(blocks, blocks, transpose_a=True))
+    blocks = tf.matmul(blocks, root * (rate * _SIZE * math.sqrt(max(inputs, width))))
+    return tf.reshape(tf.transpose(blocks, [1, 0, 2]), momentum.shape)
+
+
+def _inverse_root(gram: tf.Tensor) -> tf.Tensor:
+    """Roughly gram^(-1/2), by Newton-Schulz: [blocks, width, width].
+
+    Iterating on the small Gram matrix, and not on the block, leaves only two large products.
+    """
+    identity = tf.eye(gram.shape[-1])
+    trace = tf.reduce_sum(gram * identity, [1, 2], keepdims=True) + _EPSILON
+    # The Frobenius norm, which no eigenvalue exceeds. Dividing first keeps its squares in range.
+    norm = tf.sqrt(tf.reduce_sum(tf.square(gram / trace), [1, 2], keepdims=True))
+    bound = trace * tf.maximum(norm, gram.shape[-1] ** -0.5)
+    gram, root, (a, b, c) = gram / bound, identity * tf.math.rsqrt(bound), _COEFFICIENTS
+    for _ in range(_ITERATIONS):
+        factor = a * identity + b * gram + c * tf.matmul(gram, gram)
+        gram, root = tf.matmul(factor, tf.matmul(gram, factor)), tf.matmul(root, factor)
+    return root
