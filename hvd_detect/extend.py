@@ -10,7 +10,7 @@ tensorflow()
 # ruff: noqa: E402
 from hvd_detect.config.schema import ModelConfig
 from hvd_detect.data.batch import Batch
-from hvd_detect.data.transforms.custom import Sample
+from hvd_detect.data.transforms.sample import Sample
 from hvd_detect.geometry.boxes import generalized_iou
 from hvd_detect.models.detections import Detections, select_detections
 from hvd_detect.models.losses import focal_loss

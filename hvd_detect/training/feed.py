@@ -8,8 +8,8 @@ from hvd_detect.data.example import Example
 from hvd_detect.data.loading.batching import Loaded, load_batches
 from hvd_detect.data.loading.canvas import Canvases, Size
 from hvd_detect.data.loading.fetching import LoadRequest
-from hvd_detect.data.loading.stream import Stream
-from hvd_detect.data.transforms.custom import CustomTransforms
+from hvd_detect.data.loading.stream import Stream, repeat_factors
+from hvd_detect.data.transforms.chain import Transforms
 from hvd_detect.models.registry import spec_of
 from hvd_detect.training.plan import Plan
 
@@ -22,9 +22,11 @@ class Feed:
         self._plan, self._examples = plan, plan.dataset.train.examples
         self._first, self._local_batch = sum(plan.local_batches[:rank]), plan.local_batches[rank]
         self._canvases = Canvases(self._examples.sizes, plan.config.data)
-        self._stream = Stream(self._canvases.bucket_of, plan.config.train.seed)
+        data, classes = plan.config.data, len(plan.dataset.train.classes)
+        repeats = repeat_factors(self._examples, data.repeat_below) if data.repeat_below else None
+        self._stream = Stream(self._canvases.bucket_of, plan.config.train.seed, repeats)
         self._objects = self._examples.object_counts
-        self._transforms = CustomTransforms(plan.config.data, len(plan.dataset.train.classes))
+        self._transforms = Transforms(data, classes, plan.last_position)
         most = int(self._objects.max()) * self._transforms.examples + self._transforms.added_objects
         self._most_slots = -(-most // 8) * 8
 
@@ -51,7 +53,9 @@ class Feed:
         draws += [stream.partners(position, count, n) for n in range(1, self._transforms.examples)]
         # Shapes come from the whole step, never from this rank's slice.
         canvas, slots = self._canvases.for_step(draws[0][0]), _USUAL_SLOTS
-        objects = np.sum([self._objects[indices] for indices, _ in draws], axis=0)
+        places = enumerate(draws[0][1].tolist(), position)
+        needed = np.transpose([self._transforms.needed(seed, place) for place, seed in places])
+        objects = (self._objects[np.array([indices for indices, _ in draws])] * needed).sum(axis=0)
         while slots < objects.max() + self._transforms.added_objects:
             slots *= 4
         slots = min(slots, self._most_slots)
@@ -59,14 +63,15 @@ class Feed:
         return [
             LoadRequest(
                 self._examples[indices[offset]],
-                _within(self._canvases.fitted[indices[offset]], canvas),
+                _within(self._canvases.fitted[indices[offset]], canvas if used[offset] else (1, 1)),
                 canvas,
                 slots,
                 seeds[offset],
                 position + offset,
+                used[offset],
             )
             for offset in offsets
-            for indices, seeds in draws
+            for (indices, seeds), used in zip(draws, needed, strict=True)
         ]
 
 

@@ -9,7 +9,7 @@ from examples.mosaic import Mosaic
 from hvd_detect import api
 from hvd_detect.config.schema import DataConfig
 from hvd_detect.data.loading.stream import Stream
-from hvd_detect.data.transforms.custom import CustomTransforms
+from hvd_detect.data.transforms.chain import Transforms
 from hvd_detect.geometry.masks import paste_mask
 from hvd_detect.training.feed import Feed
 from hvd_detect.training.plan import make_plan
@@ -94,7 +94,7 @@ def test_what_a_transform_moves_out_of_the_image_is_cut_from_box_and_mask(right,
     row |= {"boxes": [box], "is_object": [True], "is_ignored": [False]}
     rows = {key: np.array([x]) for key, x in (row | {"masks": [mask], "mask_boxes": [box]}).items()}
     names = (as_overrides(shifted)[0].partition("[")[2][:-1],)
-    found = CustomTransforms(DataConfig(transforms=names), 1)(rows, np.array([32, 32]), 0)
+    found = Transforms(DataConfig(transforms=names), 1, 1)(rows, np.array([32, 32]), 0)
     expected = np.zeros((96, 96), bool)
     expected[36 + down : 60 + down, 36 + right : 48 + right] = True
     assert found["is_object"][0] == (max(abs(right), abs(down)) < 28)

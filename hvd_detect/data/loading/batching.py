@@ -14,11 +14,9 @@ from hvd_detect.data.images import UPRIGHT
 from hvd_detect.data.loading.fetching import MOST_HALVINGS, Fetcher, LoadRequest, decode
 from hvd_detect.data.outlines import BITMAP_SIZE
 from hvd_detect.data.transforms.augment import Scene, augment, largest_zoom
-from hvd_detect.data.transforms.custom import CustomTransforms
+from hvd_detect.data.transforms.chain import Transforms
+from hvd_detect.data.transforms.sample import LEAST_VISIBLE
 from hvd_detect.geometry import boxes as box_ops
-
-# An object of which a crop leaves less than this is ignored.
-_LEAST_VISIBLE = 0.25
 
 # Those of a `Batch`, by name.
 _Fields = dict[str, tf.Tensor]
@@ -40,7 +38,7 @@ def load_batches(
     config: DataConfig,
     masks: bool,
     threads: int,
-    transforms: CustomTransforms | None = None,
+    transforms: Transforms | None = None,
 ) -> Iterator[Loaded]:
     """A batch for each of `requests(0)` to `requests(count - 1)`, which are all of one length.
 
@@ -116,7 +114,7 @@ def _prepare(
     size = tf.shape(scene.image)[:2]
     boxes = box_ops.clip(scene.boxes, size)
     visible = box_ops.area(boxes) > 0
-    enough = box_ops.area(boxes) >= _LEAST_VISIBLE * box_ops.area(scene.boxes)
+    enough = box_ops.area(boxes) >= LEAST_VISIBLE * box_ops.area(scene.boxes)
     is_object = visible & enough & (ignored == 0)
     (below, right), grey = tf.unstack(canvas - size), config.resize.padding
     row = {
@@ -136,7 +134,7 @@ def _prepare(
     return row
 
 
-def _transformed(group: _Fields, transforms: CustomTransforms, bugs: list[Exception]) -> _Fields:
+def _transformed(group: _Fields, transforms: Transforms, bugs: list[Exception]) -> _Fields:
     """One row, from the rows of a transform's examples."""
     keys = [key for key in group if key in Batch._fields]
 

@@ -28,6 +28,7 @@ class LoadRequest(NamedTuple):
     slots: int
     seed: int = 0
     position: int = 0  # in the stream
+    is_needed: bool = True  # or else a blank image will do
 
 
 class Fetcher:
@@ -67,7 +68,7 @@ class Fetcher:
     def restart_without_undecodable(self, number: int) -> bool:
         """Starts again at batch `number`. Returns whether it holds an undecodable image."""
         known, self._first = len(self._undecodable), number
-        for request in self._requests(number):
+        for request in (each for each in self._requests(number) if each.is_needed):
             try:
                 decode(encoded_image(request.example)[0])
             except (tf.errors.InvalidArgumentError, DataError):
@@ -103,6 +104,8 @@ class Fetcher:
 
     def _fill(self, item: dict[str, np.ndarray], row: int, request: LoadRequest) -> None:
         example = request.example
+        if not request.is_needed:
+            return
         if self._undecodable and example.name in self._undecodable:
             fix = "Replace it, or remove its annotations."
             raise DataError(*example.place, f"is damaged or cut short. {fix}")

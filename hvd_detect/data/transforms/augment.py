@@ -31,12 +31,13 @@ def augment(scene: Scene, frame: tf.Tensor, seed: tf.Tensor, data: DataConfig) -
 
     def resampled() -> tf.Tensor:
         image = _resized(window, size) if is_centred else resized_from_corner(window[None], size)[0]
-        if config.colour:
-            image = _jitter_colour(image, 1 + config.colour * (2 * draws[6:] - 1))
+        if config.colour or config.hue:
+            factors = 1 + config.colour * (2 * draws[6:] - 1)
+            image = _jitter_colour(image, factors, _hue_rotation(config.hue, seed))
         # Back to bytes before the flip, which then moves a quarter as much.
         return tf.cast(image + 0.5, tf.uint8) if is_centred else image
 
-    if config.colour or not is_centred:
+    if config.colour or config.hue or not is_centred:
         scene = scene._replace(image=resampled())
     else:
         is_ready = tf.reduce_all(tf.shape(window)[:2] == size)
@@ -129,10 +130,19 @@ def _flipped_if(wanted: tf.Tensor, scene: Scene, axis: int) -> Scene:
     return tf.cond(wanted, flipped, lambda: scene)
 
 
-def _jitter_colour(image: tf.Tensor, factors: tf.Tensor) -> tf.Tensor:
+def _hue_rotation(most: float, seed: tf.Tensor) -> tf.Tensor:
+    """A matrix that turns colours about the axis of grey, by up to `most` of a full circle."""
+    if not most:
+        return tf.eye(3)
+    angle = tf.random.stateless_uniform([], tf.stack([seed, 3]), -most, most) * 2 * math.pi
+    cross = tf.constant([[0.0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / math.sqrt(3)
+    return tf.cos(angle) * (tf.eye(3) - 1 / 3) + 1 / 3 + tf.sin(angle) * cross
+
+
+def _jitter_colour(image: tf.Tensor, factors: tf.Tensor, hue: tf.Tensor) -> tf.Tensor:
     brightness, contrast, saturation = tf.unstack(factors)
     to_grey = tf.constant([[0.299], [0.587], [0.114]])
-    mix = saturation * tf.eye(3) + (1 - saturation) * to_grey
+    mix = saturation * hue + (1 - saturation) * to_grey
     mixed = tf.tensordot(image, brightness * contrast * mix, 1)
     # The contrast turns about mid-grey: a mean's rounding would depend on the thread count.
     return tf.clip_by_value(mixed + brightness * (1 - contrast) * 128, 0, 255)
