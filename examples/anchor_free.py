@@ -43,7 +43,7 @@ class Options:
 
 
 class AnchorFree(Model):
-    # A fine-tuning on other classes starts this layer afresh.
+    # A fine-tuning on other classes keeps only the known classes of this layer.
     class_layers = ("head/classes/",)
 
     def __init__(self, scope: Scope, config: ModelConfig, classes: int) -> None:

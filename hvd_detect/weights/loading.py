@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from hvd_detect import console
 from hvd_detect.errors import InputError
 from hvd_detect.models.model import Model, require_layers
@@ -11,6 +13,7 @@ from hvd_detect.nn.quantisation import QUANTISATION_STATE
 from hvd_detect.nn.scope import assign
 from hvd_detect.stored import checkpoints
 from hvd_detect.stored.weights import find_misfit, scored_weights
+from hvd_detect.weights.classes import carry_over
 from hvd_detect.weights.imported import Imported
 from hvd_detect.weights.keras import import_keras
 from hvd_detect.weights.torch import import_resnet
@@ -47,9 +50,11 @@ def _fine_tune(model: Model, imported: Imported, classes: Sequence[str]) -> None
     left_out = model.config.init_except or ()
     require_layers("model.init_except", left_out, variables | arrays)
     if imported.classes not in (None, tuple(classes)):
-        left_out += model.class_layers
+        carried = _carry_classes_over(model, imported, classes, left_out)
+        arrays |= carried
+        left_out += tuple(x for x in model.class_layers if not _has_prefix(carried, x))
     for prefix in model.optional_layers:
-        if not all(any(name.startswith(prefix) for name in side) for side in (variables, arrays)):
+        if not (_has_prefix(variables, prefix) and _has_prefix(arrays, prefix)):
             left_out += (prefix,)
     arrays = {name: value for name, value in arrays.items() if not name.startswith(left_out)}
     wanted = {name: each for name, each in variables.items() if not name.startswith(left_out)}
@@ -64,6 +69,34 @@ def _fine_tune(model: Model, imported: Imported, classes: Sequence[str]) -> None
     fresh = [layer for layer in _layers(names) if layer not in loaded]
     console.say(f"loaded from {imported.source}: {_summary(loaded, fresh)}")
     console.say(f"starting fresh: {_summary(fresh, loaded)}")
+
+
+def _carry_classes_over(
+    model: Model, imported: Imported, classes: Sequence[str], left_out: tuple[str, ...]
+) -> dict[str, np.ndarray]:
+    """The arrays of `class_layers`, in which each class that both models have keeps its weights."""
+    old_classes, carried = imported.classes or (), dict[str, np.ndarray]()
+    if not (known := [name for name in classes if name in old_classes]):
+        return {}
+    for prefix in model.class_layers:
+        layer = {
+            name: carry_over(
+                name, imported.arrays[name], x.numpy(), model.class_axis(name), old_classes, classes
+            )
+            for name, x in _unquantised(model.variables).items()
+            if name.startswith(prefix) and name in imported.arrays and not name.startswith(left_out)
+        }
+        fitting = {name: array for name, array in layer.items() if array is not None}
+        if len(fitting) == len(layer):
+            carried |= fitting
+    if carried:
+        new = ", ".join(name for name in classes if name not in old_classes) or "none"
+        console.say(f"classes that keep their weights: {len(known)} of {len(classes)}; new: {new}")
+    return carried
+
+
+def _has_prefix(names: Iterable[str], prefix: str) -> bool:
+    return any(name.startswith(prefix) for name in names)
 
 
 def _unquantised(tensors: Mapping[str, Any]) -> dict[str, Any]:
