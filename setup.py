@@ -25,7 +25,7 @@ setup(
         "jinja2",
         "matplotlib>=3.7",
         "mpi4py>=4.1",
-        "numpy",
+        "numpy>=2",
         "pillow>=10.1",
         "platformdirs",
         "protobuf",

@@ -2,13 +2,13 @@
 
 from hvd_detect import api
 
-run = api.train("retinanet_r18_small", "my_data", "runs/mine", {"train.epochs": 20})
+run = api.train("auto_small", "my_data", "runs/mine", {"train.epochs": 20})
 for found in api.load(run)("photo.jpg"):
     print(found.category, found.score, found.box)
 """
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -44,7 +44,7 @@ class Detection:
     category: str
     score: float
     box: tuple[float, float, float, float]  # x0, y0, x1, y1, in the upright image's pixels
-    mask: np.ndarray | None = None  # [height, width], bool; from Mask R-CNN
+    mask: np.ndarray | None = None  # [height, width], bool; from a model with masks
 
 
 class Predictor:
@@ -97,7 +97,7 @@ def load(
 
 def train(
     config: _Path,
-    data: _Path,
+    data: _Path | Sequence[_Path],
     output: _Path,
     settings: Mapping[str, object] | None = None,
     *,
@@ -107,9 +107,11 @@ def train(
 
     Call it before anything else runs a TensorFlow op, since it chooses the GPU and the threads.
     Where a setting takes module:name, `settings` may hold the object itself.
+    A list as `data` joins several datasets.
     """
     _allow(allow_import)
-    request = request_for(str(config), str(data), None, str(output), _as_overrides(settings))
+    paths = [str(each) for each in data] if isinstance(data, list | tuple) else [str(data)]
+    request = request_for(str(config), paths, None, str(output), _as_overrides(settings))
     world = _world_for(request.settings)
     from hvd_detect.training import job
 

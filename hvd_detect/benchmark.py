@@ -24,7 +24,7 @@ def parser() -> Parser:
     arguments = Parser("benchmark", __doc__)
     add = arguments.add_argument
     add("--config", metavar="NAME|FILE", help="as for train (default: the demo's)")
-    add("--data", metavar="PATH", help="real input, as for train")
+    add("--data", metavar="PATH", action="append", help="real input, as for train")
     add("--steps", metavar="N", type=int, default=20, help="how many to time (default: 20)")
     add("--ranks", metavar="1,2,4", help="launch each of these numbers of ranks on this host")
     add("--plot", metavar="FILE", type=Path, help="with --ranks (default: scaling.png)")
@@ -54,7 +54,8 @@ def main() -> None:
         parser().error("--ranks launches the ranks itself. Start it without a launcher.")
     from hvd_detect.timing import scaling
 
-    flags = [f"--{x}={getattr(arguments, x)}" for x in ("config", "data") if getattr(arguments, x)]
+    flags = [f"--config={arguments.config}"] if arguments.config else []
+    flags += [f"--data={path}" for path in arguments.data or ()]
     command = [sys.executable, "-m", "hvd_detect.benchmark", f"--steps={arguments.steps}", *flags]
     plot = (arguments.plot or Path("scaling.png")).expanduser()
     timings = scaling.measure([*command, *arguments.overrides], arguments.ranks, plot)

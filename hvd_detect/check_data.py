@@ -1,16 +1,26 @@
 """Read every annotation and image of a dataset, count them, and list each problem:
 
   python -m hvd_detect.check_data FOLDER --report report.html
+  python -m hvd_detect.check_data FOLDER --report report.html --config auto_small
 
 A warning is something mended, or worth a look. An error would stop train, and gives status 2.
 """
 
+import argparse
 import json
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hvd_detect import console
 from hvd_detect.command import Parser, run_command
+from hvd_detect.config.loading import Settings
+from hvd_detect.entry import request_for
 from hvd_detect.errors import InputError
+from hvd_detect.quiet_tensorflow import tensorflow
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 
 def parser() -> Parser:
@@ -19,6 +29,8 @@ def parser() -> Parser:
     add = arguments.add_argument
     add("--json", action="store_true", help="print one JSON object")
     add("--report", metavar="FILE.html", type=Path, help="write a page with counts and pictures")
+    add("--config", metavar="NAME|FILE", help="the report also shows this config's augmentation")
+    add("overrides", nargs="*", metavar="key=value", help="such as data.augment.mosaic=1")
     return arguments
 
 
@@ -26,6 +38,7 @@ def main() -> None:
     arguments = parser().parse_intermixed_args()
     if arguments.report and arguments.report.suffix.lower() not in (".html", ".htm"):
         parser().error(f"--report {arguments.report} must end in .html.")
+    settings = _training_settings(arguments)
     # The imports are late so that --help is quick.
     from hvd_detect.data.checks.survey import survey
     from hvd_detect.serving.data_report import write_report
@@ -42,9 +55,31 @@ def main() -> None:
             console.say(f"warning: {problem}")
         console.say(tally if count else "No problem was found.")
     if arguments.report:
-        write_report(found, arguments.report)
+        write_report(
+            found, arguments.report, _previews(settings) if settings and not errors else []
+        )
     if errors:
         raise InputError("\n".join(map(str, errors)))
+
+
+def _training_settings(arguments: argparse.Namespace) -> Settings | None:
+    """What `train` would make of the same config and overrides, if there are any."""
+    if not (arguments.config or arguments.overrides):
+        return None
+    if not arguments.report or arguments.json:
+        parser().error("--config and key=value go with --report, and not with --json.")
+    request = request_for(
+        arguments.config, arguments.data, arguments.val, None, arguments.overrides
+    )
+    label_map = {"data.label_map": arguments.label_map} if arguments.label_map else {}
+    return request.settings | label_map
+
+
+def _previews(settings: Settings) -> Sequence[tuple[str, "Image"]]:
+    tensorflow()
+    from hvd_detect.training.preview import preview
+
+    return preview(settings)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from hvd_detect.legacy.flags import Flags, is_pipeline
-from hvd_detect.training.request import Request, make_request
+from hvd_detect.training.request import Paths, Request, make_request
 
 if TYPE_CHECKING:
     from hvd_detect.distributed.world import World
@@ -12,8 +12,8 @@ if TYPE_CHECKING:
 
 def request_for(
     config: str | None,
-    data: str | None,
-    val: str | None,
+    data: Paths,
+    val: Paths,
     output: str | None,
     overrides: Sequence[str],
     profile: bool = False,

@@ -30,7 +30,7 @@ def parser() -> Parser:
     arguments = Parser("evaluate", __doc__)
     add = arguments.add_argument
     add("run", nargs="?", metavar="RUN", help="a run, a checkpoint or an exported model")
-    add("--data", metavar="PATH", help="what to score on (default: the run's validation data)")
+    add("--data", metavar="PATH", action="append", help="to score on, in place of the run's own")
     add("--results", metavar="FILE", type=Path, help="score this COCO results file instead")
     add("--best", action="store_true", help="the run's best checkpoint instead of its last")
     add("--voc", action="store_true", help="also Pascal VOC's mAP")
@@ -45,6 +45,9 @@ def parser() -> Parser:
 
 def main(words: Sequence[str] | None = None) -> None:
     arguments = parser().parse_intermixed_args(words)
+    if len(set(arguments.data or ())) > 1:
+        parser().error("evaluate scores one --data at a time. Run it once for each.")
+    arguments.data = arguments.data[0] if arguments.data else None
     if arguments.results and arguments.run and "=" in arguments.run:
         arguments.run, arguments.overrides = None, [arguments.run, *arguments.overrides]
     if bool(arguments.run) == bool(arguments.results) or not (arguments.run or arguments.data):

@@ -1,6 +1,6 @@
 """Train a detector or a classifier, with one process per GPU:
 
-  horovodrun -np 4 python -m hvd_detect.train --config retinanet_r18_small --data FOLDER
+  horovodrun -np 4 python -m hvd_detect.train --config auto_small --data FOLDER
   horovodrun -np 4 python -m hvd_detect.train --pipeline_config_path=FILE --model_dir=RUN
 
 With no arguments, it trains a demo on generated shapes.
@@ -30,9 +30,11 @@ def parser() -> Parser:
     add(
         "--data",
         metavar="PATH",
-        help="COCO, VOC, YOLO, CSV, TFRecords or a folder for each class; or shapes",
+        action="append",
+        help="COCO, VOC, YOLO, CSV, TFRecords or a folder for each class; or shapes. Repeat it to "
+        "join several datasets",
     )
-    add("--val", metavar="PATH", help="validation data, where --data holds none")
+    add("--val", metavar="PATH", action="append", help="validation data, where --data holds none")
     add("--output", metavar="RUN", help="the run's folder (default: runs/DATA-CONFIG)")
     add("--profile", action="store_true", help="record five steps, for TensorBoard and Horovod")
     arguments.add_allow_import()

@@ -24,7 +24,8 @@ def table_of_keys():
         takes, meaning = describe(field.type, field.metadata), field.metadata["meaning"]
         rows.append(f"| `{key}` | {str(default).lower()} | {takes} | {meaning} |")
     for key, field in OPEN_SECTIONS.items():
-        takes = "a number" if key.startswith("optimizer") else "what its dataclass says"
+        kinds = {"optimizer": "a number", "data": "text", "model": "what its dataclass says"}
+        takes = kinds[key.partition(".")[0]]
         rows.append(f"| `{key}.NAME` | | {takes} | {field.metadata['meaning']} |")
     return "\n".join(rows)
 

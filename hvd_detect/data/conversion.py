@@ -8,7 +8,7 @@ from pathlib import Path
 from hvd_detect import console
 from hvd_detect.config.schema import DataConfig
 from hvd_detect.data.checks.survey import survey
-from hvd_detect.data.dataset import with_classes
+from hvd_detect.data.classes import with_classes
 from hvd_detect.data.example import Split
 from hvd_detect.data.formats.writers import write_coco, write_records
 from hvd_detect.data.problems import stop_at_errors, warn_briefly

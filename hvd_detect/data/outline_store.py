@@ -55,6 +55,16 @@ class OutlineStore:
             return None
         return (first, len(polygons)) if polygons else None
 
+    def add_all(self, other: "OutlineStore", keys: np.ndarray) -> np.ndarray:
+        """Takes over a packed store. Returns what its `keys`, [objects, 2], have become."""
+        shifts = np.select(
+            [keys[:, 1] > 0, keys[:, 1] == _RLE], [len(self._ends) - 1, len(self._rles)]
+        )
+        self._ends.extend((np.array(other._ends[1:], int) + len(self._growing)).tolist())
+        self._growing.frombytes((other._points / other._scale).tobytes())
+        self._rles += other._rles
+        return np.stack([keys[:, 0] + shifts, keys[:, 1]], axis=1)
+
     def pack(self) -> None:
         """Packs polygons. Most give hundredths of a pixel, which int32 holds, unlike float32."""
         self._points, self._growing = np.frombuffer(self._growing), array("d")

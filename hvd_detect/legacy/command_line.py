@@ -19,7 +19,7 @@ from hvd_detect.legacy.report import HONOURED, WITHOUT_EFFECT, Line
 from hvd_detect.legacy.slim import fit_slim, translate_slim
 from hvd_detect.models.registry import spec_of
 from hvd_detect.stored import checkpoints
-from hvd_detect.training.request import Request, make_request
+from hvd_detect.training.request import Paths, Request, as_list, make_request
 from hvd_detect.weights.zoo.finding import latest_prefix
 
 _SECTIONS = {"model_config_path": "model", "train_config_path": "train_config"}
@@ -69,8 +69,8 @@ class TranslatedRequest(Request):
 
 def translate_request(
     config: str | None,
-    data: str | None,
-    val: str | None,
+    data: Paths,
+    val: Paths,
     output: str | None,
     overrides: Sequence[str],
     profile: bool,
@@ -111,7 +111,7 @@ def translate_request(
     )
 
 
-def evaluation_arguments(flags: Flags, data: str | None, overrides: Sequence[str]) -> list[str]:
+def evaluation_arguments(flags: Flags, data: Paths, overrides: Sequence[str]) -> list[str]:
     """The arguments of `evaluate`: with --checkpoint_dir, model_main scores and does not train."""
     patience = f"--patience={flags.get('eval_timeout', 3600)}"
     words = [flags["checkpoint_dir"], *([] if flags.get("run_once") else ["--watch", patience])]
@@ -120,7 +120,7 @@ def evaluation_arguments(flags: Flags, data: str | None, overrides: Sequence[str
         key = "data.path" if flags.get("eval_training_data") else "data.val"
         data = job.settings.get(key)
         _require_finished_paths(job._replace(fields={key: job.fields[key]} if data else {}), {})
-    return [*words, *([f"--data={data}"] if data else []), *overrides]
+    return [*words, *(f"--data={path}" for path in as_list(data)), *overrides]
 
 
 def _refuse_strays(flags: Flags, config: str | None, is_pipelines: bool, is_slims: bool) -> None:

@@ -2,11 +2,13 @@
 
 import base64
 import io
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import numpy as np
+from PIL.Image import Image
 
 from hvd_detect.data.checks.survey import Survey
 from hvd_detect.data.example import Split
@@ -22,7 +24,8 @@ _PICTURES, _PROBLEMS_SHOWN = 12, 1000
 _SIZE_EDGES = (0, 1, 2, 4, 8, 16, 32, 64, 100)
 
 
-def write_report(found: Survey, path: Path) -> None:
+def write_report(found: Survey, path: Path, augmented: Sequence[tuple[str, Image]] = ()) -> None:
+    """`augmented` holds a config's training images, each with its caption."""
     pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
     classes = found.all_classes
     page = pages.get_template("data_report.html").render(
@@ -31,6 +34,7 @@ def write_report(found: Survey, path: Path) -> None:
         most_problems=_PROBLEMS_SHOWN,
         edges=_SIZE_EDGES,
         sizes={name: _size_counts(split) for name, split in found.splits.items()},
+        augmented=[_figure(*each) for each in augmented],
         pictures={name: _pictures(split, classes) for name, split in found.splits.items()},
     )
     try:
@@ -66,8 +70,12 @@ def _pictures(split: Split, classes: list[str]) -> list[dict[str, Any]]:
         ground_truth = Prediction(
             example.boxes, scores, shared_label[example.labels], masks * any(masks)
         )
-        encoded = io.BytesIO()
-        draw(image, ground_truth, classes, show_scores=False).save(encoded, "JPEG", quality=80)
         name = example.place[1] or Path(example.name).name
-        pictures.append({"name": name, "jpeg": base64.b64encode(encoded.getvalue()).decode()})
+        pictures.append(_figure(name, draw(image, ground_truth, classes, show_scores=False)))
     return pictures
+
+
+def _figure(caption: str, picture: Image) -> dict[str, Any]:
+    encoded = io.BytesIO()
+    picture.save(encoded, "JPEG", quality=80)
+    return {"name": caption, "jpeg": base64.b64encode(encoded.getvalue()).decode()}

@@ -15,6 +15,8 @@ from hvd_detect.stored.checkpoints import State, Tensors, write_durably
 
 Record = dict[str, Any]
 
+_MAIN_SCORES = "segm/AP", "bbox/AP", "top1"
+
 
 def stored_config(run: Path) -> Path | None:
     """The run's config.yaml. Raises if the folder holds a file that a run would overwrite."""
@@ -46,10 +48,14 @@ def read_records(run: Path, name: str = "metrics.jsonl") -> list[Record]:
 
 
 def best_record(records: list[Record], saved_steps: list[int]) -> Record | None:
-    """The best evaluation that has a checkpoint: by mask AP, or else box AP, or else top-1."""
+    """The best evaluation that has a checkpoint."""
     scored = [each for each in records if each["kind"] == "val" and each["step"] in saved_steps]
-    keys = "segm/AP", "bbox/AP", "top1"
-    return max(scored, key=lambda each: [each.get(key, 0) for key in keys], default=None)
+    return max(scored, key=lambda each: [each.get(key, 0) for key in _MAIN_SCORES], default=None)
+
+
+def main_score(record: Record) -> float:
+    """An evaluation's mask AP, or else its box AP, or else its top-1."""
+    return next((record[key] for key in _MAIN_SCORES if key in record), 0.0)
 
 
 def chosen_checkpoint(run: Path, best: bool) -> Path:

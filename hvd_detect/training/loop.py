@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hvd_detect import console
+from hvd_detect.config.schema import Auto
 from hvd_detect.data.loading.unreadable import Unreadable
 from hvd_detect.distributed.placement import describe
 from hvd_detect.distributed.preemption import stop_cause, stops_held
@@ -57,7 +58,7 @@ class Run:
             )
         self._recorder: Recorder | None = None
         self._has_weights = False
-        self._pace, self._times = reporting.Pace(), StepTimes()
+        self._interval, self._times = reporting.Interval(), StepTimes()
         self._stragglers: set[int] = set()
         window = min(len(plan.dataset.train.examples), _UNREADABLE_WINDOW)
         self._unreadable = Unreadable(window, plan.config.data.max_unreadable)
@@ -67,7 +68,7 @@ class Run:
         finished = False
         try:
             self._start()
-            finished = self._take_steps()
+            finished = self._stops_early() or self._take_steps()
         finally:
             if self._recorder:
                 with self._world.doing("closing the loggers"):
@@ -84,7 +85,7 @@ class Run:
                 overdue = 0 < config.checkpoint_seconds < time.monotonic() - saved_at
                 with profile.around(replica.done.step + 1):
                     step = replica.step(wants_save=overdue and world.is_chief)
-                self._pace.add(step.seconds, step.data_seconds)
+                self._interval.add(step)
 
                 flags, first = step.outcome.flags, replica.done.step == self._plan.start.step + 1
                 evaluating = self._inference is not None and self._due(config.eval_every)
@@ -107,6 +108,8 @@ class Run:
                 if saving and self._recorder:
                     with world.doing("removing old checkpoints"):
                         self._recorder.folder.prune()
+                if evaluating and self._stops_early():
+                    return True
                 if flags.regroup and unfinished:
                     self._say("saved, since the list of hosts has changed")
                     return False
@@ -115,6 +118,12 @@ class Run:
                 if timed and (seconds := self._times.add(step.outcome.rank_seconds)) is not None:
                     self._review_speeds(seconds)
         return True
+
+    def _stops_early(self) -> bool:
+        done, recorder = self._replica.done, self._recorder
+        if not self._config.patience or done.step >= self._plan.last_step:
+            return False
+        return self._world.from_chief(lambda: bool(recorder and recorder.stops_early(done)))
 
     def _summarise(self) -> None:
         assert self._recorder
@@ -128,7 +137,8 @@ class Run:
         batch = KeptBatch(plan.global_batch, plan.largest_pass)
         return Snapshot(plan.state_at(replica.done), *tensors, batch)
 
-    def _due(self, every: int) -> bool:
+    def _due(self, every: int | Auto) -> bool:
+        assert every != "auto", "the plan settles it"
         step = self._replica.done.step
         return step >= self._plan.last_step or (every > 0 and step % every == 0)
 
@@ -158,11 +168,11 @@ class Run:
         return plan.start.step > 0 and plan.start.step not in scored
 
     def _log(self, step: Step) -> None:
-        steps_per_second, local_wait = self._pace.take()
-        data_wait = max(self._world.gather(local_wait))
+        interval, self._interval = self._interval, reporting.Interval()
+        data_wait = max(self._world.gather(interval.data_wait))
         if self._recorder:
             with self._world.doing("writing the log", "quick"):
-                self._recorder.log_step(self._replica.done, step, steps_per_second, data_wait)
+                self._recorder.log_step(self._replica.done, step, interval, data_wait)
 
     def _count_unreadable(self, local: list[str]) -> None:
         faults, done = [x for part in self._world.gather(local) for x in part], self._replica.done

@@ -9,7 +9,7 @@ from hvd_detect.config import extensions
 from hvd_detect.config.keys import differences, flatten, updated
 from hvd_detect.config.loading import Settings, make_config, read_settings
 from hvd_detect.config.schema import Config
-from hvd_detect.data.dataset import Dataset, load_dataset
+from hvd_detect.data.dataset import CheckedData, Dataset
 from hvd_detect.data.formats.layouts import SHAPES
 from hvd_detect.data.loading.canvas import usual_canvas
 from hvd_detect.distributed.launch import read_launch
@@ -20,10 +20,11 @@ from hvd_detect.stored import checkpoints
 from hvd_detect.stored.checkpoints import PerRank, Progress, State
 from hvd_detect.stored.run_folder import stored_config
 from hvd_detect.stored.weights import allow_released_backbone
-from hvd_detect.training import resuming
+from hvd_detect.training import recipe, resuming
 from hvd_detect.training.local_batches import KeptBatch, divide_into_passes, divide_step
+from hvd_detect.training.progress import evaluation_interval
 from hvd_detect.training.request import Request
-from hvd_detect.training.resolving import resolve
+from hvd_detect.training.resolving import fine_tuned_run, resolve, with_absolute_paths
 from hvd_detect.training.schedule import last_step
 from hvd_detect.weights.zoo.finding import locate
 
@@ -49,6 +50,11 @@ class Plan:
     @property
     def global_batch(self) -> int:
         return sum(self.local_batches)
+
+    @property
+    def last_position(self) -> int:
+        """The images that the whole run takes from its stream."""
+        return self.start.position + (self.last_step - self.start.step) * self.global_batch
 
     def passes(self, local_batch: int) -> tuple[int, int]:
         """How many passes a local batch of that size takes, and the images in each."""
@@ -86,14 +92,10 @@ def make_plan(
         console.warn(f"{damage} Going back to step {old.progress.step}.")
     if old:
         allow_released_backbone(old)
-    asked = make_config(_all_settings(request, old, placements))
-    if asked.data.path is None:
-        raise InputError("no data. Add --data FOLDER, or --data shapes for a generated set.")
-    _check_extensions(asked)
-    spec = spec_of(asked.model)
-    spec.validate(asked)
-    source = asked.model.init_from
-    if source and not old and not checkpoints.holds_checkpoint(Path(source).expanduser()):
+    settings = _all_settings(request, old, placements)
+    asked, data = settle_recipe(settings, old, dataset)
+    spec, source = spec_of(asked.model), asked.model.init_from
+    if source and not old and not checkpoints.holds_checkpoint(Path(source)):
         locate(source)
     config = resolve(asked, placements, old)
     if old:
@@ -108,7 +110,19 @@ def make_plan(
         config, {"train.global_batch": sum(local_batches), "train.batch_per_rank": None}
     )
 
-    dataset = dataset or load_dataset(config.data, spec.targets, resuming=bool(old or kept))
+    dataset = dataset or (data or CheckedData(config.data, bool(old or kept))).for_targets(
+        spec.targets
+    )
+    start = old.progress if old else Progress()
+    end = last_step(config.train, len(dataset.train.examples), sum(local_batches), start)
+    if config.train.eval_every == "auto":
+        scored = len(dataset.val.examples) if dataset.val else 0
+        interval = evaluation_interval(end, sum(local_batches), scored)
+        config = updated(config, {"train.eval_every": interval})
+    if config.train.patience and not (dataset.val and config.train.eval_every):
+        raise InputError(
+            "train.patience needs scores. Give validation data, and leave train.eval_every above 0."
+        )
     if old:
         if old.order_checksum not in (None, dataset.order_checksum):
             console.say(
@@ -117,8 +131,6 @@ def make_plan(
         resuming.refuse_other_classes(old.classes, dataset.train.classes, output)
         for change in differences(old.config, config).values():
             console.say(f"changed since the checkpoint: {change}")
-    start = old.progress if old else Progress()
-    end = last_step(config.train, len(dataset.train.examples), sum(local_batches), start)
     if config.model.quantisation.enabled and config.model.quantisation.delay >= end:
         console.warn(
             f"the run ends at step {end}, before quantisation starts, so it only measures ranges. "
@@ -128,6 +140,31 @@ def make_plan(
         config, output, dataset, local_batches, micro_batch, per_rank, start, end, tuple(damaged)
     )
     return replace(plan, backbone_allowed=bool(old and old.backbone_allowed))
+
+
+def settle_recipe(
+    settings: Settings, old: State | None = None, dataset: Dataset | None = None
+) -> tuple[Config, CheckedData | None]:
+    """The valid config, with what its recipe chooses; and the data, if that had to be read."""
+    config, data = with_absolute_paths(make_config(settings)), None
+    if config.data.path is None:
+        raise InputError("no data. Add --data FOLDER, or --data shapes for a generated set.")
+    _check_extensions(config)
+    if config.train.recipe == "from_data" and old:
+        settings = recipe.repeat_choices(settings, old.config) | settings
+    elif config.train.recipe == "from_data":
+        if dataset:
+            train = dataset.train
+        else:
+            data = CheckedData(config.data)
+            data.stop_at_errors()
+            train = data.train
+        if choices := recipe.choose(settings, train, fine_tuned_run(config.model)):
+            console.say(recipe.describe(choices))
+        settings = recipe.settings_of(choices) | settings
+    config = with_absolute_paths(make_config(settings))
+    spec_of(config.model).validate(config)
+    return config, data
 
 
 def _check_extensions(config: Config) -> None:

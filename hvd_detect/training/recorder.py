@@ -23,6 +23,7 @@ from hvd_detect.stored.run_folder import RunFolder, writing_to
 from hvd_detect.training import reporting
 from hvd_detect.training.loggers import JsonLines, Logger, PictureFiles, RunInfo, TensorBoard
 from hvd_detect.training.plan import Plan
+from hvd_detect.training.progress import advice, is_out_of_patience
 from hvd_detect.training.step import Step
 
 
@@ -65,20 +66,21 @@ class Recorder:
                 "to go on, or use another --output to start afresh."
             )
 
-    def log_step(self, done: Progress, step: Step, per_second: float, data_wait: float) -> None:
-        outcome, norm = step.outcome, step.outcome.gradient_norm
+    def log_step(
+        self, done: Progress, step: Step, interval: reporting.Interval, data_wait: float
+    ) -> None:
+        norm = step.outcome.gradient_norm
         record = {
             "kind": "train",
             "step": done.step,
             "images": done.position,
-            "loss": outcome.loss,
+            **interval.mean_losses,
             "learning_rate": step.rate,
-            "images_per_second": per_second * self._plan.global_batch,
+            "images_per_second": interval.steps_per_second * self._plan.global_batch,
             "data_wait": data_wait,
             "world_size": self._ranks,
             "global_batch": self._plan.global_batch,
             "gradient_norm": norm if math.isfinite(norm) else None,
-            **{f"loss/{name}": float(value) for name, value in outcome.terms.items()},
         }
         self._tell("step", record)
         console.say(reporting.progress_line(record, self._plan))
@@ -88,6 +90,17 @@ class Recorder:
         self._tell("scores", {"kind": "val", "step": done.step, "images": done.position, **scores})
         self._tell("pictures", sample_pictures(split, predictions), done.step)
         console.say(f"step {done.step}: {headline(scores)}")
+
+    def stops_early(self, done: Progress) -> bool:
+        """Whether `train.patience` has run out at this step. If so, it says so."""
+        evaluations, patience = self.folder.evaluations, self._plan.config.train.patience
+        if not is_out_of_patience(evaluations, patience) or evaluations[-1]["step"] != done.step:
+            return False
+        console.say(
+            f"step {done.step}: stopped early, since the score has stopped rising (train.patience="
+            f"{patience}). To go on, raise that, or set it to none."
+        )
+        return True
 
     def end(self, finished: bool) -> None:
         self._tell("end", finished)
@@ -111,17 +124,21 @@ class Recorder:
     def summarise(self, done: Progress) -> None:
         folder, output = self.folder, self._plan.output
         lines = [f"checkpoint  {checkpoints.checkpoint_path(output, done.step)}"]
-        if (best := folder.best) and folder.evaluations[-1]["step"] == done.step:
+        is_scored = done.step in [record["step"] for record in folder.evaluations]
+        if is_scored and (best := folder.best):
             console.say(f"\n{score_table(folder.evaluations[-1])}")
             if best["step"] != done.step:
                 path = checkpoints.checkpoint_path(output, best["step"])
                 lines.append(f"best        {path} ({headline(best)})")
             lines.append(f"pictures    {output / 'pictures'}")
         lines.append(f"curves      tensorboard --logdir {output / 'tensorboard'}")
+        epochs = done.position / len(self._plan.dataset.train.examples)
+        if is_scored and (hint := advice(folder.evaluations, self._plan.config, epochs)):
+            lines.append(f"\n{hint}")
         if self._plan.config.data.path == SHAPES:
             lines.append(
                 "\nThat was generated data. For your own set, add:\n"
-                "  --config retinanet_r18_small --data FOLDER --output runs/mine"
+                "  --config auto_small --data FOLDER --output runs/mine"
             )
         console.say("\n" + "\n".join(lines))
 

@@ -1,5 +1,6 @@
 """The words and numbers that a run reports."""
 
+from collections import defaultdict
 from datetime import timedelta
 
 from hvd_detect.config.schema import Config, ModelConfig
@@ -8,30 +9,40 @@ from hvd_detect.models.registry import has_norm, spec_of
 from hvd_detect.stored.run_folder import Record
 from hvd_detect.training.plan import Plan
 from hvd_detect.training.schedule import peak_rate
+from hvd_detect.training.step import Step
 
 
-class Pace:
-    """Times the steps alone, without the evaluations and checkpoints between them."""
+class Interval:
+    """The steps since the last progress line, without the evaluations and saves between them."""
 
     def __init__(self) -> None:
         self._steps, self._seconds, self._waiting = 0, 0.0, 0.0
+        self._losses: defaultdict[str, float] = defaultdict(float)
 
-    def add(self, seconds: float, waiting_for_data: float) -> None:
+    def add(self, step: Step) -> None:
         self._steps += 1
-        self._seconds += seconds
-        self._waiting += waiting_for_data
+        self._seconds += step.seconds
+        self._waiting += step.data_seconds
+        self._losses["loss"] += step.outcome.loss
+        for name, term in step.outcome.terms.items():
+            self._losses[f"loss/{name}"] += term
 
-    def take(self) -> tuple[float, float]:
-        """Steps per second and the fraction spent waiting, since the last call."""
-        result = self._steps / self._seconds, self._waiting / self._seconds
-        self._steps, self._seconds, self._waiting = 0, 0.0, 0.0
-        return result
+    @property
+    def steps_per_second(self) -> float:
+        return self._steps / self._seconds
+
+    @property
+    def data_wait(self) -> float:
+        return self._waiting / self._seconds
+
+    @property
+    def mean_losses(self) -> dict[str, float]:
+        return {key: total / self._steps for key, total in self._losses.items()}
 
 
 def opening_summary(plan: Plan, ranks: str) -> str:
     model, train, val = plan.config.model, plan.dataset.train, plan.dataset.val
     origin = model.init_from or ("from scratch" if model.weights == "none" else model.weights)
-    epochs = plan.start.position + (plan.last_step - plan.start.step) * plan.global_batch
     resumed = f", resuming after step {plan.start.step}" if plan.start.step else ""
     features = {
         f"ghost norm over {model.ghost_size} images": has_norm(model, "ghost"),
@@ -48,7 +59,7 @@ def opening_summary(plan: Plan, ranks: str) -> str:
             ranks,
             f"{batch_sum(plan)}    {_rate(plan)}",
             *([used] if used else []),
-            f"{plan.last_step} steps ({epochs / len(train.examples):.1f} epochs) "
+            f"{plan.last_step} steps ({plan.last_position / len(train.examples):.1f} epochs) "
             f"{arithmetic(plan.config)}, into {plan.output}{resumed}",
         ]
     )

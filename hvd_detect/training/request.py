@@ -13,6 +13,9 @@ from hvd_detect.errors import InputError
 if TYPE_CHECKING:
     from hvd_detect.training.loggers import Logger
 
+# One dataset, or several.
+Paths = str | Sequence[str] | None
+
 
 @dataclass(frozen=True)
 class Request:
@@ -31,16 +34,17 @@ class Request:
 
 def make_request(
     config: str | None,
-    data: str | None,
-    val: str | None,
+    data: Paths,
+    val: Paths,
     output: str | None,
     overrides: Sequence[str],
     profile: bool = False,
 ) -> Request:
     from_file = None if config is None else read_settings(config)
     settings: Settings = {}
-    for flag, value in {"--data": data, "--val": val, "--output": output}.items():
-        if value == "":
+    data, val = as_list(data), as_list(val)
+    for flag, values in {"--data": data, "--val": val, "--output": as_list(output)}.items():
+        if "" in values:
             raise InputError(f"{flag} is empty. Is a shell variable unset?")
     if output and "://" in output:
         raise InputError(
@@ -48,15 +52,25 @@ def make_request(
         )
     if data:
         # A config's own validation data belongs to its own training data.
-        settings |= {"data.path": data, "data.val": None}
+        settings |= {"data.path": data[0], "data.more": tuple(data[1:]) or None}
+        settings |= {"data.val": None, "data.more_val": None}
     if val:
-        settings["data.val"] = val
+        settings |= {"data.val": val[0], "data.more_val": tuple(val[1:]) or None}
     settings |= parse_overrides(overrides)
     extensions.allow(name for _, name in extensions.named_in((from_file or {}) | settings))
     if output is None:
-        source = Path(((from_file or {}) | settings).get("data.path") or "shapes").resolve()
-        # Many sets have a train.json; their folders tell them apart.
-        parts = (source.parent if source.is_file() else None, source, config)
-        output = "runs/" + "-".join(Path(part).stem for part in parts if part)
-        output = re.sub(r"[*?]", "", output)
+        output = _default_output((from_file or {}) | settings, config)
     return Request(from_file, settings, Path(output).expanduser(), profile)
+
+
+def as_list(paths: Paths) -> list[str]:
+    return [paths] if isinstance(paths, str) else list(paths or ())
+
+
+def _default_output(settings: Settings, config: str | None) -> str:
+    parts: list[Path | str | None] = []
+    for path in (settings.get("data.path") or "shapes", *(settings.get("data.more") or ())):
+        source = Path(path).resolve()
+        # Many sets have a train.json; their folders tell them apart.
+        parts += [source.parent if source.is_file() else None, source]
+    return "runs/" + re.sub(r"[*?]", "", "-".join(Path(x).stem for x in (*parts, config) if x))

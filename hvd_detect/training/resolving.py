@@ -14,45 +14,49 @@ from hvd_detect.models.registry import resolve_model
 from hvd_detect.stored import checkpoints
 from hvd_detect.stored.checkpoints import State
 
-_PATH_KEYS = ("data.path", "data.val", "data.label_map", "model.weights", "model.init_from")
-# Values of those keys that are no paths, whatever lies in the working folder.
-_WORDS = {
-    "data.path": (SHAPES,),
-    "data.val": (SHAPES,),
-    "model.weights": ("none", "auto", "imagenet"),
-}
+_DATASET_KEYS = ("data.path", "data.more", "data.val", "data.more_val")
+_PATH_KEYS = (*_DATASET_KEYS, "data.label_map", "model.weights", "model.init_from")
+# These are no paths, whatever lies in the working folder.
+_WEIGHTS_WORDS = ("none", "auto", "imagenet")
 
 
 def resolve(config: Config, placements: Sequence[Placement], old: State | None) -> Config:
-    config = updated(config, _absolute_paths(config))
     model, source = config.model, None
     if old:
         model = _as_it_began(model, old.config.model)
         source = old.config.model if model.init_from else None
-    elif model.init_from and checkpoints.holds_checkpoint(Path(model.init_from)):
-        checkpoint = checkpoints.find_checkpoint(Path(model.init_from))
-        source = checkpoints.read_state(checkpoint).config.model
+    elif fine_tuned := fine_tuned_run(model):
+        source = fine_tuned.model
     config = replace(config, model=resolve_model(model, source))
     values, suited = flatten(config), automatic_settings(placements, config.model)
     return updated(config, {key: suited[key] for key in suited if values[key] == "auto"})
 
 
-def _absolute_paths(config: Config) -> Settings:
-    values = flatten(config)
-    paths = {key: Path(values[key]).expanduser() for key in _PATH_KEYS if values[key]}
-    resolved: Settings = {
-        key: str(path.resolve())
-        for key, path in paths.items()
-        if (path.exists() or (key.startswith("data.") and is_pattern(values[key])))
-        and values[key] not in _WORDS.get(key, ())
-        and "://" not in values[key]
-    }
-    for key in ("data.path", "data.val"):
-        parts = (values[key] or "").split(",")
-        if len(parts) > 1 and all(map(names_records, parts)) and not paths[key].exists():
-            whole = (x if "://" in x else str(Path(x).expanduser().resolve()) for x in parts)
-            resolved[key] = ",".join(whole)
-    return resolved
+def fine_tuned_run(model: ModelConfig) -> Config | None:
+    """The config of the run in `model.init_from`, if that is one of ours."""
+    if not (model.init_from and checkpoints.holds_checkpoint(Path(model.init_from))):
+        return None
+    return checkpoints.read_state(checkpoints.find_checkpoint(Path(model.init_from))).config
+
+
+def with_absolute_paths(config: Config) -> Config:
+    values: Settings = {}
+    for key, given in flatten(config).items():
+        if given and key in _PATH_KEYS:
+            is_one = isinstance(given, str)
+            values[key] = (
+                _absolute(key, given) if is_one else tuple(_absolute(key, x) for x in given)
+            )
+    return updated(config, values)
+
+
+def _absolute(key: str, text: str) -> str:
+    path, parts, is_dataset = Path(text).expanduser(), text.split(","), key in _DATASET_KEYS
+    if is_dataset and len(parts) > 1 and all(map(names_records, parts)) and not path.exists():
+        return ",".join(x if "://" in x else str(Path(x).expanduser().resolve()) for x in parts)
+    words = (SHAPES,) if is_dataset else _WEIGHTS_WORDS if key == "model.weights" else ()
+    is_path = path.exists() or (key.startswith("data.") and is_pattern(text))
+    return str(path.resolve()) if is_path and text not in words and "://" not in text else text
 
 
 def _as_it_began(model: ModelConfig, old: ModelConfig) -> ModelConfig:

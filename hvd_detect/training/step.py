@@ -56,7 +56,7 @@ class Outcome(NamedTuple):
     """What the all-reduce gives. It is the same on every rank, but for `all_reduce_seconds`."""
 
     loss: float  # the mean over the global batch, like each of its terms
-    terms: dict[str, tf.Tensor]
+    terms: dict[str, float]
     gradient_norm: float
     flags: ControlFlags
     rank_seconds: np.ndarray  # [ranks]; zero for one that compiled
@@ -312,9 +312,11 @@ class Update:
         # The first one also builds its graph, and NCCL's connections.
         label = "the all-reduce" if self._connected else "the first all-reduce"
         with world.doing(label, "waiting" if self._connected else "connecting"):
-            terms, results, summing = self._compiled(*inputs)
-            (loss, norm), raised, times = np.split(results.numpy(), [2, 2 + len(flags)])
+            results, summing = self._compiled(*inputs)
+            ends = np.cumsum([2, len(local.terms), len(flags)])
+            (loss, norm), means, raised, times = np.split(results.numpy(), ends)
         self._connected = True
+        terms = tf.nest.pack_sequence_as(local.terms, means.tolist())
         flags = ControlFlags(*map(bool, raised))
         return Outcome(float(loss), terms, float(norm), flags, times, summing)
 
@@ -325,7 +327,7 @@ class Update:
         updates: tf.Tensor,
         control: tf.Tensor,
         rate: tf.Tensor,
-    ) -> tuple[dict[str, tf.Tensor], tf.Tensor, tf.Tensor]:
+    ) -> tuple[tf.Tensor, tf.Tensor]:
         parts, started = [tf.stack(tf.nest.flatten(terms)), updates, control], tf.timestamp()
         with tf.control_dependencies([started]):
             gradients, totals = self._sum(gradients, tf.concat(parts, 0))
@@ -335,8 +337,7 @@ class Update:
         with tf.control_dependencies([summing]):
             loss = tf.reduce_sum(means)
             norm = self._applied(gradients, loss, updates, rate)
-        results = tf.concat([[loss, norm], control], 0)
-        return tf.nest.pack_sequence_as(terms, tf.unstack(means)), results, summing
+        return tf.concat([[loss, norm], means, control], 0), summing
 
     def _apply(
         self, gradients: list[tf.Tensor], loss: tf.Tensor, updates: tf.Tensor, rate: tf.Tensor

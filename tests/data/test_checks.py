@@ -126,6 +126,15 @@ def test_a_class_name_stays_text_in_the_report(tmp_path):
     assert "&lt;img src=x" in page and page.count("<img") == page.count("data:image/jpeg") == 3
 
 
+def test_the_report_shows_what_a_config_makes_of_the_pictures(tmp_path):
+    options = "--config", "auto_small", "data.augment.copy_paste=1", "data.size=96"
+    printed = run([*CHECK_DATA, "shapes", "--report", tmp_path / "report.html", *options])
+    assert "model.type=mask_gfl: the objects have masks" in printed
+    page = (tmp_path / "report.html").read_text()
+    shown = page.partition("As the model gets them")[2].partition("<h2>")[0]
+    assert shown.count("data:image/jpeg") == 12 == shown.count(" px</figcaption>")
+
+
 def test_only_recent_failures_count_and_each_image_once():
     unreadable = Unreadable(window=100, most_fraction=0.02)
     assert unreadable.add(["a", "a"], 10) == ["a"] and unreadable.add(["a", "b"], 20) == ["b"]

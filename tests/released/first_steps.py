@@ -2,7 +2,8 @@
 
     python -m tests.released.first_steps
 
-adds the configs that first_steps.json lacks. Those that it has are what commit 7335e8c gave.
+adds the configs that first_steps.json lacks. Each entry is what the config first gave: for all but
+auto_small, in commit 7335e8c.
 """
 
 import hashlib
@@ -43,6 +44,9 @@ def reduced(name):
     if backbone == "inception_v3":
         # Smaller, its last maps have one cell, where a ghost norm amplifies any rounding.
         settings["data.size"] = 171
+    if name == "auto_small":
+        # A pin follows the model, and not what the recipe makes of three images.
+        settings |= {"model.pyramid.min_level": 3, "data.augment.scale": [0.9, 1.25]}
     if "data.short_side" in shipped:
         settings["data.short_side"] = 96
     settings |= {"train.steps": 1, "train.global_batch": 2, "train.eval_every": 0}

@@ -1,0 +1,220 @@
+"""`train.recipe=from_data`: chooses the settings that nobody gave, from the training data alone.
+
+No choice depends on the ranks, the devices or the clock. Later choices follow from earlier ones,
+and from the user's own where those replace them.
+"""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from hvd_detect.config.keys import flatten
+from hvd_detect.config.loading import Settings, make_config
+from hvd_detect.config.schema import Config
+from hvd_detect.data.example import Split
+from hvd_detect.data.loading.canvas import fitted_size
+from hvd_detect.data.loading.stream import classes_of_images
+from hvd_detect.data.outlines import box_bitmap
+from hvd_detect.models.registry import recommended_type, spec_of
+
+_TYPE = ("model.type",)
+_SIZE = ("data.size", "data.short_side", "data.stretch")
+_LEVELS = ("model.pyramid.min_level", "model.pyramid.max_level")
+_ANCHORS = ("model.anchors.size",)
+_LENGTH = ("train.epochs", "train.steps")
+_WARM_UP = ("optimizer.warmup_steps",)
+_ZOOM = ("data.augment.scale",)
+_MOSAIC = ("data.augment.mosaic",)
+_REPEATS = ("data.repeat_below",)
+_LIMIT = ("model.detections.limit",)
+
+# The side, in pixels, that all but the smallest quarter of the objects should reach.
+_WANTED_SIDE = 24
+_SIZES = 256, 640
+# The length of a run at the usual size. Larger images get fewer epochs, for about the same work.
+_USUAL_EPOCHS, _USUAL_SIZE = 18, 320
+_LEAST_EPOCHS, _MOST_EPOCHS, _LEAST_IMAGES = 8, 300, 2400
+_OUTLINES_SAMPLED = 50  # images
+
+
+class Choice(NamedTuple):
+    settings: Settings
+    reason: str
+
+    def __str__(self) -> str:
+        """The settings as they would be typed."""
+        given = {key: value for key, value in self.settings.items() if value is not None}
+        texts = (f"{key}={json.dumps(x, separators=(',', ':'))}" for key, x in given.items())
+        return " ".join(texts).replace('"', "")
+
+
+class _Sides(NamedTuple):
+    """Percentiles of the root of an object's area, in the pixels that the model sees."""
+
+    smallest: float  # 5
+    small: float  # 25
+    usual: float  # 50
+    largest: float  # 95
+
+
+def repeat_choices(given: Settings, old: Config) -> Settings:
+    """What a resumed run chose when it began, whatever its data or this release would now say."""
+    groups = _TYPE, _SIZE, _LEVELS, _ANCHORS, _LENGTH, _WARM_UP, _ZOOM, _MOSAIC, _REPEATS, _LIMIT
+    had = flatten(old)
+    return {key: had[key] for keys in groups for key in keys if key not in given}
+
+
+def choose(given: Settings, train: Split, source: Config | None) -> list[Choice]:
+    """`source` is the config of the run in `model.init_from`, whose weights must go on fitting."""
+    choices: list[Choice] = []
+
+    def config() -> Config:
+        return make_config(settings_of(choices) | given)
+
+    def offer(choice: Choice) -> None:
+        if not choice.settings.keys() & given.keys():
+            choices.append(choice)
+
+    def inherit(keys: tuple[str, ...]) -> Choice | None:
+        values = source and {key: flatten(source)[key] for key in keys}
+        return Choice(values, "as in the run that is fine-tuned") if values else None
+
+    # With a type given, a faulty mask may be of no concern, so none is read.
+    if _TYPE[0] not in given:
+        offer(_choose_type(train, source))
+    offer(inherit(_SIZE) or _choose_size(train, config()))
+    sides, spec = _measure(train, config()), spec_of(config().model)
+    levels = inherit(_LEVELS) or _choose_levels(sides, spec.has_anchors(config().model))
+    for key in _LEVELS:
+        offer(Choice({key: levels.settings[key]}, levels.reason))
+    if spec.has_anchors(config().model):
+        offer(inherit(_ANCHORS) or _choose_anchors(sides, config()))
+    offer(_choose_length(train, config()))
+    offer(_choose_warm_up(train, config()))
+    offer(_choose_zoom(sides))
+    offer(_choose_mosaic(train, config()))
+    offer(_choose_repeats(train))
+    offer(_choose_limit(train))
+    return choices
+
+
+def settings_of(choices: Sequence[Choice]) -> Settings:
+    return {key: value for choice in choices for key, value in choice.settings.items()}
+
+
+def describe(choices: Sequence[Choice]) -> str:
+    by_reason: dict[str, list[str]] = {}
+    for choice in choices:
+        by_reason.setdefault(choice.reason, []).append(str(choice))
+    lines = [f"  {' '.join(settings)}: {reason}" for reason, settings in by_reason.items()]
+    return "\n".join(["Chosen from the data. To change one, add it to the command.", *lines, ""])
+
+
+def _choose_type(train: Split, source: Config | None) -> Choice:
+    fills = []
+    for index in range(0, len(train.examples), 1 + len(train.examples) // _OUTLINES_SAMPLED):
+        example = train.examples[index]
+        pairs = list(zip(example.outlines(), example.boxes, strict=True))[:20]
+        fills += [box_bitmap(x, box).mean() / 255 if x else 1.0 for x, box in pairs]
+    # Some tools write each box as a polygon too.
+    has_masks = len(fills) > 0 and bool(np.mean(np.less(fills, 0.97)) > 0.1)
+    reason = "the objects have masks" if has_masks else "the objects have boxes, and no masks"
+    return Choice(
+        {"model.type": recommended_type(has_masks, source.model if source else None)}, reason
+    )
+
+
+def _choose_size(train: Split, config: Config) -> Choice:
+    sizes = train.examples.sizes
+    aspects = np.log(sizes[:, 1] / sizes[:, 0])
+    is_one_shape = np.mean(abs(aspects - np.median(aspects)) < 0.1) >= 0.9
+    stretch = not (is_one_shape or config.data.resize.square)
+    probe = make_config({"data.size": 1000, "data.stretch": stretch})
+    small = _measure(train, probe).small / 1000
+    # Enlarging adds no detail, but it does give a small object more cells.
+    largest = min(_SIZES[1], max(np.median(sizes.max(axis=1)) * 1.25, _SIZES[0]))
+    size = round(np.clip(_WANTED_SIDE / small, _SIZES[0], largest) / 32) * 32
+    reason = f"a quarter of the objects then measure under {small * size:.0f} px"
+    if stretch:
+        reason += ", and stretching spares padding, since the images have many shapes"
+    return Choice(dict(zip(_SIZE, (size, None, stretch), strict=True)), reason)
+
+
+def _choose_levels(sides: _Sides, has_anchors: bool) -> Choice:
+    small, large = sides.smallest, sides.largest
+    finest = 2 if sides.usual < 12 else 3 if small < 48 else 4
+    # In strides, the largest object that a level's cells or anchors can match.
+    reach = 4 if has_anchors else 12
+    coarsest = int(np.clip(math.ceil(math.log2(large / reach)), 5, 7))
+    reason = f"nine in ten objects measure {small:.0f} to {large:.0f} px"
+    return Choice(dict(zip(_LEVELS, (finest, coarsest), strict=True)), reason)
+
+
+def _choose_anchors(sides: _Sides, config: Config) -> Choice:
+    small, stride = sides.smallest, 2**config.model.pyramid.min_level
+    size = round(2 * np.clip(small / stride, 1.5, 4)) / 2
+    return Choice({_ANCHORS[0]: size}, f"the smallest anchors then have {size * stride:.0f} px")
+
+
+def _choose_length(train: Split, config: Config) -> Choice:
+    images, size = len(train.examples), config.data.size
+    # Part of a step's cost does not grow with the pixels.
+    affordable = _USUAL_EPOCHS * (_USUAL_SIZE / size) ** 1.5
+    epochs = min(max(affordable, _LEAST_EPOCHS, _LEAST_IMAGES / images), _MOST_EPOCHS)
+    reason = f"a short run for {images} images of {size} px; a longer one may score higher"
+    return Choice({"train.epochs": round(epochs), "train.steps": None}, reason)
+
+
+def _choose_warm_up(train: Split, config: Config) -> Choice:
+    # At the reference batch, so that the ranks have no say.
+    steps = _images_seen(train, config) / config.optimizer.reference_batch
+    warm_up = int(np.clip(round(steps / 20), 20, 500))
+    return Choice({_WARM_UP[0]: warm_up}, "about a twentieth of the run")
+
+
+def _choose_zoom(sides: _Sides) -> Choice:
+    if sides.usual < 2 * _WANTED_SIDE:
+        return Choice({_ZOOM[0]: (0.9, 1.25)}, "small objects bear little shrinking")
+    return Choice({_ZOOM[0]: (0.75, 1.15)}, "large objects bear little cropping")
+
+
+def _choose_mosaic(train: Split, config: Config) -> Choice:
+    if _images_seen(train, config) < 50 * len(train.examples):
+        return Choice({_MOSAIC[0]: 0.0}, "mosaics pay only from about 50 epochs")
+    return Choice({_MOSAIC[0]: 0.5}, "so many epochs would otherwise learn the images by heart")
+
+
+def _choose_repeats(train: Split) -> Choice:
+    images = np.bincount(classes_of_images(train.examples)[1])
+    rarest, commonest = images[images > 0].min(), images.max()
+    if 2 * rarest >= commonest:
+        return Choice({_REPEATS[0]: 0.0}, "no class is rare")
+    threshold = float(f"{commonest / 2 / len(train.examples):.2g}")
+    reason = f"the rarest class is in {rarest} of the images, and the commonest in {commonest}"
+    return Choice({_REPEATS[0]: threshold}, reason)
+
+
+def _choose_limit(train: Split) -> Choice:
+    most = int(train.examples.object_counts.max())
+    limit = max(100, math.ceil(1.5 * most / 50) * 50)
+    return Choice({_LIMIT[0]: limit}, f"an image has up to {most} objects")
+
+
+def _images_seen(train: Split, config: Config) -> float:
+    if config.train.epochs is None:
+        return (config.train.steps or 0) * config.optimizer.reference_batch
+    return config.train.epochs * len(train.examples)
+
+
+def _measure(train: Split, config: Config) -> _Sides:
+    """The objects' sizes. Each class weighs alike, as it does in the score."""
+    sizes, objects = train.examples.sizes, train.examples.objects
+    objects = objects.where(~objects.ignored)
+    zooms = (np.array([fitted_size(x, config.data) for x in sizes.tolist()]) / sizes).prod(axis=1)
+    areas = (objects.boxes[:, 2:] - objects.boxes[:, :2]).prod(axis=1) * zooms[objects.image]
+    weights = 1 / np.bincount(objects.labels)[objects.labels]
+    found = np.percentile(np.sqrt(areas), [5, 25, 50, 95], weights=weights, method="inverted_cdf")
+    return _Sides(*found.tolist())

@@ -1,0 +1,81 @@
+"""What a run shows of how it is going, and early stopping."""
+
+import shutil
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hvd_detect.config.schema import Config
+from hvd_detect.errors import InputError
+from hvd_detect.training.job import train
+from hvd_detect.training.plan import make_plan
+from hvd_detect.training.progress import advice, evaluation_interval, is_out_of_patience
+from tests.launching import SMALL_GRAPH, records, tiny_request
+
+
+def evaluations(*scores):
+    return [
+        {"step": 10 * n, "bbox/AP": score, "bbox/AP50": 1.5 * score}
+        for n, score in enumerate(scores, 1)
+    ]
+
+
+@given(st.integers(1, 10**6), st.integers(1, 512), st.integers(0, 10**4))
+def test_a_run_is_scored_ten_times_unless_that_is_costly(steps, batch, val_images):
+    interval = evaluation_interval(steps, batch, val_images)
+    count = -(-steps // interval)
+    assert count <= 10 and interval * batch >= 2 * val_images
+    assert count == 10 or steps < 200 or steps * batch < 20 * val_images + 10 * batch
+
+
+@pytest.mark.parametrize(
+    ("scores", "stops"),
+    [((0.1, 0.3, 0.2), False), ((0.1, 0.3, 0.2, 0.3), True), ((0.3, 0.2, 0.4, 0.3), False)],
+)
+def test_patience_counts_the_evaluations_since_the_best(scores, stops):
+    assert is_out_of_patience(evaluations(*scores), 2) == stops
+    assert not is_out_of_patience(evaluations(*scores), None)
+
+
+@pytest.mark.parametrize(
+    ("scores", "words"),
+    [
+        ((0.1, 0.3, 0.4, 0.45), "still rising. For a higher one, run the same command with"),
+        ((0.0, 0.02, 0.05, 0.1), "is poor"),
+        ((0.3, 0.5, 0.45, 0.4), "higher at step 20"),
+        ((0.3, 0.5, 0.5, 0.51), None),
+        ((0.5,), None),
+    ],
+)
+def test_the_closing_line_says_what_to_try(scores, words):
+    found = advice(evaluations(*scores), Config(), epochs=10)
+    assert found is None if words is None else words in found
+
+
+def test_a_line_has_the_mean_loss_and_a_stopped_run_stays_stopped(dataset, world, tmp_path, capsys):
+    def run(name, *overrides):
+        # At this rate, no score changes.
+        still = "optimizer.learning_rate=1e-12", "train.eval_every=2", "train.patience=2"
+        train(tiny_request(dataset, tmp_path / name, *SMALL_GRAPH, *still, *overrides), world)
+        return records(tmp_path / name)
+
+    each = run("each")
+    assert [line["step"] for line in records(tmp_path / "each", "val")] == [2, 4, 6]
+    printed = capsys.readouterr().out
+    assert "step 6: stopped early" in printed and "The score is poor" in printed
+    assert run("each") == each and len(each) == 6
+
+    shutil.copytree(tmp_path / "each", tmp_path / "some")
+    for step in range(2, 7):
+        shutil.rmtree(tmp_path / "some" / "checkpoints" / f"step-{step:08d}")
+    some = run("some", "train.log_every=6", "train.patience=none")
+    assert [line["step"] for line in some] == [1, 2, 6, 10]
+    for key in ("loss", "loss/class"):
+        assert some[2][key] == pytest.approx(np.mean([line[key] for line in each[2:]]), rel=1e-5)
+
+
+def test_patience_without_scores_is_refused(dataset, world, tmp_path):
+    with pytest.raises(InputError, match="needs scores"):
+        make_plan(tiny_request(dataset, tmp_path, "train.patience=2"), world.placements)
