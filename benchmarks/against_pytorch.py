@@ -34,6 +34,11 @@ FLIPS_ONLY = ["data.augment.scale=[1,1]", "data.augment.colour=0"]
 SHORT_RUN = [*FLIPS_ONLY, "optimizer.momentum=0.8"]
 
 
+def baseline_command(python: str, data: Path, model: str, ranks: int = 2) -> list[object]:
+    launcher = [python, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
+    return [*launcher, f"--nproc-per-node={ranks}", BASELINE, data, f"--model={model}"]
+
+
 class Contest:
     def __init__(self, options: argparse.Namespace, scratch: Path) -> None:
         self._options, self._scratch = options, scratch
@@ -87,10 +92,10 @@ class Contest:
         return [f"--config={model}_r18_small", f"--data={self._data(model)}", precision]
 
     def _baseline(self, model: str, *flags: str, pinned: list[str] | None = None) -> dict:
-        data = self._data(model)
-        launcher = [self._options.torch, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
-        launcher += [f"--nproc-per-node={1 if pinned else 2}"]
-        words = [*(pinned or ()), *launcher, BASELINE, data, f"--model={model}", *flags]
+        command = baseline_command(
+            self._options.torch, self._data(model), model, 1 if pinned else 2
+        )
+        words = [*(pinned or ()), *command, *flags]
         words += ["--bfloat16"] * (self._options.precision == "bfloat16")
         return last_json(output_of(words, **TORCH_VARIABLES))
 
