@@ -15,6 +15,7 @@ def validate(config: Config) -> None:
             "set train.batch_per_rank or train.global_batch.": (
                 train.batch_per_rank or train.global_batch
             ),
+            "data.more_val adds to data.val. Set that too.": data.val or not data.more_val,
             "data.augment.scale must list the smaller zoom first.": rises(data.augment.scale),
             "data.short_side must not be above data.size.": (
                 data.stretch or (data.short_side or 0) <= data.size

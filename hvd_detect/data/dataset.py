@@ -44,7 +44,8 @@ class CheckedData:
         self.train = join(self._trains)  # with the images that will be held out
         self._val = join(self._vals) if vals else None
         splits = {"train": self.train} | ({"val": self._val} if self._val else {})
-        problems = find_problems(splits, thorough=False)
+        is_val_whole = bool(config.val) or len(vals) == len(trains)
+        problems = find_problems(splits, thorough=False, is_val_whole=is_val_whole)
         # What a run puts up with must not stop its requeue.
         allowed = most_allowed(len(self.train.examples), config.max_unreadable)
         if resuming and sum(each.kind == UNREADABLE for each in problems) <= allowed:

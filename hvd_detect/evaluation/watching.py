@@ -13,7 +13,7 @@ from hvd_detect.errors import RunError
 from hvd_detect.evaluation.extras import Extras
 from hvd_detect.evaluation.stored_run import Scorer
 from hvd_detect.stored import checkpoints
-from hvd_detect.stored.run_folder import read_records
+from hvd_detect.stored.run_folder import read_records, stops_early
 from hvd_detect.stored.summaries import Summaries
 
 _POLL_SECONDS = 2.0
@@ -30,8 +30,12 @@ def watch(
     show: Callable[[dict[str, Any]], None],
 ) -> None:
     """Scores checkpoints until the run's last. Where it falls behind, it skips to the newest."""
-    scorer, scored = None, 0
-    while step := _wait(run, scored, patience, world):
+    scorer, scored, train_patience = None, 0, None
+
+    def has_stopped() -> bool:
+        return bool(train_patience) and stops_early(read_records(run), scored, train_patience)
+
+    while step := _wait(run, scored, patience, has_stopped, world):
         checkpoint = checkpoints.checkpoint_path(run, step)
         try:
             state = world.from_chief(lambda: checkpoints.read_state(checkpoint))  # noqa: B023
@@ -49,15 +53,19 @@ def watch(
             console.warn(f"{checkpoint} does not say when its run ends, so --patience decides.")
         if step >= (state.last_step or float("inf")):
             return
-        scored = step
-    raise RunError(f"{run} has had no new checkpoint for {patience:g} s (--patience).")
+        scored, train_patience = step, state.config.train.patience
+    if not world.from_chief(has_stopped):
+        raise RunError(f"{run} has had no new checkpoint for {patience:g} s (--patience).")
 
 
-def _wait(run: Path, after: int, patience: float, world: World) -> int | None:
+def _wait(
+    run: Path, after: int, patience: float, has_stopped: Callable[[], bool], world: World
+) -> int | None:
     started = time.monotonic()
 
     def look() -> tuple[int, bool]:
-        return max(checkpoints.saved_steps(run), default=0), time.monotonic() - started > patience
+        is_over = time.monotonic() - started > patience or has_stopped()
+        return max(checkpoints.saved_steps(run), default=0), is_over
 
     newest, overdue = world.from_chief(look)
     if not newest and world.is_chief:

@@ -149,8 +149,8 @@ SPECS: dict[str, ModelSpec] = {
         "Classifier", _builder("classifier:Classifier"), targets="classes"
     ),
 }
-# Without a mask head and with one. The first pair is the best light detector.
-_FAMILIES = ("gfl", "mask_gfl"), ("faster_rcnn", "mask_rcnn")
+# For a small dataset without masks, and for one with them.
+RECOMMENDED = "gfl", "mask_gfl"
 
 
 def spec_of(config: ModelConfig) -> ModelSpec:
@@ -163,15 +163,6 @@ def spec_of(config: ModelConfig) -> ModelSpec:
             'MINE = ModelSpec("My detector", MyDetector).'
         )
     return spec
-
-
-def recommended_type(has_masks: bool, source: ModelConfig | None) -> str:
-    """The `model.type` for data with or without masks, that the weights of `source` can start."""
-    for family in _FAMILIES:
-        if source is None or source.type in family:
-            return family[has_masks]
-    assert source
-    return source.type
 
 
 def has_norm(config: ModelConfig, kind: str) -> bool:

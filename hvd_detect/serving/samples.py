@@ -7,6 +7,7 @@ import numpy as np
 from hvd_detect import console
 from hvd_detect.data.formats.layouts import SHAPES, find_splits
 from hvd_detect.data.images import load_picture
+from hvd_detect.data.joining import join
 from hvd_detect.data.loading.canvas import Size
 from hvd_detect.data.problems import DataError
 from hvd_detect.errors import InputError
@@ -22,7 +23,8 @@ class Samples:
             self._split = list_images([images])
             return
         try:
-            self._split = find_splits(str(config.path), config.label_map)["train"].read()
+            paths = str(config.path), *(config.more or ())
+            self._split = join([find_splits(x, config.label_map)["train"].read() for x in paths])
             load_picture(self._split.examples[0])
         except InputError as error:
             text = f"the run's data cannot be read here: {error}\nName a folder with --images."

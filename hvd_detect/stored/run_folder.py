@@ -58,6 +58,15 @@ def main_score(record: Record) -> float:
     return next((record[key] for key in _MAIN_SCORES if key in record), 0.0)
 
 
+def stops_early(records: list[Record], step: int, patience: int | None) -> bool:
+    """Whether the evaluation at `step` is at least the `patience`th since the best."""
+    evaluations = [each for each in records if each["kind"] == "val"]
+    if not (patience and evaluations and evaluations[-1]["step"] == step):
+        return False
+    scores = list(map(main_score, evaluations))
+    return len(scores) - 1 - scores.index(max(scores)) >= patience
+
+
 def chosen_checkpoint(run: Path, best: bool) -> Path:
     if not best:
         return checkpoints.find_checkpoint(run)

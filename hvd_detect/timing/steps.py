@@ -25,7 +25,7 @@ from hvd_detect.training.step import Replica
 _WARM_UP_STEPS = 3
 _GENERATED_IMAGES = 16
 _LOADER_SECONDS = 1.0
-_ENDLESS = {"train.steps": 10**9, "train.epochs": None}
+_ENDLESS = 10**9  # steps
 
 
 def time_steps(request: Request, world: World, steps: int, synthetic: bool) -> Timing:
@@ -66,9 +66,11 @@ def time_steps(request: Request, world: World, steps: int, synthetic: bool) -> T
 
 
 def _plan(request: Request, world: World, synthetic: bool) -> Plan:
-    overrides = request.overrides | _ENDLESS | ({"data.path": SHAPES} if synthetic else {})
+    overrides = request.overrides | {"train.patience": None}
+    overrides |= {"data.path": SHAPES} if synthetic else {}
     dataset = Dataset(generate_shapes("train", _GENERATED_IMAGES), None) if synthetic else None
-    return make_plan(replace(request, overrides=overrides), world.placements, dataset=dataset)
+    plan = make_plan(replace(request, overrides=overrides), world.placements, dataset=dataset)
+    return replace(plan, last_step=_ENDLESS)
 
 
 def _setup(plan: Plan, world: World, synthetic: bool) -> str:

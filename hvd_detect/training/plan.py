@@ -150,6 +150,10 @@ def settle_recipe(
     if config.data.path is None:
         raise InputError("no data. Add --data FOLDER, or --data shapes for a generated set.")
     _check_extensions(config)
+    if config.train.recipe == "from_data" and spec_of(config.model).targets == "classes":
+        raise InputError(
+            "train.recipe=from_data is for detectors. For a classifier, set it to fixed."
+        )
     if config.train.recipe == "from_data" and old:
         settings = recipe.repeat_choices(settings, old.config) | settings
     elif config.train.recipe == "from_data":

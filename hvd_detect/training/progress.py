@@ -1,4 +1,4 @@
-"""What a run's evaluations say of it: when to score, whether to stop early, and what to try."""
+"""What a run's evaluations say of it: when to score, and what to try."""
 
 import math
 from collections.abc import Sequence
@@ -23,20 +23,16 @@ def evaluation_interval(steps: int, global_batch: int, val_images: int) -> int:
     return max(math.ceil(steps / _EVALUATIONS), affordable, _LEAST_STEPS_BETWEEN)
 
 
-def is_out_of_patience(evaluations: Sequence[Record], patience: int | None) -> bool:
-    """Whether that many evaluations have followed the best, with none better."""
-    scores = [main_score(each) for each in evaluations]
-    return bool(patience and scores and len(scores) - 1 - scores.index(max(scores)) >= patience)
-
-
-def advice(evaluations: Sequence[Record], config: Config, epochs: float) -> str | None:
+def advice(evaluations: Sequence[Record], config: Config, stopped_early: bool) -> str | None:
     """A closing line, if the last score is poor, was still rising or has fallen from the best."""
     last, best = evaluations[-1], max(evaluations, key=main_score)
     if not (rough := [last[key] for key in ("bbox/AP50", "top1") if key in last]):
         return None
     # The rate decays to nothing, so the last evaluations are level in any run.
     earlier = [main_score(each) for each in evaluations if each["step"] <= 0.7 * last["step"]]
-    longer = f"train.epochs={math.ceil(2 * epochs)}"
+    steps, epochs = config.train.steps or 0, config.train.epochs
+    longer = f"train.epochs={2 * epochs:g}" if epochs else f"train.steps={2 * steps}"
+    longer = "train.patience=none" if stopped_early else longer
     if main_score(best) - main_score(last) > _CLEAR_FALL:
         return (
             f"The score was higher at step {best['step']}, which suggests overfitting. Give --best "
@@ -49,7 +45,7 @@ def advice(evaluations: Sequence[Record], config: Config, epochs: float) -> str 
             f"If those are right, try {recipe}{longer} in a new --output, and for small objects "
             "a larger data.size."
         )
-    if earlier and main_score(last) - max(earlier) > _CLEAR_RISE:
+    if earlier and not stopped_early and main_score(last) - max(earlier) > _CLEAR_RISE:
         return f"The score was still rising. For a higher one, run the same command with {longer}."
     return None
 

@@ -18,10 +18,12 @@ from hvd_detect.data.example import Split
 from hvd_detect.data.loading.canvas import fitted_size
 from hvd_detect.data.loading.stream import classes_of_images
 from hvd_detect.data.outlines import box_bitmap
-from hvd_detect.models.registry import recommended_type, spec_of
+from hvd_detect.errors import InputError
+from hvd_detect.models.registry import RECOMMENDED, spec_of
 
 _TYPE = ("model.type",)
-_SIZE = ("data.size", "data.short_side", "data.stretch")
+_STRETCH = ("data.stretch",)
+_SIZE = ("data.size", "data.short_side")
 _LEVELS = ("model.pyramid.min_level", "model.pyramid.max_level")
 _ANCHORS = ("model.anchors.size",)
 _LENGTH = ("train.epochs", "train.steps")
@@ -62,36 +64,48 @@ class _Sides(NamedTuple):
 
 def repeat_choices(given: Settings, old: Config) -> Settings:
     """What a resumed run chose when it began, whatever its data or this release would now say."""
-    groups = _TYPE, _SIZE, _LEVELS, _ANCHORS, _LENGTH, _WARM_UP, _ZOOM, _MOSAIC, _REPEATS, _LIMIT
+    chosen = _TYPE + _STRETCH + _SIZE + _LEVELS + _ANCHORS + _LENGTH + _WARM_UP + _ZOOM + _MOSAIC
     had = flatten(old)
-    return {key: had[key] for keys in groups for key in keys if key not in given}
+    return {key: had[key] for key in chosen + _REPEATS + _LIMIT if key not in given}
 
 
 def choose(given: Settings, train: Split, source: Config | None) -> list[Choice]:
     """`source` is the config of the run in `model.init_from`, whose weights must go on fitting."""
     choices: list[Choice] = []
+    # Setting train.steps or data.short_side to none leaves the question open.
+    answered = {key for key, value in given.items() if value is not None}
 
     def config() -> Config:
         return make_config(settings_of(choices) | given)
 
     def offer(choice: Choice) -> None:
-        if not choice.settings.keys() & given.keys():
+        if not choice.settings.keys() & answered:
             choices.append(choice)
 
-    def inherit(keys: tuple[str, ...]) -> Choice | None:
+    def inherit(*keys: str) -> Choice | None:
         values = source and {key: flatten(source)[key] for key in keys}
         return Choice(values, "as in the run that is fine-tuned") if values else None
 
     # With a type given, a faulty mask may be of no concern, so none is read.
     if _TYPE[0] not in given:
-        offer(_choose_type(train, source))
-    offer(inherit(_SIZE) or _choose_size(train, config()))
-    sides, spec = _measure(train, config()), spec_of(config().model)
-    levels = inherit(_LEVELS) or _choose_levels(sides, spec.has_anchors(config().model))
+        if source and source.model.type not in RECOMMENDED:
+            raise InputError(
+                f"model.init_from is a run of model.type={source.model.type}, and this recipe "
+                f"trains {RECOMMENDED[0]}. To fine-tune that run, give its config.yaml as --config."
+            )
+        offer(_choose_type(train))
+    if "data.short_side" not in answered:
+        offer(inherit(*_STRETCH) or _choose_stretch(train, config()))
+    offer(inherit(*_SIZE) or _choose_size(train, config()))
+    sides, has_anchors = (
+        _measure(train, config()),
+        spec_of(config().model).has_anchors(config().model),
+    )
+    levels = inherit(*_LEVELS) or _choose_levels(sides, has_anchors)
     for key in _LEVELS:
         offer(Choice({key: levels.settings[key]}, levels.reason))
-    if spec.has_anchors(config().model):
-        offer(inherit(_ANCHORS) or _choose_anchors(sides, config()))
+    if has_anchors:
+        offer(inherit(*_ANCHORS) or _choose_anchors(sides, config()))
     offer(_choose_length(train, config()))
     offer(_choose_warm_up(train, config()))
     offer(_choose_zoom(sides))
@@ -113,7 +127,7 @@ def describe(choices: Sequence[Choice]) -> str:
     return "\n".join(["Chosen from the data. To change one, add it to the command.", *lines, ""])
 
 
-def _choose_type(train: Split, source: Config | None) -> Choice:
+def _choose_type(train: Split) -> Choice:
     fills = []
     for index in range(0, len(train.examples), 1 + len(train.examples) // _OUTLINES_SAMPLED):
         example = train.examples[index]
@@ -122,25 +136,26 @@ def _choose_type(train: Split, source: Config | None) -> Choice:
     # Some tools write each box as a polygon too.
     has_masks = len(fills) > 0 and bool(np.mean(np.less(fills, 0.97)) > 0.1)
     reason = "the objects have masks" if has_masks else "the objects have boxes, and no masks"
-    return Choice(
-        {"model.type": recommended_type(has_masks, source.model if source else None)}, reason
-    )
+    return Choice({"model.type": RECOMMENDED[has_masks]}, reason)
+
+
+def _choose_stretch(train: Split, config: Config) -> Choice:
+    aspects = np.log(train.examples.sizes[:, 1] / train.examples.sizes[:, 0])
+    if config.data.resize.square:
+        return Choice({_STRETCH[0]: False}, "data.resize.square pads instead")
+    if np.mean(abs(aspects - np.median(aspects)) < 0.1) >= 0.9:
+        return Choice({_STRETCH[0]: False}, "the images have one shape, which they keep")
+    return Choice({_STRETCH[0]: True}, "the images have many shapes, and a square spares padding")
 
 
 def _choose_size(train: Split, config: Config) -> Choice:
-    sizes = train.examples.sizes
-    aspects = np.log(sizes[:, 1] / sizes[:, 0])
-    is_one_shape = np.mean(abs(aspects - np.median(aspects)) < 0.1) >= 0.9
-    stretch = not (is_one_shape or config.data.resize.square)
-    probe = make_config({"data.size": 1000, "data.stretch": stretch})
-    small = _measure(train, probe).small / 1000
+    small = _measure(train, make_config({"data.size": 1000}, config)).small / 1000
     # Enlarging adds no detail, but it does give a small object more cells.
-    largest = min(_SIZES[1], max(np.median(sizes.max(axis=1)) * 1.25, _SIZES[0]))
+    usual_side = np.median(train.examples.sizes.max(axis=1))
+    largest = np.clip(1.25 * usual_side, *_SIZES)
     size = round(np.clip(_WANTED_SIDE / small, _SIZES[0], largest) / 32) * 32
-    reason = f"a quarter of the objects then measure under {small * size:.0f} px"
-    if stretch:
-        reason += ", and stretching spares padding, since the images have many shapes"
-    return Choice(dict(zip(_SIZE, (size, None, stretch), strict=True)), reason)
+    reason = f"three objects in four then measure {small * size:.0f} px or more"
+    return Choice(dict(zip(_SIZE, (size, None), strict=True)), reason)
 
 
 def _choose_levels(sides: _Sides, has_anchors: bool) -> Choice:

@@ -19,11 +19,11 @@ from hvd_detect.nn.scope import Variables
 from hvd_detect.serving.drawing import sample_pictures
 from hvd_detect.stored import checkpoints
 from hvd_detect.stored.checkpoints import Progress
-from hvd_detect.stored.run_folder import RunFolder, writing_to
+from hvd_detect.stored.run_folder import RunFolder, stops_early, writing_to
 from hvd_detect.training import reporting
 from hvd_detect.training.loggers import JsonLines, Logger, PictureFiles, RunInfo, TensorBoard
 from hvd_detect.training.plan import Plan
-from hvd_detect.training.progress import advice, is_out_of_patience
+from hvd_detect.training.progress import advice
 from hvd_detect.training.step import Step
 
 
@@ -93,8 +93,8 @@ class Recorder:
 
     def stops_early(self, done: Progress) -> bool:
         """Whether `train.patience` has run out at this step. If so, it says so."""
-        evaluations, patience = self.folder.evaluations, self._plan.config.train.patience
-        if not is_out_of_patience(evaluations, patience) or evaluations[-1]["step"] != done.step:
+        patience = self._plan.config.train.patience
+        if not stops_early(self.folder.evaluations, done.step, patience):
             return False
         console.say(
             f"step {done.step}: stopped early, since the score has stopped rising (train.patience="
@@ -132,8 +132,8 @@ class Recorder:
                 lines.append(f"best        {path} ({headline(best)})")
             lines.append(f"pictures    {output / 'pictures'}")
         lines.append(f"curves      tensorboard --logdir {output / 'tensorboard'}")
-        epochs = done.position / len(self._plan.dataset.train.examples)
-        if is_scored and (hint := advice(folder.evaluations, self._plan.config, epochs)):
+        stopped_early = done.step < self._plan.last_step
+        if is_scored and (hint := advice(folder.evaluations, self._plan.config, stopped_early)):
             lines.append(f"\n{hint}")
         if self._plan.config.data.path == SHAPES:
             lines.append(

@@ -9,15 +9,18 @@ from hypothesis import strategies as st
 
 from hvd_detect.config.schema import Config
 from hvd_detect.errors import InputError
+from hvd_detect.evaluation.extras import NO_EXTRAS
+from hvd_detect.evaluation.watching import watch
+from hvd_detect.stored.run_folder import stops_early
 from hvd_detect.training.job import train
 from hvd_detect.training.plan import make_plan
-from hvd_detect.training.progress import advice, evaluation_interval, is_out_of_patience
+from hvd_detect.training.progress import advice, evaluation_interval
 from tests.launching import SMALL_GRAPH, records, tiny_request
 
 
 def evaluations(*scores):
     return [
-        {"step": 10 * n, "bbox/AP": score, "bbox/AP50": 1.5 * score}
+        {"kind": "val", "step": 10 * n, "bbox/AP": score, "bbox/AP50": 1.5 * score}
         for n, score in enumerate(scores, 1)
     ]
 
@@ -35,14 +38,17 @@ def test_a_run_is_scored_ten_times_unless_that_is_costly(steps, batch, val_image
     [((0.1, 0.3, 0.2), False), ((0.1, 0.3, 0.2, 0.3), True), ((0.3, 0.2, 0.4, 0.3), False)],
 )
 def test_patience_counts_the_evaluations_since_the_best(scores, stops):
-    assert is_out_of_patience(evaluations(*scores), 2) == stops
-    assert not is_out_of_patience(evaluations(*scores), None)
+    assert stops_early(evaluations(*scores), 10 * len(scores), 2) == stops
+    assert not stops_early(evaluations(*scores), 10 * len(scores), None)
 
 
 @pytest.mark.parametrize(
     ("scores", "words"),
     [
-        ((0.1, 0.3, 0.4, 0.45), "still rising. For a higher one, run the same command with"),
+        (
+            (0.1, 0.3, 0.4, 0.45),
+            "still rising. For a higher one, run the same command with train.e",
+        ),
         ((0.0, 0.02, 0.05, 0.1), "is poor"),
         ((0.3, 0.5, 0.45, 0.4), "higher at step 20"),
         ((0.3, 0.5, 0.5, 0.51), None),
@@ -50,7 +56,7 @@ def test_patience_counts_the_evaluations_since_the_best(scores, stops):
     ],
 )
 def test_the_closing_line_says_what_to_try(scores, words):
-    found = advice(evaluations(*scores), Config(), epochs=10)
+    found = advice(evaluations(*scores), Config(), stopped_early=False)
     assert found is None if words is None else words in found
 
 
@@ -64,8 +70,10 @@ def test_a_line_has_the_mean_loss_and_a_stopped_run_stays_stopped(dataset, world
     each = run("each")
     assert [line["step"] for line in records(tmp_path / "each", "val")] == [2, 4, 6]
     printed = capsys.readouterr().out
-    assert "step 6: stopped early" in printed and "The score is poor" in printed
+    assert "step 6: stopped early" in printed and "train.patience=none in a new --output" in printed
     assert run("each") == each and len(each) == 6
+    watch(tmp_path / "each", None, {}, NO_EXTRAS, 60, world, (watched := []).append)
+    assert [line["step"] for line in watched] == [6]
 
     shutil.copytree(tmp_path / "each", tmp_path / "some")
     for step in range(2, 7):

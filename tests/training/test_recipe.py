@@ -61,6 +61,17 @@ def test_only_images_of_many_shapes_are_stretched():
     assert [choose(photographs(x, [(0, 99)])).data.stretch for x in (alike, mixed)] == [False, True]
 
 
+def test_one_of_size_and_stretch_leaves_the_other_to_the_recipe():
+    split = photographs([(300, 400), (400, 300)] * 10, [(0, 99)])
+    assert choose(split, "data.size=288").data.stretch
+    assert choose(split, "data.stretch=false").data.size == choose(split).data.size == 256
+
+
+def test_another_kind_of_run_is_pointed_to_its_own_config(dataset, finished, world, tmp_path):
+    with pytest.raises(InputError, match=r"give its config\.yaml as --config"):
+        plan_of(world, str(dataset), tmp_path, f"model.init_from={finished}")
+
+
 def test_an_override_wins_and_the_later_choices_follow_it():
     split = photographs([(900, 1200)] * 300, [(0, 500)] * 120)
     found = choose(split, "data.size=64", "train.steps=4000", "model.type=retinanet")

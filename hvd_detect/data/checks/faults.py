@@ -19,8 +19,13 @@ _HEADERS_SAMPLED, _IMAGES_SAMPLED = 1000, 64
 _AT_ONCE = 256
 
 
-def find_problems(splits: Mapping[str, Split], thorough: bool) -> list[Problem]:
-    """The problems. If not `thorough`, every image must exist, but only a sample is read."""
+def find_problems(
+    splits: Mapping[str, Split], thorough: bool, is_val_whole: bool = True
+) -> list[Problem]:
+    """The problems. If not `thorough`, every image must exist, but only a sample is read.
+
+    A validation split that is not whole will gain held-out images, and so may lack classes.
+    """
     problems, fingerprints = [], {}
     for name, split in splits.items():
         if not len(split.examples) and not any(x.severity == "error" for x in split.problems):
@@ -33,7 +38,7 @@ def find_problems(splits: Mapping[str, Split], thorough: bool) -> list[Problem]:
         if sound and train.examples.objects.ignored.all():
             problems.append(Problem("error", train.source, "", "has no boxes to learn from."))
         problems += _look_alikes(splits)
-        problems += _absent_classes(splits)
+        problems += _absent_classes(splits, is_val_whole)
         for name in splits.keys() - {"train"}:
             problems += _repeats(train, splits[name], fingerprints["train"], fingerprints[name])
     return problems
@@ -121,7 +126,7 @@ def _look_alikes(splits: Mapping[str, Split]) -> Iterator[Problem]:
             )
 
 
-def _absent_classes(splits: Mapping[str, Split]) -> Iterator[Problem]:
+def _absent_classes(splits: Mapping[str, Split], is_val_whole: bool) -> Iterator[Problem]:
     train = splits["train"]
     trained = _used(train)
     for name, split in splits.items():
@@ -130,7 +135,7 @@ def _absent_classes(splits: Mapping[str, Split]) -> Iterator[Problem]:
             absent, effect = [each for each in train.classes if each not in used], "learnt"
         else:
             absent, effect = [each for each in trained if each not in used], "scored there"
-        if absent and used:
+        if absent and used and (is_val_whole or name == "train"):
             listed = ", ".join(f'"{each}"' for each in absent[:20]) + (
                 ", ..." if len(absent) > 20 else ""
             )
