@@ -8,15 +8,16 @@ model:
   detections: {nms_iou: 0.6, min_score: 0.01}
 data:
   buckets: 2
-  augment: {colour: 0.1}
+  augment: {colour: 0.2}
 train:
   recipe: from_data
   batch_per_rank: 4
 optimizer:
   type: muon
-  learning_rate: 4e-3
+  learning_rate: 6e-3
   reference_batch: 8
   scaling: sqrt
   decay: linear
   momentum: 0.8
   beta2: 0.99
+  weight_decay: 0.05

@@ -173,13 +173,13 @@ class SsdConfig(OneStageConfig):
 class GflConfig:
     convolutions: int = setting(2, "depth of the towers that a pyramid's levels share", least=0)
     bins: int = setting(12, "an edge's distances from its cell: 0, 1, 2, ... strides", least=4)
-    positives: int = setting(10, "cells that learn each object", least=1)
+    positives: int = setting(7, "cells that learn each object", least=1)
     score_power: float = setting(
         0.5, "exponent of a cell's score in its alignment", least=0, most=2
     )
     iou_power: float = setting(4.0, "exponent of its box's IoU", above=0, most=8)
     class_loss: Literal["focal"] | str = extensible("focal", "loss of the classes")
-    class_weight: float = setting(1.0, "weight of that loss", least=0)
+    class_weight: float = setting(2.0, "weight of that loss", least=0)
     box_loss: Literal["giou"] | str = extensible("giou", "loss of the boxes")
     box_weight: float = setting(2.0, "weight of that loss", least=0)
     edge_weight: float = setting(0.5, "weight of the distribution focal loss", least=0)

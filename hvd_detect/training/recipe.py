@@ -198,7 +198,7 @@ def _choose_zoom(sides: _Sides) -> Choice:
 
 def _choose_mosaic(train: Split, config: Config) -> Choice:
     if _images_seen(train, config) < 50 * len(train.examples):
-        return Choice({_MOSAIC[0]: 0.0}, "mosaics pay only from about 50 epochs")
+        return Choice({_MOSAIC[0]: 0.0}, "under 50 epochs, the plain images are variety enough")
     return Choice({_MOSAIC[0]: 0.5}, "so many epochs would otherwise learn the images by heart")
 
 
