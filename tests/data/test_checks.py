@@ -126,6 +126,7 @@ def test_a_class_name_stays_text_in_the_report(tmp_path):
     assert "&lt;img src=x" in page and page.count("<img") == page.count("data:image/jpeg") == 3
 
 
+@pytest.mark.lengthy
 def test_the_report_shows_what_a_config_makes_of_the_pictures(tmp_path):
     options = "--config", "auto_small", "data.augment.copy_paste=1", "data.size=96"
     printed = run([*CHECK_DATA, "shapes", "--report", tmp_path / "report.html", *options])

@@ -78,7 +78,7 @@ def test_data_of_the_other_kind_is_refused_with_the_config_that_suits_it(tmp_pat
     formats.voc(tmp_path / "boxes")
     with pytest.raises(InputError, match="--config classifier_r18_small"):
         load(tmp_path / "classes", "ssd")
-    with pytest.raises(InputError, match="--config retinanet_r18_small"):
+    with pytest.raises(InputError, match="--config auto_small"):
         load(tmp_path / "boxes")
     with pytest.raises(InputError, match="Only boxes are converted"):
         convert(DataConfig(path=str(tmp_path / "classes")), "coco", tmp_path / "out")

@@ -19,7 +19,8 @@ CONFIG = str(ROOT / "examples" / "anchor_free.yaml")
 SMALL = ["data.size=128", "model.options.convolutions=1", "train.precision=float32"]
 # From scratch, it takes 1,500 steps to tell the shapes apart.
 LEARN = [*SMALL, "model.weights=auto", "model.backbone_width=64", "model.frozen_stages=3"]
-LEARN += ["train.steps=250", "train.eval_every=250", "data.stretch=true", "data.short_side=96"]
+# At 96 px, the loader would decode the JPEGs at half their size, which an export cannot.
+LEARN += ["train.steps=250", "train.eval_every=250", "data.stretch=true", "data.short_side=104"]
 LEARN += ["optimizer.learning_rate=2e-3", "optimizer.warmup_steps=20", "optimizer.beta2=0.99"]
 LEARN += ["data.transforms=none"]
 # Plain SGD hides no difference. The groups' rates join the comparison.

@@ -42,7 +42,10 @@ def batch(dataset):
     return next(load_batches(lambda _: requests, 1, PLAIN, masks=True, threads=1)).batch
 
 
-@pytest.fixture(scope="module", params=MODELS)
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(x, marks=[pytest.mark.lengthy] * (x == "mask_gfl")) for x in MODELS],
+)
 def model(request):
     return build_model(tiny_config("model.norm=frozen", *MODELS[request.param]).model, 2)
 

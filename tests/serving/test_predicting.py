@@ -17,6 +17,7 @@ def iou(first, second):
     return overlaps(np.array([first]), np.array([second])).item()
 
 
+@pytest.mark.lengthy
 def test_two_ranks_find_each_object_once_and_skip_what_is_no_image(finished, photos, tmp_path):
     folder = shutil.copytree(next(iter(photos)).parent, tmp_path / "in")
     (folder / "page.jpg").write_text("<html>")

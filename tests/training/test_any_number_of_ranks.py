@@ -12,7 +12,6 @@ import pytest
 from hvd_detect.evaluation.stored_run import score_run
 from hvd_detect.models.model import build_model
 from hvd_detect.nn.scope import values_of
-from hvd_detect.stored import checkpoints
 from hvd_detect.training.feed import Feed
 from hvd_detect.training.job import train
 from hvd_detect.training.plan import make_plan
@@ -31,17 +30,11 @@ from tests.launching import (
 
 SHORT_RECIPE = ["model.box_head.score_by_iou=true", "model.box_head.jitter=0.35"]
 SHORT_RECIPE += ["model.box_head.per_class=false", "model.box_head.balance_classes=true"]
-MIXED = [f"data.augment.{key}=0.5" for key in ("mosaic", "copy_paste", "mixup", "blur")]
-MIXED += ["data.augment.rotation=10", "data.augment.zoom_out=1.5", "data.augment.hue=0.05"]
-MIXED += ["data.repeat_below=0.5", "data.more=[shapes]"]
 MODELS = {
     "retinanet": ["model.frozen_stages=4"],
-    "mask_gfl": ["model.type=mask_gfl", *MIXED, *SMALL_GRAPH],
     "faster_rcnn": ["model.type=faster_rcnn", *SMALL_GRAPH],
     "mask_rcnn": ["model.type=mask_rcnn", *SHORT_RECIPE, *SMALL_GRAPH],
 }
-# At this rate, no score changes.
-PATIENT = ["optimizer.learning_rate=1e-12", "train.eval_every=2", "train.patience=2", *SMALL_GRAPH]
 UNEQUAL = "train.batch_per_rank=[3,2,1]"
 
 
@@ -66,7 +59,6 @@ def runs(tmp_path_factory, dataset, finished, world):
     here("retinanet", "xla", "train.xla=true", "optimizer.ema_decay=0.9")
 
     two = [["seed_each_rank_differently"], *jobs("two", "train.batch_per_rank=3")]
-    two.append(["train", *train_arguments(dataset, folder / "patient", *PATIENT)])
     two.append(["drift_by_rounding", str(folder / "drift.json")])
     printed = run([*gloo(2), *JOBS, json.dumps(two)])
 
@@ -96,8 +88,7 @@ def distance(first, second):
 )
 def test_every_way_learns_what_one_rank_learns(runs, model, way):
     reference, other = runs.folder / model / "one", runs.folder / model / way
-    classes = len(checkpoints.last_good_state(reference)[0].classes)
-    start = values_of(build_model(tiny_config(*MODELS[model]).model, classes).variables)
+    start = values_of(build_model(tiny_config(*MODELS[model]).model, 2).variables)
     expected, losses = ([line["loss"] for line in records(each)] for each in (reference, other))
 
     def error(step):
@@ -159,11 +150,6 @@ def test_a_profile_and_a_timeline_are_written_on_request(runs):
     assert b"Conv2D" in profile.read_bytes()
     assert "ALLREDUCE" in (folder / "timeline.json").read_text()
     assert not (runs.folder / "mask_rcnn" / "three" / "timeline.json").exists()
-
-
-def test_two_ranks_stop_early_at_the_same_step_as_one(runs):
-    assert [line["step"] for line in records(runs.folder / "patient", "val")] == [2, 4, 6]
-    assert runs.printed.count("step 6: stopped early") == 1
 
 
 def test_a_drift_within_rounding_is_mended(runs):

@@ -1,4 +1,4 @@
-"""The promise, for the features that hold state of their own: norms, averages and ranges."""
+"""The promise, for the features that hold state or make decisions of their own."""
 
 import json
 import shutil
@@ -10,15 +10,30 @@ from safetensors.numpy import load_file
 from hvd_detect.evaluation.stored_run import score_run
 from hvd_detect.stored import checkpoints
 from hvd_detect.training.job import train
-from tests.launching import JOBS, launcher, records, run, tiny_request, train_arguments, weights
+from tests.launching import (
+    JOBS,
+    SMALL_GRAPH,
+    launcher,
+    records,
+    run,
+    tiny_request,
+    train_arguments,
+    weights,
+)
 from tests.nn.batch_norm import INPUTS, UPSTREAM, by_definition
-from tests.sample_data import write_class_folders
+from tests.sample_data import write_class_folders, write_coco
 
 SSD = ["model.type=ssd", "optimizer.type=rmsprop", "optimizer.weight_decay=0.05"]
 SSD += ["optimizer.ema_decay=0.9", "optimizer.decay=exponential", "optimizer.decay_steps=3"]
 SSD += ["model.ghost_size=2", "model.ssd.convolutions=1", "model.frozen_stages=2"]
 QUANTISED = ["model.quantisation.enabled=true", "model.quantisation.delay=2"]
+MIXED = [f"data.augment.{key}=0.5" for key in ("mosaic", "copy_paste", "mixup", "blur")]
+MIXED += ["data.augment.rotation=10", "data.augment.zoom_out=1.5", "data.augment.hue=0.05"]
+MIXED += ["data.repeat_below=0.5", "optimizer.ema_decay=0.9", *SMALL_GRAPH]
+MUON = ["optimizer.type=muon", "optimizer.learning_rate=2e-3"]
 FEATURES = {
+    "mixed": ["model.type=mask_gfl", *MIXED],
+    "muon": ["model.type=gfl", *MUON, "optimizer.ema_decay=0.9", *SMALL_GRAPH],
     "ghost": [*SSD, "model.norm=ghost", "model.ssd.form=fpnlite"],
     "sync": [*SSD, "model.norm=sync", "model.ssd.form=classic"],
     "quantised": [*SSD, *QUANTISED, "model.norm=frozen", "model.ssd.form=lite"],
@@ -26,6 +41,8 @@ FEATURES = {
 }
 FEATURES["quantised"] += ["model.ssd.norm=ghost"]
 FEATURES["classifier"] += ["optimizer.ema_decay=0.9", "train.eval_every=6"]
+# At this rate, no score changes.
+PATIENT = ["optimizer.learning_rate=1e-12", "train.eval_every=2", "train.patience=2", *SMALL_GRAPH]
 STEPS = 6
 pytestmark = pytest.mark.lengthy
 
@@ -35,13 +52,16 @@ def runs(tmp_path_factory, dataset, world):
     """Six steps of six images on one rank, on two, and on two and then one."""
     folder = tmp_path_factory.mktemp("features")
     write_class_folders(folder / "classes", 60)
+    write_coco(folder / "birds", [(48, 64)] * 30, seed=2, names=("dog", "bird"))
 
     def arguments(feature, way):
         data = folder / "classes" if feature == "classifier" else dataset
-        return data, folder / feature / way, f"train.steps={STEPS}", *FEATURES[feature]
+        more = [f"data.more=[{folder / 'birds'}]"] if feature == "mixed" else []
+        return data, folder / feature / way, f"train.steps={STEPS}", *FEATURES[feature], *more
 
     unequal = "train.batch_per_rank=[4,2]"
     jobs = [["train", *train_arguments(*arguments(x, "two"), unequal)] for x in FEATURES]
+    jobs += [["train", *train_arguments(dataset, folder / "patient", *PATIENT)]]
     jobs += [["sync_norm_on_three_and_one", str(folder / "norm.npz")]]
     run([*launcher(2), *JOBS, json.dumps([["seed_each_rank_differently"], *jobs])])
     for feature in FEATURES:
@@ -80,7 +100,7 @@ def test_every_way_learns_what_one_rank_learns(runs, feature, way):
     assert losses == pytest.approx(expected, rel=5e-6) and max(errors.values()) < 3e-5
     assert {"weights", "averages"} <= errors.keys()
     assert ("statistics" in errors, "ranges" in errors) == (
-        feature != "classifier",
+        feature in ("ghost", "sync", "quantised"),
         feature == "quantised",
     )
     assert [line["world_size"] for line in records(other)] == [2] * 3 + [2 - (way != "two")] * 3
@@ -92,6 +112,11 @@ def test_a_checkpoint_has_the_same_names_and_size_on_any_ranks(runs, feature):
         one, two = (runs / feature / x / "checkpoints/step-00000006" / name for x in ("one", "two"))
         assert load_file(one).keys() == load_file(two).keys()
         assert one.stat().st_size == two.stat().st_size
+
+
+def test_two_ranks_stop_early_at_the_step_at_which_one_does(runs):
+    assert [line["step"] for line in records(runs / "patient", "val")] == [2, 4, 6]
+    assert records(runs / "patient")[-1]["step"] == 6
 
 
 def test_sync_norm_on_shares_of_three_and_one_is_batch_norm_on_four(runs):

@@ -124,7 +124,7 @@ def test_a_resume_and_a_fine_tuning_keep_the_choices_when_the_data_changes(
             make_request("auto_small", str(data), None, str(run), [*NARROW, "train.steps=1"]), world
         )
     began = checkpoints.last_good_state(run)[0].config
-    assert f"data.size={began.data.size} " in capsys.readouterr().out
+    assert f"data.size={began.data.size}: " in capsys.readouterr().out
     assert make_config(read_settings(str(run / "config.yaml"))) == began
 
     content = json.loads((path := data / "train" / "annotations.json").read_text())
