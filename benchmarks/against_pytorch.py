@@ -3,19 +3,16 @@
 python -m benchmarks.against_pytorch --torch VENV/bin/python --boxes BCCD --masks FACADE [PART ...]
 
 retinanet, faster_rcnn, mask_rcnn: images per second on 2 ranks.  input: the loaders on one core.
-accuracy: seconds from the command to the baseline's final AP.
 """
 
 import argparse
 import contextlib
 import io
-import json
 import sys
 import tempfile
-import time
 from pathlib import Path
 
-from benchmarks.in_turn import BENCHMARK, HOROVODRUN, TRAIN, compare, last_json, output_of
+from benchmarks.in_turn import BENCHMARK, HOROVODRUN, compare, last_json, output_of
 from hvd_detect.config.schema import DataConfig
 from hvd_detect.data.conversion import convert
 
@@ -31,7 +28,6 @@ TORCH_VARIABLES |= {
 }
 # The baseline's augmentation.
 FLIPS_ONLY = ["data.augment.scale=[1,1]", "data.augment.colour=0"]
-SHORT_RUN = [*FLIPS_ONLY, "optimizer.momentum=0.8"]
 
 
 def baseline_command(python: str, data: Path, model: str, ranks: int = 2) -> list[object]:
@@ -70,26 +66,9 @@ class Contest:
             self._options.rounds,
         )
 
-    def accuracy(self) -> None:
-        def ours() -> float:
-            run, started = Path(tempfile.mkdtemp(dir=self._scratch)), time.monotonic()
-            flags = [*self._our_flags("retinanet"), *SHORT_RUN]
-            flags.append(f"train.epochs={self._options.epochs}")
-            output_of([*HOROVODRUN, *TRAIN, "--output", run, *flags])
-            scores = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
-            print(f"  ours, {self._options.epochs:g} epochs: box AP {scores['bbox/AP']:.3f}")
-            return time.monotonic() - started
-
-        def theirs() -> float:
-            started = time.monotonic()
-            print(f"  the baseline, 10 epochs: box AP {self._baseline('retinanet')['bbox/AP']:.3f}")
-            return time.monotonic() - started
-
-        compare("retinanet, seconds", ours, theirs, self._options.rounds)
-
     def _our_flags(self, model: str) -> list[str]:
-        precision = f"train.precision={self._options.precision}"
-        return [f"--config={model}_r18_small", f"--data={self._data(model)}", precision]
+        alike = f"train.precision={self._options.precision}", "optimizer.type=adamw"
+        return [f"--config={model}_r18_small", f"--data={self._data(model)}", *alike]
 
     def _baseline(self, model: str, *flags: str, pinned: list[str] | None = None) -> dict:
         command = baseline_command(
@@ -114,20 +93,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("parts", nargs="*", default=[*MODELS, "input", "accuracy"])
+    parser.add_argument("parts", nargs="*", default=[*MODELS, "input"])
     parser.add_argument("--torch", required=True, help="the Python of the baseline's venv")
     parser.add_argument("--boxes", help="a dataset with train and val splits")
     parser.add_argument("--masks", help="one with masks too")
     parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=25)
-    parser.add_argument("--epochs", type=float, default=7, help="of our run, under accuracy")
     options = parser.parse_intermixed_args()
     with tempfile.TemporaryDirectory() as scratch:
         contest = Contest(options, Path(scratch))
-        others = {"input": contest.loaders, "accuracy": contest.accuracy}
         for part in options.parts:
-            contest.speed(part) if part in MODELS else others[part]()
+            contest.loaders() if part == "input" else contest.speed(part)
 
 
 if __name__ == "__main__":

@@ -124,7 +124,9 @@ def report(table: Table, options: argparse.Namespace) -> None:
     each = ", ".join(f"{name} {ratio:.2f}" for name, ratio in ratios.items())
     median = statistics.median(ratios.values())
     lines.append(f"\nTime to the baseline's AP, over its time: {each}; median {median:.2f}")
-    lines += [f"auto_small on {x}: {cell(table.ours(x, 'auto_small'))}" for x in options.masks]
+    for name in options.masks:
+        for config in ("auto_small", "mask_rcnn_r18_small"):
+            lines.append(f"{config} on {name}: {cell(table.ours(name, config))}")
     if options.fine_tune:
         name, added = options.fine_tune
         before, after = table.ours(name, "auto_small"), table.fine_tuned(name, added)
@@ -141,7 +143,7 @@ def main() -> None:
     add("folder", type=Path)
     add("--torch", required=True, help="the Python of the baseline's venv")
     add("--set", dest="sets", help="a dataset, and after a comma its validation data", **named)
-    add("--masks", help="a dataset with masks, for auto_small alone", **named)
+    add("--masks", help="a dataset with masks, for our two mask models", **named)
     add("--ssd", metavar="NAME", action="append", default=[], help="also train SSD on that set")
     add("--fine-tune", nargs=2, metavar=("NAME", "ADDED"), help="add a set to a finished run")
     add("overrides", nargs="*", metavar="key=value", help="for all of our runs")

@@ -12,9 +12,11 @@ train:
   epochs: 10
   batch_per_rank: 4
 optimizer:
-  type: adamw
-  learning_rate: 1e-3
+  type: muon
+  learning_rate: 4e-3
   reference_batch: 8
   scaling: sqrt
   warmup_steps: 25
+  decay: linear
+  momentum: 0.8
   beta2: 0.99

@@ -183,7 +183,8 @@ def _all_settings(request: Request, old: State | None, placements: Sequence[Plac
     data = request.overrides.get("data.path")
     if request.from_file is not None:
         base = request.from_file | request.fitted
-        base = resuming.continued(base, old.config, placements) if old else base
+        if old:
+            base = resuming.continued(base, request, old.config, placements)
         return base | request.overrides
     if stored and (old or data is None):
         base = read_settings(str(stored))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hvd_detect.config import extensions
-from hvd_detect.config.loading import Settings, parse_overrides, read_settings
+from hvd_detect.config.loading import Settings, keys_from_shipped, parse_overrides, read_settings
 from hvd_detect.errors import InputError
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ class Request:
     loggers: tuple["Logger", ...] = ()  # beside ours, and those of train.loggers
     # Changes to `from_file` that follow from the number of ranks. Only rank 0's count.
     fitted: Settings = field(default_factory=dict)
+    shipped: frozenset[str] = frozenset()  # the keys of `from_file` that a shipped config sets
 
     @property
     def settings(self) -> Settings:
@@ -60,7 +61,8 @@ def make_request(
     extensions.allow(name for _, name in extensions.named_in((from_file or {}) | settings))
     if output is None:
         output = _default_output((from_file or {}) | settings, config)
-    return Request(from_file, settings, Path(output).expanduser(), profile)
+    shipped = frozenset() if config is None else keys_from_shipped(config)
+    return Request(from_file, settings, Path(output).expanduser(), profile, shipped=shipped)
 
 
 def as_list(paths: Paths) -> list[str]:

@@ -14,20 +14,29 @@ from hvd_detect.errors import InputError
 from hvd_detect.models.registry import spec_of
 from hvd_detect.stored.checkpoints import PerRank, State
 from hvd_detect.training.local_batches import KeptBatch
+from hvd_detect.training.request import Request
 
 # Values that shipped configs had in a release, and have now. A run of that release keeps its own.
 _RETUNED = {
     "model.box_head.object_share": (0.25, 0.375),
     "model.box_head.balance_classes": (False, True),
     "model.mask_head.weight": (1, 2),
+    "optimizer.type": ("adamw", "muon"),
+    "optimizer.learning_rate": (1e-3, 4e-3),
+    "optimizer.decay": ("cosine", "linear"),
+    "optimizer.momentum": (0.9, 0.8),
 }
 
 
-def continued(from_file: Settings, old: Config, placements: Sequence[Placement]) -> Settings:
+def continued(
+    from_file: Settings, request: Request, old: Config, placements: Sequence[Placement]
+) -> Settings:
     """A config file's settings, so that the command that began a run goes on with the same run."""
     had, settings = flatten(old), dict(from_file)
     for key, (before, now) in _RETUNED.items():
-        if (had[key], from_file.get(key)) == (before, now):
+        # A user may change the rate or its decay in their own file, and mean it.
+        is_ours = key.startswith("model.") or key in request.shipped - request.overrides.keys()
+        if is_ours and (had[key], from_file.get(key)) == (before, now):
             settings[key] = before
             console.say(f"kept from the checkpoint: {key}={str(before).lower()}")
     if not placements[0].gpu and old.train.precision == "float32":

@@ -47,6 +47,9 @@ def reduced(name):
     if name == "auto_small":
         # A pin follows the model, and not what the recipe makes of three images.
         settings |= {"model.pyramid.min_level": 3, "data.augment.scale": [0.9, 1.25]}
+    elif shipped.get("optimizer.type") == "muon":
+        # These were released with AdamW, whose moments are among the pinned tensors.
+        settings["optimizer.type"] = "adamw"
     if "data.short_side" in shipped:
         settings["data.short_side"] = 96
     settings |= {"train.steps": 1, "train.global_batch": 2, "train.eval_every": 0}

@@ -70,6 +70,19 @@ def test_a_released_run_resumes_as_it_would_have(name, by_its_folder, tmp_path):
         assert records(run)[2][key] == pytest.approx(released[2][key], rel=limit)
     state = json.loads((run / "checkpoints" / "step-00000003" / "state.json").read_text())
     assert (state["format_version"], state["config"]["train"]["precision"]) == (1, "float32")
+    before = json.loads((HERE / name / "checkpoints/step-00000002/state.json").read_text())
+    assert state["config"]["optimizer"].items() >= before["config"]["optimizer"].items()
+
+
+def test_a_released_run_takes_a_change_that_the_users_own_file_makes(tmp_path):
+    run = shutil.copytree(HERE / "ssd", tmp_path / "run")
+    (tmp_path / "mine.yaml").write_text("base: ssd_r18_small\noptimizer: {decay: linear}")
+    api.train(tmp_path / "mine.yaml", "shapes", run, RUNS["ssd"][1] | {"optimizer.momentum": 0.8})
+    state = json.loads((run / "checkpoints" / "step-00000003" / "state.json").read_text())
+    found = [
+        state["config"]["optimizer"][x] for x in ("type", "learning_rate", "decay", "momentum")
+    ]
+    assert found == ["adamw", 1e-3, "linear", 0.8]
 
 
 @pytest.mark.parametrize("name", RUNS)
