@@ -26,6 +26,7 @@ from hvd_detect.stored.run_folder import read_records
 TWINS = ("faster_rcnn", "retinanet")
 # The lengths at which auto_small tries to reach the baseline, as fractions of its own.
 SHORTER = (0.15, 0.25, 0.4, 0.6)
+SCORED_ONCE = "train.eval_every=99999"
 
 
 class Table:
@@ -48,9 +49,8 @@ class Table:
         whole = self.ours(name, "auto_small")
         for fraction in SHORTER:
             length = f"train.epochs={round(fraction * whole['epochs'])}"
-            if (found := self.ours(name, "auto_small", length, "train.eval_every=99999"))[
-                "bbox/AP"
-            ] >= score:
+            found = self.ours(name, "auto_small", length, SCORED_ONCE)
+            if found["bbox/AP"] >= score:
                 return found
         return whole if whole["bbox/AP"] >= score else None
 
@@ -105,7 +105,7 @@ def report(table: Table, options: argparse.Namespace) -> None:
         column["`auto_small`"] = table.ours(name, "auto_small")
         column["torchvision's RetinaNet"] = table.baseline(name, "retinanet")
         for model in (*TWINS, *(["ssd"] if name in options.ssd else [])):
-            column[f"`{model}_r18_small`"] = table.ours(name, f"{model}_r18_small")
+            column[f"`{model}_r18_small`"] = table.ours(name, f"{model}_r18_small", SCORED_ONCE)
         for title, result in column.items():
             rows.setdefault(title, {})[name] = result
     lines = [
@@ -125,8 +125,8 @@ def report(table: Table, options: argparse.Namespace) -> None:
     median = statistics.median(ratios.values())
     lines.append(f"\nTime to the baseline's AP, over its time: {each}; median {median:.2f}")
     for name in options.masks:
-        for config in ("auto_small", "mask_rcnn_r18_small"):
-            lines.append(f"{config} on {name}: {cell(table.ours(name, config))}")
+        for config, *overrides in (["auto_small"], ["mask_rcnn_r18_small", SCORED_ONCE]):
+            lines.append(f"{config} on {name}: {cell(table.ours(name, config, *overrides))}")
     if options.fine_tune:
         name, added = options.fine_tune
         before, after = table.ours(name, "auto_small"), table.fine_tuned(name, added)
