@@ -70,7 +70,7 @@ def slow_honest_work(_):
     from hvd_detect.training import plan, recorder, step
 
     for owner, name in (
-        (plan, "load_dataset"),
+        (plan, "CheckedData"),
         (step, "load_first_weights"),
         (checkpoints, "write_checkpoint"),
         (recorder, "score_model"),
