@@ -29,7 +29,7 @@ from tests.cluster.launchers import MPI
 from tests.launching import ROOT, TINY
 
 FLOAT32 = "train.precision=float32"
-SMALL = ["--config=retinanet_r18_small", FLOAT32]
+SMALL = ["--config=retinanet_r18_small", "optimizer.type=adamw", FLOAT32]
 LARGE = ["--config=retinanet_r50_coco", FLOAT32, "data.size=640", "data.short_side=480"]
 BARE = "import horovod.tensorflow as hvd; hvd.init()"
 
