@@ -43,17 +43,11 @@ def shipped_names() -> list[str]:
 
 def read_settings(name: str) -> Settings:
     """The settings of a shipped config or a file, over those of its base."""
-    return {key: value for _, settings in _read_files(name) for key, value in settings.items()}
+    return read_config(name)[0]
 
 
-def keys_from_shipped(name: str) -> frozenset[str]:
-    """The keys whose values come from a shipped config, and not from a file of the user's."""
-    sources = {key: path for path, settings in _read_files(name) for key in settings}
-    return frozenset(key for key, path in sources.items() if path.parent.samefile(SHIPPED))
-
-
-def _read_files(name: str, within: Sequence[Path] = ()) -> list[tuple[Path, Settings]]:
-    """Each file's own settings, from the last base to the config that is named."""
+def read_config(name: str, within: Sequence[Path] = ()) -> tuple[Settings, frozenset[str]]:
+    """Those settings, and the keys whose values come from a shipped config, not the user's file."""
     path = _find(name, within[-1] if within else None)
     if any(path.samefile(other) for other in within):
         raise InputError(f"{within[-1]}: its base leads back to {path}. Remove one `base:` line.")
@@ -68,8 +62,10 @@ def _read_files(name: str, within: Sequence[Path] = ()) -> list[tuple[Path, Sett
     bases = [entry for entry in entries if entry.key == "base"]
     if len(bases) > 1:
         raise InputError(f"{bases[1].place}: a config has one base. Remove this line.")
-    base = _read_files(str(bases[0].text), [*within, path]) if bases else []
-    return [*base, (path, _settings([entry for entry in entries if entry.key != "base"]))]
+    base, shipped = read_config(str(bases[0].text), [*within, path]) if bases else ({}, frozenset())
+    own = _settings([entry for entry in entries if entry.key != "base"])
+    is_shipped = path.parent.resolve() == SHIPPED.resolve()
+    return base | own, shipped.union(own) if is_shipped else shipped.difference(own)
 
 
 def parse_overrides(overrides: Iterable[str]) -> Settings:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hvd_detect.config import extensions
-from hvd_detect.config.loading import Settings, keys_from_shipped, parse_overrides, read_settings
+from hvd_detect.config.loading import Settings, parse_overrides, read_config
 from hvd_detect.errors import InputError
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def make_request(
     overrides: Sequence[str],
     profile: bool = False,
 ) -> Request:
-    from_file = None if config is None else read_settings(config)
+    from_file, shipped = (None, frozenset()) if config is None else read_config(config)
     settings: Settings = {}
     data, val = as_list(data), as_list(val)
     for flag, values in {"--data": data, "--val": val, "--output": as_list(output)}.items():
@@ -61,7 +61,6 @@ def make_request(
     extensions.allow(name for _, name in extensions.named_in((from_file or {}) | settings))
     if output is None:
         output = _default_output((from_file or {}) | settings, config)
-    shipped = frozenset() if config is None else keys_from_shipped(config)
     return Request(from_file, settings, Path(output).expanduser(), profile, shipped=shipped)
 
 
