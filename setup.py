@@ -2,7 +2,7 @@ from setuptools import find_packages, setup
 
 TENSORFLOW = ">=2.22,<2.23"
 EXPORT = ["ai-edge-litert", "onnx", "onnxruntime", "tf2onnx>=1.17"]
-LINT = ["import-linter", "mypy", "ruff", "types-PyYAML"]
+LINT = ["import-linter", "mypy", "ruff", "types-PyYAML", "types-requests"]
 
 setup(
     name="hvd_detect",
@@ -21,9 +21,10 @@ setup(
         "defusedxml",
         "filelock",
         "google-crc32c",
-        "huggingface_hub",
+        "huggingface_hub>=1.1",
         "jinja2",
         "matplotlib>=3.7",
+        "ml_dtypes",
         "mpi4py>=4.1",
         "numpy>=2",
         "pillow>=10.1",
@@ -33,6 +34,7 @@ setup(
         "pycocotools>=2.0.8",
         "python-rapidjson",
         "PyYAML>=6",
+        "requests",
         "safetensors",
         "tensorboard",
         "tqdm",
@@ -48,6 +50,6 @@ setup(
         "horovod": ["horovod[tensorflow]==0.28.1"],
         "cuda": [f"tensorflow[and-cuda]{TENSORFLOW}"],
         "export": EXPORT,
-        "test": [*EXPORT, *LINT, "hypothesis", "jsonschema", "pytest", "pytest-xdist"],
+        "test": [*EXPORT, *LINT, "hypothesis", "jsonschema", "pytest", "pytest-xdist", "scipy"],
     },
 )

@@ -68,7 +68,10 @@ class Table:
         # A run that was cut off would resume, and so be timed too short.
         shutil.rmtree(run, ignore_errors=True)
         output_of([*HOROVODRUN, *TRAIN, f"--output={run}", *flags, *self._options.overrides])
-        scores = read_records(run)[-1]
+        records = read_records(run)
+        # The first two lines hold the compilation and the warming up.
+        speeds = [each["images_per_second"] for each in records if each["kind"] == "train"][2:]
+        scores = records[-1] | {"images_per_second": statistics.harmonic_mean(speeds or [0])}
         state = json.loads(max(run.glob("checkpoints/step-*/state.json")).read_text())
         return scores | {"epochs": state["config"]["train"]["epochs"]}
 

@@ -119,7 +119,11 @@ def train(model: torch.nn.Module, data: Instances, args: argparse.Namespace) -> 
         model, broadcast_buffers=False, gradient_as_bucket_view=True
     )
     weights = [p for p in model.parameters() if p.requires_grad]
-    optimizer = torch.optim.AdamW(weights, args.lr, weight_decay=1e-4, fused=True)
+    groups = [{"params": [], "lr": args.lr}, {"params": [], "lr": args.lr * args.backbone_factor}]
+    for name, weight in model.named_parameters():
+        if weight.requires_grad:
+            groups["backbone" in name]["params"].append(weight)
+    optimizer = torch.optim.AdamW(groups, args.lr, weight_decay=1e-4, fused=True)
     total = args.epochs * len(loader)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda s: min(1, (s + 1) / 25) * (1 + math.cos(math.pi * s / total)) / 2
@@ -133,7 +137,7 @@ def train(model: torch.nn.Module, data: Instances, args: argparse.Namespace) -> 
                 loss = sum(parallel(list(images), list(targets)).values())
             optimizer.zero_grad()
             loss.backward()
-            torch.nn.utils.clip_grad_norm_(weights, 10.0)
+            torch.nn.utils.clip_grad_norm_(weights, args.clip)
             optimizer.step()
             schedule.step()
             finished.append(time.perf_counter())
@@ -201,6 +205,7 @@ def main() -> None:
     parser.add_argument("--bfloat16", action="store_true")
     parser.add_argument("--steps", type=int, default=0, help="time this many, and score nothing")
     parser.add_argument("--input-only", action="store_true")
+    parser.set_defaults(backbone_factor=1.0, clip=10.0)
     args = parser.parse_args()
 
     started = time.perf_counter()

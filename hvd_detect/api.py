@@ -23,13 +23,13 @@ from hvd_detect.data.images import upright_pixels
 from hvd_detect.distributed.launch import read_launch
 from hvd_detect.distributed.preemption import listen
 from hvd_detect.distributed.startup import start_world_for
-from hvd_detect.entry import fit_to_ranks, request_for
+from hvd_detect.entry import fit_to_ranks, model_at, request_for
 from hvd_detect.errors import InputError, RunError
 from hvd_detect.quiet_tensorflow import tensorflow
 
 if TYPE_CHECKING:
     from hvd_detect.distributed.world import World
-    from hvd_detect.serving.trained import Trained
+    from hvd_detect.stored.trained import Trained
 
 __all__ = ["Detection", "InputError", "Predictor", "RunError", "check_model", "load", "train"]
 
@@ -84,19 +84,21 @@ def load(
 ) -> Predictor:
     """Loads a run's last checkpoint, its `best`, or a checkpoint's folder, without Horovod.
 
+    `run` may also be "pretrained:NAME", or the file or folder of another library's detector.
+
     `settings` are those that may change after training, such as "model.detections.limit".
     `allow_import` lists the modules of the run's own model or backbone that may be imported.
     """
     _allow(allow_import)
     overrides = parse_adjustments(_as_overrides(settings))
     tensorflow()
-    from hvd_detect.serving.trained import Trained
+    from hvd_detect.stored.trained import Trained
 
-    return Predictor(Trained.read(Path(run).expanduser(), best, overrides))
+    return Predictor(Trained.read(model_at(Path(run).expanduser()), best, overrides))
 
 
 def train(
-    config: _Path,
+    config: _Path | None,
     data: _Path | Sequence[_Path],
     output: _Path,
     settings: Mapping[str, object] | None = None,
@@ -107,11 +109,12 @@ def train(
 
     Call it before anything else runs a TensorFlow op, since it chooses the GPU and the threads.
     Where a setting takes module:name, `settings` may hold the object itself.
-    A list as `data` joins several datasets.
+    A list as `data` joins several datasets. A pretrained "model.init_from" needs no `config`.
     """
     _allow(allow_import)
     paths = [str(each) for each in data] if isinstance(data, list | tuple) else [str(data)]
-    request = request_for(str(config), paths, None, str(output), _as_overrides(settings))
+    name = None if config is None else str(config)
+    request = request_for(name, paths, None, str(output), _as_overrides(settings))
     world = _world_for(request.settings)
     from hvd_detect.training import job
 

@@ -29,7 +29,7 @@ class Parser(argparse.ArgumentParser):
         )
 
     def add_run(self) -> None:
-        meaning = "a run's folder, or one of its checkpoints"
+        meaning = "a run's folder, one of its checkpoints, pretrained:NAME or a published file"
         self.add_argument("run", metavar="RUN", type=lambda x: Path(x).expanduser(), help=meaning)
         self.add_argument("--best", action="store_true", help="its best checkpoint, not its last")
         self.add_allow_import()

@@ -1,6 +1,8 @@
-"""From `train`'s arguments to its request. Only an old job's arguments lead into `legacy`."""
+"""From a command's arguments to its work. Only an old job or a zoo's model leads into `legacy`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hvd_detect.legacy.flags import Flags, is_pipeline
@@ -8,6 +10,8 @@ from hvd_detect.training.request import Paths, Request, make_request
 
 if TYPE_CHECKING:
     from hvd_detect.distributed.world import World
+    from hvd_detect.stored.trained import Trained
+    from hvd_detect.weights.pretrained.zoo import Architecture
 
 
 def request_for(
@@ -20,10 +24,25 @@ def request_for(
     flags: Flags | None = None,
 ) -> Request:
     if not (flags or (config and is_pipeline(config))):
-        return make_request(config, data, val, output, overrides, profile)
+        request = make_request(config, data, val, output, overrides, profile)
+        return replace(request, read_pipeline=_read_pipeline)
     from hvd_detect.legacy.command_line import translate_request
 
-    return translate_request(config, data, val, output, overrides, profile, flags or {})
+    request = translate_request(config, data, val, output, overrides, profile, flags or {})
+    return replace(request, read_pipeline=_read_pipeline)
+
+
+def model_at(run: Path) -> "Path | Trained":
+    """What a command's RUN names: another library's detector, or else a path of ours."""
+    from hvd_detect.weights.pretrained.opening import is_published, open_published
+
+    return open_published(run, _read_pipeline).as_trained() if is_published(run) else run
+
+
+def _read_pipeline(path: Path) -> "Architecture":
+    from hvd_detect.legacy.zoo_model import read_architecture
+
+    return read_architecture(path)
 
 
 def fit_to_ranks(request: Request, world: "World") -> Request:

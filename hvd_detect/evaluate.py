@@ -3,6 +3,7 @@
   python -m hvd_detect.evaluate RUN [--data PATH]
   python -m hvd_detect.evaluate RUN --watch
   python -m hvd_detect.evaluate model.onnx
+  python -m hvd_detect.evaluate pretrained:detr_r50 --data PATH
   python -m hvd_detect.evaluate --results FILE --data FILE
 
 Under horovodrun, the ranks share the images.
@@ -19,6 +20,7 @@ from hvd_detect.command import Parser, run_command
 from hvd_detect.config.loading import Settings, make_config, parse_adjustments
 from hvd_detect.distributed.launch import read_launch
 from hvd_detect.distributed.startup import start_world
+from hvd_detect.entry import model_at
 from hvd_detect.errors import InputError
 from hvd_detect.quiet_tensorflow import prepare_for_saved_models
 
@@ -29,7 +31,7 @@ if TYPE_CHECKING:
 def parser() -> Parser:
     arguments = Parser("evaluate", __doc__)
     add = arguments.add_argument
-    add("run", nargs="?", metavar="RUN", help="a run, a checkpoint or an exported model")
+    add("run", nargs="?", metavar="RUN", help="a run, a checkpoint, an export or pretrained:NAME")
     add("--data", metavar="PATH", action="append", help="to score on, in place of the run's own")
     add("--results", metavar="FILE", type=Path, help="score this COCO results file instead")
     add("--best", action="store_true", help="the run's best checkpoint instead of its last")
@@ -52,15 +54,16 @@ def main(words: Sequence[str] | None = None) -> None:
         arguments.run, arguments.overrides = None, [arguments.run, *arguments.overrides]
     if bool(arguments.run) == bool(arguments.results) or not (arguments.run or arguments.data):
         parser().error("give either a RUN, or --results FILE with --data FILE.")
-    if arguments.watch and (arguments.best or arguments.results):
-        parser().error("--watch follows a RUN, without --best or --results.")
+    if arguments.watch and (arguments.best or arguments.results or "pretrained:" in arguments.run):
+        parser().error("--watch follows a run in training, without --best or --results.")
     overrides = parse_adjustments(arguments.overrides)
     # The imports are late so that --help is quick, and so that TensorFlow starts as we set it up.
     from hvd_detect.evaluation.extras import Extras
     from hvd_detect.evaluation.tables import headline, score_table
 
     def show(record: dict[str, Any]) -> None:
-        title = f"step {record['step']} on {record['data']}" if arguments.run else ""
+        model = f"step {record['step']}" if record.get("step") else arguments.run
+        title = f"{model} on {record['data']}" if arguments.run else ""
         text = (
             f"{title}: {headline(record)}" if arguments.watch else f"{title}\n{score_table(record)}"
         )
@@ -101,7 +104,8 @@ def _score_model(
     elif arguments.watch:
         return watch(run, data, overrides, extras, arguments.patience, world, show)
     else:
-        record = score_run(run, data, arguments.best, overrides, world, extras)
+        model = world.from_chief(lambda: model_at(run), "fetching the weights")
+        record = score_run(model, data, arguments.best, overrides, world, extras)
     if record:
         show(record)
 

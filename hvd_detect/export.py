@@ -17,6 +17,7 @@ from hvd_detect.command import Parser, run_command
 from hvd_detect.config.loading import parse_adjustments
 from hvd_detect.distributed.launch import read_launch
 from hvd_detect.distributed.startup import start_world
+from hvd_detect.entry import model_at
 from hvd_detect.errors import InputError
 from hvd_detect.legacy.exporter import export_arguments
 from hvd_detect.quiet_tensorflow import prepare_for_saved_models
@@ -51,9 +52,9 @@ def main() -> None:
     start_world()
     from hvd_detect.serving.exported import Exported  # imports TensorFlow
     from hvd_detect.serving.exporting import export
-    from hvd_detect.serving.trained import Trained
+    from hvd_detect.stored.trained import Trained
 
-    trained = Trained.read(arguments.run, arguments.best, overrides)
+    trained = Trained.read(model_at(arguments.run), arguments.best, overrides)
     target = Exported(arguments.format, arguments.output.expanduser().absolute())
     export(trained, target, arguments.images, arguments.int8, arguments.encoded_input)
 

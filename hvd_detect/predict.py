@@ -1,6 +1,7 @@
 """Run a trained model on images, and write detections.json and a drawn copy of each:
 
   python -m hvd_detect.predict RUN photos/ extra.jpg --output found
+  python -m hvd_detect.predict pretrained:detr_r50 photos/ --output found
 
 Under horovodrun, the ranks share the images.
 """
@@ -10,6 +11,7 @@ from pathlib import Path
 from hvd_detect.command import Parser, run_command
 from hvd_detect.config.loading import parse_adjustments
 from hvd_detect.distributed.startup import start_world
+from hvd_detect.entry import model_at
 
 
 def parser() -> Parser:
@@ -33,9 +35,8 @@ def main() -> None:
 
     threshold = None if arguments.no_pictures else arguments.threshold
     output = arguments.output.expanduser()
-    predict_images(
-        Job(arguments.run, arguments.images, output, threshold, arguments.best, overrides), world
-    )
+    run = world.from_chief(lambda: model_at(arguments.run), "fetching the weights")
+    predict_images(Job(run, arguments.images, output, threshold, arguments.best, overrides), world)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@ import pytest
 from tests.launching import EVALUATE, PYTHON, run
 
 COMMANDS = ["train", "evaluate", "predict", "export", "check_data", "convert", "benchmark"]
-COMMANDS += ["doctor", "build_horovod"]
+COMMANDS += ["doctor", "download", "build_horovod"]
 
 
 @pytest.mark.parametrize("command", COMMANDS)

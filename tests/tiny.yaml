@@ -8,6 +8,10 @@ model:
   anchors: {size: 1.5, scales: [1]}
   retinanet: {convolutions: 1}
   gfl: {convolutions: 1, bins: 6, positives: 3}
+  detr: {width: 16, heads: 2, mlp_width: 16, encoder_layers: 1, decoder_layers: 2, queries: 10}
+  dfine:
+    {width: 16, heads: 2, mlp_width: 16, neck_mlp_width: 16, fusion_width: 8, decoder_layers: 2,
+     queries: 10, points: [2, 1], bins: 9, denoising: 4}
   rpn: {samples: 16, candidates: 24, proposals: 12}
   box_head: {samples: 8, width: 16, pool_size: 3, stride_16_size: 16}
   mask_head: {convolutions: 1, pool_size: 4}

@@ -11,8 +11,10 @@ Precision = Literal["float32", "bfloat16", "float16"]
 Targets = Literal["boxes", "masks", "classes"]
 MatchBest = Literal["tied", "first", "off"]
 BoxLoss = Literal["l1", "smooth_l1", "l2", "iou", "giou"]
-Pooling = Literal["align", "crop", "plain_crop"]
-ModelName = Literal["retinanet", "ssd", "gfl", "mask_gfl", "faster_rcnn", "mask_rcnn", "classifier"]
+Pooling = Literal["align", "align_v1", "crop", "plain_crop"]
+ModelName = Literal[
+    "retinanet", "ssd", "gfl", "mask_gfl", "faster_rcnn", "mask_rcnn", "detr", "dfine", "classifier"
+]
 NormKind = Literal["auto", "frozen", "group", "ghost", "sync"]
 BackboneName = Literal[
     "resnet18",
@@ -33,6 +35,11 @@ BackboneName = Literal[
     "efficientnet_v2_b0",
     "efficientnet_v2_s",
     "convnext_tiny",
+    "hgnet_v2_b0",
+    "hgnet_v2_b2",
+    "hgnet_v2_b4",
+    "hgnet_v2_b5",
+    "dinov2_small",
 ]
 
 
@@ -65,7 +72,7 @@ class ResNetConfig:
         "torch", "caffe, as in TensorFlow's zoo: the stride comes first, and pixels are not scaled"
     )
     activation: Literal["relu", "relu6"] = setting("relu", "after each layer")
-    norm_epsilon: float = setting(1e-5, "added to a norm's variance", above=0)
+    norm_epsilon: float = setting(1e-5, "added to a norm's variance", least=0)
     strided_head: bool = setting(False, "as a box head, the last stage keeps its stride")
 
 
@@ -88,6 +95,7 @@ class AnchorConfig:
     offset: float | Literal["cell"] = setting(
         0.5, "the first centre, in pixels; cell: half a stride, where that divides the canvas"
     )
+    rounded: bool = setting(False, "sides and centres are whole pixels, as torchvision has them")
 
 
 @dataclass(frozen=True)
@@ -186,6 +194,47 @@ class GflConfig:
 
 
 @dataclass(frozen=True)
+class SetPredictionConfig:
+    width: int = setting(256, "of a query", least=8)
+    heads: int = setting(8, "of each attention", least=1)
+    mlp_width: int = setting(2048, "of the MLP in each layer", least=1)
+    decoder_layers: int = setting(6, "depth of the decoder", least=1)
+    queries: int = setting(100, "most objects that an image can be found to have", least=1)
+    class_weight: float = setting(1.0, "weight of the classes' loss", least=0)
+    box_weight: float = setting(5.0, "weight of the boxes' L1, in the loss and the match", least=0)
+    giou_weight: float = setting(2.0, "weight of their GIoU, likewise", least=0)
+
+
+@dataclass(frozen=True)
+class DetrConfig(SetPredictionConfig):
+    encoder_layers: int = setting(6, "depth of the encoder", least=0)
+    dropout: float = setting(0.1, "fraction of each layer's branch dropped", least=0, most=0.95)
+    background_weight: float = fraction(0.1, "of an unmatched query in the classes' loss")
+
+
+@dataclass(frozen=True)
+class DFineConfig(SetPredictionConfig):
+    mlp_width: int = setting(1024, "of the MLP in each decoder layer", least=1)
+    decoder_layers: int = setting(3, "depth of the decoder", least=1)
+    queries: int = setting(300, "most cells that become queries", least=1)
+    neck_mlp_width: int = setting(1024, "of the MLP in the neck's transformer layer", least=1)
+    fusion_width: int = setting(64, "of the branches that merge two maps", least=2)
+    fusion_blocks: int = setting(1, "depth of each of those", least=0)
+    norm: NormKind = setting("auto", "the neck's; auto is model.norm, or group for frozen")
+    points: tuple[int, ...] | None = setting(
+        None, "that a head samples on each map; none: 3, 6 and 3, or 12 shared evenly", least=1
+    )
+    bins: int = setting(33, "of each edge; an odd number", least=5)
+    spread: float = setting(4.0, "larger: more of the bins lie near the first box's edge", above=0)
+    denoising: int = setting(100, "pairs of queries that start from disturbed boxes", least=1)
+    edge_weight: float = setting(0.15, "weight of the bins' loss", least=0)
+    distillation_weight: float = setting(1.5, "weight of learning the last layer's bins", least=0)
+
+    def points_on(self, maps: int) -> tuple[int, ...]:
+        return self.points or ((3, 6, 3) if maps == 3 else (12 // maps,) * maps)
+
+
+@dataclass(frozen=True)
 class ClassifierConfig:
     dropout: float = setting(0.2, "fraction of features dropped in training", least=0, most=0.95)
     label_smoothing: float = fraction(
@@ -232,7 +281,8 @@ class BoxHeadConfig:
         False, "an image's rare classes are sampled first, and its classes' masks weigh alike"
     )
     pooling: Pooling = setting(
-        "align", "RoIAlign, or the Object Detection API's crop, with a max-pool or plain"
+        "align",
+        "RoIAlign, ours or torchvision's; or the Object Detection API's crop, pooled or plain",
     )
     pool_size: int = setting(7, "side of a pooled region", least=1)
     stride_16_size: float = setting(224.0, "side of the boxes that pool at stride 16", above=0)
@@ -279,7 +329,9 @@ class ModelConfig:
     )
     backbone_width: int = setting(64, "channels of a ResNet's stem; ImageNet's are 64", least=8)
     depth_multiplier: float = setting(1.0, "scales a MobileNet or Inception v2", least=0.1, most=4)
-    weights: str = setting("auto", "of the backbone: a hub name, imagenet, a path or none")
+    weights: str = setting(
+        "auto", "of the backbone: a hub name, pretrained:NAME, imagenet, a path or none"
+    )
     norm: NormKind = setting("auto", "the backbone's; auto is frozen with weights, group without")
     ghost_size: int = setting(4, "ghost norm: images in a group", least=2)
     norm_momentum: float = fraction(0.9, "ghost and sync norm: of the moving statistics")
@@ -289,7 +341,9 @@ class ModelConfig:
     trainable: tuple[str, ...] | None = setting(
         None, "train only layers whose names start so, such as [head, backbone/stage4]"
     )
-    init_from: str | None = setting(None, "a run or a TensorFlow checkpoint to fine-tune")
+    init_from: str | None = setting(
+        None, "to fine-tune: pretrained:NAME, a run, or another library's checkpoint"
+    )
     init_except: tuple[str, ...] | None = setting(
         None, "layers whose names start so are not taken from there"
     )
@@ -299,6 +353,8 @@ class ModelConfig:
     retinanet: RetinaNetConfig = RetinaNetConfig()
     ssd: SsdConfig = SsdConfig()
     gfl: GflConfig = GflConfig()
+    detr: DetrConfig = DetrConfig()
+    dfine: DFineConfig = DFineConfig()
     rpn: RpnConfig = RpnConfig()
     box_head: BoxHeadConfig = BoxHeadConfig()
     mask_head: MaskHeadConfig = MaskHeadConfig()
@@ -314,6 +370,10 @@ class ModelConfig:
     @property
     def has_resnet(self) -> bool:
         return self.backbone.startswith("resnet") and not self.has_own_backbone
+
+    @property
+    def has_dinov2(self) -> bool:
+        return self.backbone == "dinov2_small"
 
 
 @dataclass(frozen=True)
@@ -373,8 +433,8 @@ class DataConfig:
 
 @dataclass(frozen=True)
 class TrainConfig:
-    recipe: Literal["fixed", "from_data"] = setting(
-        "fixed", "from_data: chooses the settings that are not given, as in auto_small"
+    recipe: Literal["fixed", "from_data", "fine_tune"] = setting(
+        "fixed", "chooses the settings that are not given: as auto_small does, or as auto does"
     )
     epochs: float | None = setting(12.0, "length of the run; drops steps", above=0)
     steps: int | None = setting(None, "length of the run; drops epochs", least=1)

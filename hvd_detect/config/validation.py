@@ -51,6 +51,12 @@ def _validate_backbone(model: ModelConfig) -> None:
         {
             "inception_v2 has no weights to load. Set model.weights=none, or use "
             "model.init_from.": name != "inception_v2" or model.weights in ("auto", "none"),
+            f"{name} cannot be quantised. Use a ResNet or a MobileNet.": not (
+                model.quantisation.enabled and name.startswith(("hgnet_v2_b", "dinov2_small"))
+            ),
+            "model.resnet.norm_epsilon=0 is for model.norm=frozen. Set it to 1e-5.": (
+                model.resnet.norm_epsilon or model.norm == "frozen"
+            ),
             f"model.depth_multiplier is for MobileNets and Inception v2, not {name}. Set it to "
             "1.": model.depth_multiplier == 1 or name.startswith(("mobilenet", "inception_v2")),
             f"model.backbone_width is for ResNets, not {name}. Set it to 64.": (

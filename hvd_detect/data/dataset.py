@@ -106,6 +106,8 @@ def load_for_scoring(
 ) -> Split:
     """The split at `data`, or else the one that a run with this config is scored on."""
     config = replace(config, val=data, more_val=None) if data else config
+    if not (config.val or config.path):
+        raise InputError("this model has no data of its own. Name some to score on, with --data.")
     # With validation data of its own, a run is scored without its training data.
     sets = [] if config.val else _find_sets(config)
     if all("val" in sources for sources in sets):

@@ -15,13 +15,13 @@ from hvd_detect.evaluation.extras import NO_EXTRAS, Extras
 from hvd_detect.evaluation.inference import Inference
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.evaluation.scores import score_model, warn_of_limits
-from hvd_detect.stored.checkpoints import State, read_state
-from hvd_detect.stored.run_folder import chosen_checkpoint
-from hvd_detect.stored.weights import build_stored_model, restore_on_all_ranks
+from hvd_detect.stored.checkpoints import State
+from hvd_detect.stored.trained import Trained
+from hvd_detect.stored.weights import build_stored_model
 
 
 def score_run(
-    run: Path,
+    run: Path | Trained,
     data: str | None,
     best: bool,
     overrides: Settings,
@@ -29,9 +29,8 @@ def score_run(
     extras: Extras = NO_EXTRAS,
 ) -> dict[str, Any] | None:
     """A `val` record on rank 0, and None on the others."""
-    checkpoint = world.from_chief(lambda: chosen_checkpoint(run, best))
-    state = world.from_chief(lambda: read_state(checkpoint))
-    return Scorer(state, data, overrides, world).score(checkpoint, extras)
+    trained = world.from_chief(lambda: Trained.of(run, best))
+    return Scorer(trained.state, data, overrides, world).score(trained, extras)
 
 
 class Scorer:
@@ -58,12 +57,10 @@ class Scorer:
         split = world.from_chief(load, "reading the data")
         self._inference = Inference(self._model, split, config, world)
 
-    def score(self, checkpoint: Path, extras: Extras) -> dict[str, Any] | None:
-        model, world = self._model, self._world
-        state = world.from_chief(lambda: read_state(checkpoint))
-        restore_on_all_ranks(model, checkpoint, world)
-        state = replace(state, config=self._config)
-        return val_record(state, *self._inference.predict(), extras, world)
+    def score(self, trained: Trained, extras: Extras) -> dict[str, Any] | None:
+        trained.restore_on_all_ranks(self._model, self._world)
+        state = replace(trained.state, config=self._config)
+        return val_record(state, *self._inference.predict(), extras, self._world)
 
 
 def val_record(

@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from hvd_detect.evaluation.stored_run import Scorer
 from hvd_detect.stored import checkpoints
 from hvd_detect.stored.run_folder import read_records, stops_early
 from hvd_detect.stored.summaries import Summaries
+from hvd_detect.stored.trained import Trained
 
 _POLL_SECONDS = 2.0
 _LOG_NAME = "watch.jsonl"
@@ -38,9 +40,10 @@ def watch(
     while step := _wait(run, scored, patience, has_stopped, world):
         checkpoint = checkpoints.checkpoint_path(run, step)
         try:
-            state = world.from_chief(lambda: checkpoints.read_state(checkpoint))  # noqa: B023
+            trained = world.from_chief(partial(Trained.of, checkpoint))
+            state = trained.state
             scorer = scorer or Scorer(state, data, overrides, world)
-            record = scorer.score(checkpoint, extras)
+            record = scorer.score(trained, extras)
         except checkpoints.DamagedError:
             # The job may have pruned it meanwhile.
             if world.from_chief(checkpoint.exists):

@@ -21,8 +21,16 @@ def grid_anchors(
     cells: Sequence[int], canvas: Sequence[int], stride: int, config: AnchorConfig
 ) -> tf.Tensor:
     """[rows * columns * anchors_per_cell, 4], in the order of a flattened NHWC prediction."""
-    shapes = [(config.size * stride * x, ratio) for x in config.scales for ratio in config.ratios]
-    return _tiled(*_grid(cells, canvas, stride, config), shapes)
+    sides = [config.size * stride * scale for scale in config.scales]
+    if not config.rounded:
+        shapes = [(side, ratio) for side in sides for ratio in config.ratios]
+        return _tiled(*_grid(cells, canvas, stride, config), shapes)
+    # torchvision pads to 32 px, and then spreads the coarser maps' cells over that in whole steps.
+    padded = [math.ceil(side / 32) * 32 for side in canvas]
+    steps = [side // math.ceil(side / stride) for side in padded]
+    y, x = (np.arange(count) * step for count, step in zip(cells, steps, strict=True))
+    shapes = [(math.floor(side), ratio) for side in sides for ratio in config.ratios]
+    return _tiled(y, x, shapes, rounded=True)
 
 
 def cell_centres(
@@ -78,8 +86,11 @@ def spread_anchors(
     return _tiled(y, x, [(side * whole, ratio) for side, ratio in shapes])
 
 
-def _tiled(rows: np.ndarray, columns: np.ndarray, shapes: list[Shape]) -> tf.Tensor:
+def _tiled(
+    rows: np.ndarray, columns: np.ndarray, shapes: list[Shape], rounded: bool = False
+) -> tf.Tensor:
     halves = [(side / math.sqrt(ratio) / 2, side * math.sqrt(ratio) / 2) for side, ratio in shapes]
     around_origin = tf.constant([[-x, -y, x, y] for x, y in halves])
+    around_origin = tf.round(around_origin) if rounded else around_origin
     x, y = tf.meshgrid(*(tf.constant(centres, tf.float32) for centres in (columns, rows)))
     return tf.reshape(tf.stack([x, y, x, y], axis=-1)[:, :, None] + around_origin, [-1, 4])

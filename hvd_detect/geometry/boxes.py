@@ -49,11 +49,25 @@ def pairwise_iou(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
 
 def generalized_iou(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
     """[..., 4] and [..., 4] -> [...]"""
-    shared = intersection(first, second)
+    a, b = tf.unstack(first, 4, axis=-1), tf.unstack(second, 4, axis=-1)
+    shared = intersection_of_edges(a, b)
     union = area(first) + area(second) - shared
-    low, high = tf.minimum(first, second)[..., :2], tf.maximum(first, second)[..., 2:]
-    hull = area(tf.concat([low, high], axis=-1))
+    width, height = (tf.maximum(a[n + 2], b[n + 2]) - tf.minimum(a[n], b[n]) for n in (0, 1))
+    hull = width * height
     return shared / tf.maximum(union, _TINY) - (hull - union) / tf.maximum(hull, _TINY)
+
+
+def to_centres(boxes: tf.Tensor) -> tf.Tensor:
+    """[..., 4] -> [..., 4]: the centre's x and y, the width and the height."""
+    low, high = tf.split(boxes, 2, axis=-1)
+    return tf.concat([(low + high) / 2, high - low], -1)
+
+
+def to_corners(boxes: tf.Tensor) -> tf.Tensor:
+    """The inverse of `to_centres`. A side below zero counts as none."""
+    centres, sides = tf.split(boxes, 2, axis=-1)
+    half = tf.nn.relu(sides) / 2
+    return tf.concat([centres - half, centres + half], -1)
 
 
 def encode(boxes: tf.Tensor, references: tf.Tensor, weights: CoderWeights) -> tf.Tensor:

@@ -36,8 +36,9 @@ def pool_regions(
     """features: {level: [images, rows, columns, channels]}; boxes: [images, regions, 4].
 
     Each box reads the level that suits its size. Returns [images, regions, size, size, channels].
-    `align` is RoIAlign, with half-pixel centres. `crop` is the Object Detection API's
-    crop_and_resize to twice the size, then a max-pool; `plain_crop` goes straight to the size.
+    `align` is RoIAlign, with half-pixel centres; `align_v1` is torchvision's, without. `crop` is
+    the Object Detection API's crop_and_resize to twice the size, then a max-pool; `plain_crop` goes
+    straight to the size.
     """
     levels = sorted(features)
     # The gradient adds hundreds of taps into one cell, which 16 bits cannot count.
@@ -114,6 +115,8 @@ def _by_gathers(maps: list[tf.Tensor], choice: tf.Tensor, down: _Taps, across: _
 
 
 def _taps(low: tf.Tensor, high: tf.Tensor, length: tf.Tensor, size: int, pooling: Pooling) -> _Taps:
+    if pooling == "align_v1":
+        return _taps(low + 0.5, tf.maximum(high, low + 1) + 0.5, length, size, "align")
     points = size * (1 if pooling == "plain_crop" else _SAMPLES)
     last = tf.cast(length - 1, tf.float32)
     if pooling == "align":

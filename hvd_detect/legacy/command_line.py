@@ -64,7 +64,8 @@ class TranslatedRequest(Request):
         from hvd_detect.legacy.dashboards import Dashboards  # imports TensorBoard
 
         loggers = (Dashboards(self.job.report.whole()),)
-        return Request(self.from_file, self.overrides, self.output, self.profile, loggers, settings)
+        given = self.from_file, self.overrides, self.output, self.profile
+        return Request(*given, loggers, settings, read_pipeline=self.read_pipeline)
 
 
 def translate_request(

@@ -43,3 +43,17 @@ def select_detections(
     kept, is_real = non_max_suppression(compared, valid, labels, config.nms_iou, config.limit)
     boxes, scores, labels = (tf.gather(x, kept, batch_dims=1) for x in (boxes, scores, labels))
     return Detections(boxes, tf.where(is_real, scores, 0.0), labels)
+
+
+def best_detections(
+    boxes: tf.Tensor, scores: tf.Tensor, sizes: tf.Tensor, config: DetectionConfig
+) -> Detections:
+    """The same without NMS. boxes: [images, queries, 4]; scores: [images, queries, classes]."""
+    images, queries, classes = scores.shape
+    boxes = box_ops.clip(boxes, sizes)
+    scores *= tf.cast(
+        (scores >= config.min_score) & (box_ops.area(boxes) > 0)[..., None], tf.float32
+    )
+    count = min(config.limit, queries * classes)
+    scores, index = tf.math.top_k(tf.reshape(scores, [images, -1]), count)
+    return Detections(tf.gather(boxes, index // classes, batch_dims=1), scores, index % classes)

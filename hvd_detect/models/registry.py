@@ -9,6 +9,8 @@ from hvd_detect.config.keys import updated
 from hvd_detect.config.schema import Config, ModelConfig, OneStageConfig, RpnConfig
 from hvd_detect.config.validation import require, rises
 from hvd_detect.errors import InputError
+from hvd_detect.models.backbones.hgnet_sizes import HGNETS
+from hvd_detect.models.set_prediction.recipes import detr_recipe, dfine_recipe
 from hvd_detect.models.spec import BackboneUse, ExportFormat, ModelSpec
 
 _UNPADDED = ("inception_v3", "inception_resnet_v2")
@@ -73,11 +75,7 @@ class _SsdSpec(ModelSpec):
         _validate_matcher("ssd", ssd)
 
     def resolve(self, config: ModelConfig, source: ModelConfig | None) -> ModelConfig:
-        if config.ssd.norm != "auto":
-            return config
-        # A new layer has no statistics to freeze, and a trained one keeps the kind that it has.
-        has_statistics = source.ssd.norm != "group" if source else config.norm != "frozen"
-        return updated(config, {"ssd.norm": config.norm if has_statistics else "group"})
+        return _with_own_norm("ssd", config, source)
 
 
 class _TwoStageSpec(ModelSpec):
@@ -107,6 +105,49 @@ class _TwoStageSpec(ModelSpec):
             }
         )
         _validate_matcher("rpn", model.rpn)
+
+
+class _DetrSpec(ModelSpec):
+    def most_detections(self, config: ModelConfig) -> int:
+        return min(config.detections.limit, config.detr.queries)
+
+    def fine_tuning(self, config: ModelConfig) -> dict[str, Any]:
+        return detr_recipe()
+
+    def validate(self, config: Config) -> None:
+        super().validate(config)
+        _validate_transformer(config.model, {"detr.width": config.model.detr.width}, "detr")
+
+
+class _DFineSpec(ModelSpec):
+    def norms(self, config: ModelConfig) -> dict[str, str]:
+        return super().norms(config) | {"dfine.norm": config.dfine.norm}
+
+    def most_detections(self, config: ModelConfig) -> int:
+        return min(config.detections.limit, config.dfine.queries)
+
+    def has_plain_convolutions(self, config: ModelConfig) -> bool:
+        return False
+
+    def fine_tuning(self, config: ModelConfig) -> dict[str, Any]:
+        return dfine_recipe(config)
+
+    def validate(self, config: Config) -> None:
+        super().validate(config)
+        dfine, pyramid = config.model.dfine, config.model.pyramid
+        maps = 6 - pyramid.min_level
+        widths = {"dfine.width": dfine.width, "pyramid.channels": pyramid.channels}
+        _validate_transformer(config.model, widths, "dfine")
+        require(
+            {
+                "model.dfine.bins must be odd, so that one lies on the edge.": dfine.bins % 2,
+                f"model.dfine.points takes a number for each of the {maps} maps from "
+                "model.pyramid.min_level to 5.": len(dfine.points_on(maps)) == maps,
+            }
+        )
+
+    def resolve(self, config: ModelConfig, source: ModelConfig | None) -> ModelConfig:
+        return _with_own_norm("dfine", config, source)
 
 
 class _ClassifierSpec(ModelSpec):
@@ -145,6 +186,8 @@ SPECS: dict[str, ModelSpec] = {
         targets="masks",
         exports=_NOT_LITERT,
     ),
+    "detr": _DetrSpec("DETR", _builder("set_prediction.detr:Detr"), exports=_NOT_LITERT),
+    "dfine": _DFineSpec("D-FINE", _builder("set_prediction.dfine:DFine")),
     "classifier": _ClassifierSpec(
         "Classifier", _builder("classifier:Classifier"), targets="classes"
     ),
@@ -191,7 +234,28 @@ def resolve_model(config: ModelConfig, source: ModelConfig | None = None) -> Mod
 def _usual_weights(config: ModelConfig) -> str:
     if config.has_resnet:
         return f"timm/{config.backbone}.a1_in1k"
-    return "none" if config.backbone == "inception_v2" or config.has_own_backbone else "imagenet"
+    if config.has_dinov2:
+        return "facebook/dinov2-small"
+    has_none = config.backbone in ("inception_v2", *HGNETS) or config.has_own_backbone
+    return "none" if has_none else "imagenet"
+
+
+def _with_own_norm(section: str, config: ModelConfig, source: ModelConfig | None) -> ModelConfig:
+    """Settles the norm of the layers after the backbone."""
+    if getattr(config, section).norm != "auto":
+        return config
+    # A new layer has no statistics to freeze, and a trained one keeps the kind that it has.
+    has_statistics = getattr(source, section).norm != "group" if source else config.norm != "frozen"
+    return updated(config, {f"{section}.norm": config.norm if has_statistics else "group"})
+
+
+def _validate_transformer(config: ModelConfig, widths: dict[str, int], section: str) -> None:
+    heads = getattr(config, section).heads
+    for key, width in widths.items():
+        if width % heads or width % 4:
+            raise InputError(f"model.{key} must be a multiple of 4 and of model.{section}.heads.")
+    if config.quantisation.enabled:
+        raise InputError("a transformer cannot be quantised here. Use ssd, retinanet or gfl.")
 
 
 def _validate_matcher(section: str, config: OneStageConfig | RpnConfig) -> None:

@@ -72,6 +72,17 @@ class ModelSpec:
         """Whether none is depthwise. On a CPU, only such a model gains from bfloat16."""
         return config.has_resnet
 
+    def fine_tuning(self, config: ModelConfig) -> dict[str, Any]:
+        """The settings with which a COCO-trained model of this kind learns a small set."""
+        return {
+            "optimizer.type": "sgd",
+            "optimizer.learning_rate": 0.005,
+            "optimizer.reference_batch": 8,
+            "optimizer.scaling": "sqrt",
+            "train.epochs": 12.0,
+            "train.batch_per_rank": 4,
+        }
+
     def validate(self, config: Config) -> None:
         """Raises if the model cannot work with these settings."""
         self.parse_options(config.model)

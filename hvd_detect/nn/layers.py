@@ -87,16 +87,24 @@ class Conv:
 
 class Dense:
     def __init__(
-        self, scope: Scope, units: tuple[int, int], initial: Initializer = BEFORE_RELU
+        self,
+        scope: Scope,
+        units: tuple[int, int],
+        initial: Initializer = BEFORE_RELU,
+        initial_bias: Initializer | float | None = 0.0,
     ) -> None:
         self._kernel = scope.add("kernel", units, initial, decayed=True)
-        self._bias = scope.add("bias", units[1:], 0.0)
+        self._bias = None if initial_bias is None else scope.add("bias", units[1:], initial_bias)
         self._quantiser = Quantiser(scope)
 
     def __call__(self, x: tf.Tensor) -> tf.Tensor:
-        """[rows, inputs] -> [rows, outputs]"""
+        """[..., inputs] -> [..., outputs]"""
+        if x.shape.rank > 2:
+            return tf.reshape(self(tf.reshape(x, [-1, x.shape[-1]])), [*x.shape[:-1], -1])
         product = tf.matmul(x, tf.cast(self._quantiser.kernel(self._kernel), x.dtype))
-        return self._quantiser(tf.nn.bias_add(product, tf.cast(self._bias, x.dtype)))
+        if self._bias is not None:
+            product = tf.nn.bias_add(product, tf.cast(self._bias, x.dtype))
+        return self._quantiser(product)
 
 
 class ChannelScale:
@@ -135,6 +143,10 @@ def gelu(x: tf.Tensor) -> tf.Tensor:
     """The exact GELU. TensorFlow's own uses erfc, which ONNX does not have."""
     exact = tf.cast(x, tf.float32)
     return tf.cast(0.5 * exact * (1 + tf.math.erf(exact * math.sqrt(0.5))), x.dtype)
+
+
+def silu(x: tf.Tensor) -> tf.Tensor:
+    return x * tf.sigmoid(x)
 
 
 def gelu_tanh(x: tf.Tensor) -> tf.Tensor:

@@ -102,6 +102,9 @@ def normal(deviation: float) -> Initializer:
     return lambda random, shape: deviation * random.standard_normal(shape, np.float32)
 
 
+ZEROS = normal(0)
+
+
 def by_fan_in(gain: float) -> Initializer:
     """He's initializer. A gain of 2 keeps the variance through a ReLU, and 1 through nothing."""
     return lambda random, shape: normal((gain / np.prod(shape[:-1])) ** 0.5)(random, shape)

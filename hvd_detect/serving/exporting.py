@@ -22,8 +22,8 @@ from hvd_detect.serving.calibration import calibrated
 from hvd_detect.serving.exported import SUFFIXES, Exported
 from hvd_detect.serving.samples import Samples
 from hvd_detect.serving.signature import predict_with, serving_function
-from hvd_detect.serving.trained import Trained
 from hvd_detect.stored.checkpoints import State, describe
+from hvd_detect.stored.trained import Trained
 
 _IMAGES_CHECKED, _IMAGES_CALIBRATED = 4, 200
 _DETECTIONS_COMPARED = 5
@@ -42,7 +42,7 @@ def export(
     calibrating = int8 and not is_quantised
     samples = Samples(state, data, needed=calibrating)
     original = model = trained.load_model()
-    console.say(f"exporting {trained.checkpoint}")
+    console.say(f"exporting {trained.name}")
     if calibrating:
         model = calibrated(original, state, samples.pixels(_IMAGES_CALIBRATED))
         console.say(f"8-bit ranges measured on {samples.describe(_IMAGES_CALIBRATED)}")

@@ -2,7 +2,6 @@
 
 import io
 import json
-import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -25,20 +24,19 @@ from hvd_detect.distributed.world import World
 from hvd_detect.errors import InputError, RunError
 from hvd_detect.evaluation.inference import batch_size, fixed_batches
 from hvd_detect.evaluation.predictions import Prediction
+from hvd_detect.progress_bar import progress_bar
 from hvd_detect.serving.drawing import draw, draw_classes
 from hvd_detect.serving.image_lists import list_images, skipped
 from hvd_detect.serving.predictor import Predictor, Prepared
-from hvd_detect.serving.trained import Trained
 from hvd_detect.stored.checkpoints import State
-from hvd_detect.stored.weights import restore_on_all_ranks
+from hvd_detect.stored.trained import Trained
 
 LEAST_LISTED = 0.05
 _TOP_CLASSES = 5
-_SECONDS_BETWEEN_LINES = 10
 
 
 class Job(NamedTuple):
-    run: Path
+    run: Path | Trained
     images: Sequence[str]
     output: Path
     threshold: float | None  # for drawing; None draws nothing
@@ -69,7 +67,7 @@ def predict_images(job: Job, world: World) -> None:
         lambda: list_images(job.images, job.output / "pictures"), "listing images"
     )
     state, model = trained.state, trained.new_model()
-    restore_on_all_ranks(model, trained.checkpoint, world)
+    trained.restore_on_all_ranks(model, world)
     size = batch_size(state.config.data, world)
     predictor = Predictor(model, state, size)
     canvases = Canvases(split.examples.sizes, state.config.data, predictor.canvases)
@@ -160,25 +158,14 @@ class _Writer:
         self._progress.update(len(results))
 
 
-class _Lines:
-    """Takes a progress bar as whole lines, which a launcher's tags and a log do not garble."""
-
-    @staticmethod
-    def write(text: str) -> None:
-        if text.strip():
-            console.say(text.strip())
-
-
 @contextmanager
 def _writing(job: Job, split: Split, world: World) -> Iterator[_Writer]:
     if job.output.is_file():
         raise InputError(f"--output {job.output} is a file. Give a folder.")
-    as_lines = {"file": _Lines, "mininterval": _SECONDS_BETWEEN_LINES, "ascii": True}
-    options = {} if world.size == 1 and sys.stderr.isatty() else as_lines
     listing, draft = job.output / "detections.json", job.output / ".detections.partial"
     try:
         job.output.mkdir(parents=True, exist_ok=True)
-        with tqdm(total=len(split.examples), unit=" images", **options) as progress:
+        with progress_bar(world.size == 1, total=len(split.examples), unit=" images") as progress:
             yield (writer := _Writer(job.output / "pictures", split, progress))
         if not writer.lines:
             raise InputError(f"{split.source} holds no image that can be read.")

@@ -23,6 +23,8 @@ class Samples:
             self._split = list_images([images])
             return
         try:
+            if config.path is None:
+                raise InputError("it was trained elsewhere.")
             paths = str(config.path), *(config.more or ())
             self._split = join([find_splits(x, config.label_map)["train"].read() for x in paths])
             load_picture(self._split.examples[0])

@@ -8,11 +8,10 @@ import numpy as np
 from hvd_detect import console
 from hvd_detect.config import extensions
 from hvd_detect.distributed.launch import read_launch
-from hvd_detect.distributed.world import World
 from hvd_detect.errors import InputError
 from hvd_detect.models.model import Model, build_model
 from hvd_detect.models.registry import spec_of
-from hvd_detect.nn.scope import Variables, assign, values_of
+from hvd_detect.nn.scope import Variables, assign
 from hvd_detect.stored import checkpoints
 from hvd_detect.stored.checkpoints import State
 
@@ -48,25 +47,15 @@ def split_weights(
     return {name: value for name, value in stored.items() if name not in averages}, averages
 
 
-def scored_weights(stored: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    trained, averages = split_weights(stored)
+def read_scored_weights(checkpoint: Path) -> dict[str, np.ndarray]:
+    """The averaged weights where the run has them, and else the trained ones."""
+    trained, averages = split_weights(checkpoints.read_tensors(checkpoint, "weights"))
     return trained | {name.removeprefix(AVERAGE): value for name, value in averages.items()}
 
 
-def restore_for_use(model: Model, checkpoint: Path) -> None:
-    """Restores the averaged weights where the run has them, and else the trained ones."""
-    stored = scored_weights(checkpoints.read_tensors(checkpoint, "weights"))
-    restore(model.variables, stored, checkpoint)
-
-
-def restore_on_all_ranks(model: Model, checkpoint: Path, world: World) -> None:
-    world.from_chief(lambda: restore_for_use(model, checkpoint))
-    assign(model.variables, world.from_chief(lambda: values_of(model.variables)))
-
-
-def restore(variables: Variables, stored: Mapping[str, np.ndarray], checkpoint: Path) -> None:
+def restore(variables: Variables, stored: Mapping[str, np.ndarray], source: Path | str) -> None:
     if misfit := find_misfit(variables, stored):
-        raise InputError(f"{checkpoint} does not fit the model: {misfit}.")
+        raise InputError(f"{source} does not fit the model: {misfit}.")
     assign(variables, stored)
 
 

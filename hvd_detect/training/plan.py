@@ -10,6 +10,7 @@ from hvd_detect.config.keys import differences, flatten, updated
 from hvd_detect.config.loading import Settings, make_config, read_settings
 from hvd_detect.config.schema import Config
 from hvd_detect.data.dataset import CheckedData, Dataset
+from hvd_detect.data.example import Split
 from hvd_detect.data.formats.layouts import SHAPES
 from hvd_detect.data.loading.canvas import usual_canvas
 from hvd_detect.distributed.launch import read_launch
@@ -20,12 +21,14 @@ from hvd_detect.stored import checkpoints
 from hvd_detect.stored.checkpoints import PerRank, Progress, State
 from hvd_detect.stored.run_folder import stored_config
 from hvd_detect.stored.weights import allow_released_backbone
-from hvd_detect.training import recipe, resuming
+from hvd_detect.training import fine_tuning, recipe, resuming
 from hvd_detect.training.local_batches import KeptBatch, divide_into_passes, divide_step
 from hvd_detect.training.progress import evaluation_interval
 from hvd_detect.training.request import Request
 from hvd_detect.training.resolving import fine_tuned_run, resolve, with_absolute_paths
 from hvd_detect.training.schedule import last_step
+from hvd_detect.weights.pretrained.published import Published
+from hvd_detect.weights.pretrained.zoo import PipelineReader
 from hvd_detect.weights.zoo.finding import locate
 
 
@@ -41,6 +44,7 @@ class Plan:
     last_step: int
     damaged: tuple[int, ...] = ()  # the steps of checkpoints that were passed over
     backbone_allowed: bool = False  # as in `State`
+    published: Published | None = None  # what a new run starts from
 
     @property
     def largest_pass(self) -> int:
@@ -93,11 +97,11 @@ def make_plan(
     if old:
         allow_released_backbone(old)
     settings = _all_settings(request, old, placements)
-    asked, data = settle_recipe(settings, old, dataset)
+    asked, data, published = settle_recipe(settings, old, dataset, request.read_pipeline)
     spec, source = spec_of(asked.model), asked.model.init_from
-    if source and not old and not checkpoints.holds_checkpoint(Path(source)):
+    if source and not (old or published or checkpoints.holds_checkpoint(Path(source))):
         locate(source)
-    config = resolve(asked, placements, old)
+    config = resolve(asked, placements, old, published)
     if old:
         resuming.refuse_other_model(old.config, config, output)
         resuming.warn_of_other_devices(config, request.settings, placements)
@@ -139,36 +143,48 @@ def make_plan(
     plan = Plan(
         config, output, dataset, local_batches, micro_batch, per_rank, start, end, tuple(damaged)
     )
-    return replace(plan, backbone_allowed=bool(old and old.backbone_allowed))
+    return replace(plan, backbone_allowed=bool(old and old.backbone_allowed), published=published)
 
 
 def settle_recipe(
-    settings: Settings, old: State | None = None, dataset: Dataset | None = None
-) -> tuple[Config, CheckedData | None]:
-    """The valid config, with what its recipe chooses; and the data, if that had to be read."""
-    config, data = with_absolute_paths(make_config(settings)), None
+    settings: Settings,
+    old: State | None = None,
+    dataset: Dataset | None = None,
+    read_pipeline: PipelineReader | None = None,
+) -> tuple[Config, CheckedData | None, Published | None]:
+    """The valid config, with what its recipe chooses.
+
+    Also the data, if that had to be read, and the published detector that a new run starts from.
+    """
+    config, data, published = with_absolute_paths(updated(Config(), settings)), None, None
     if config.data.path is None:
         raise InputError("no data. Add --data FOLDER, or --data shapes for a generated set.")
     _check_extensions(config)
-    if config.train.recipe == "from_data" and spec_of(config.model).targets == "classes":
-        raise InputError(
-            "train.recipe=from_data is for detectors. For a classifier, set it to fixed."
-        )
-    if config.train.recipe == "from_data" and old:
-        settings = recipe.repeat_choices(settings, old.config) | settings
-    elif config.train.recipe == "from_data":
+
+    def read_train() -> Split:
+        nonlocal data
         if dataset:
-            train = dataset.train
-        else:
+            return dataset.train
+        if data is None:
             data = CheckedData(config.data)
             data.stop_at_errors()
-            train = data.train
-        if choices := recipe.choose(settings, train, fine_tuned_run(config.model)):
+        return data.train
+
+    if not old:
+        settings, published = fine_tuning.settle(settings, read_train, read_pipeline)
+    if make_config(settings).train.recipe == "from_data":
+        if spec_of(config.model).targets == "classes":
+            raise InputError(
+                "train.recipe=from_data is for detectors. For a classifier, set it to fixed."
+            )
+        if old:
+            settings = recipe.repeat_choices(settings, old.config) | settings
+        elif choices := recipe.choose(settings, read_train(), fine_tuned_run(config.model)):
             console.say(recipe.describe(choices))
-        settings = recipe.settings_of(choices) | settings
+            settings = recipe.settings_of(choices) | settings
     config = with_absolute_paths(make_config(settings))
     spec_of(config.model).validate(config)
-    return config, data
+    return config, data, published
 
 
 def _check_extensions(config: Config) -> None:
@@ -185,13 +201,21 @@ def _all_settings(request: Request, old: State | None, placements: Sequence[Plac
         base = request.from_file | request.fitted
         if old:
             base = resuming.continued(base, request, old.config, placements)
+        if old and old.config.train.recipe == "fine_tune":
+            # What it chose stays, and so the published weights are needed no more.
+            kept = flatten(old.config)
+            del kept["train.allreduce"]
+            base = kept | base | fine_tuning.RECIPE
         return base | request.overrides
     if stored and (old or data is None):
         base = read_settings(str(stored))
     elif old:
         base = flatten(old.config)
     else:
-        base = read_settings("demo") if data in (None, SHAPES) else {}
+        is_demo = data in (None, SHAPES) and not fine_tuning.starts_from_published(
+            request.overrides
+        )
+        base = read_settings("demo") if is_demo else {}
     # The ring was asked for, or not, before any rank could read the run's folder.
     base.pop("train.allreduce", None)
     return base | request.overrides

@@ -29,7 +29,7 @@ class Preview(NamedTuple):
 
 
 def preview(settings: Settings) -> list[Preview]:
-    config, data = settle_recipe(settings)
+    config, data, _ = settle_recipe(settings)
     dataset = (data or CheckedData(config.data)).for_targets(spec_of(config.model).targets)
     plan = Plan(config, Path(), dataset, (_IMAGES,), None, None, Progress(), _STEPS)
     feed = Feed(plan, rank=0)

@@ -53,7 +53,7 @@ class Choice(NamedTuple):
         return " ".join(texts).replace('"', "")
 
 
-class _Sides(NamedTuple):
+class Sides(NamedTuple):
     """Percentiles of the root of an object's area, in the pixels that the model sees."""
 
     smallest: float  # 5
@@ -98,7 +98,7 @@ def choose(given: Settings, train: Split, source: Config | None) -> list[Choice]
         offer(inherit(*_STRETCH) or _choose_stretch(train, config()))
     offer(inherit(*_SIZE) or _choose_size(train, config()))
     sides, has_anchors = (
-        _measure(train, config()),
+        measure(train, config()),
         spec_of(config().model).has_anchors(config().model),
     )
     levels = inherit(*_LEVELS) or _choose_levels(sides, has_anchors)
@@ -107,11 +107,11 @@ def choose(given: Settings, train: Split, source: Config | None) -> list[Choice]
     if has_anchors:
         offer(inherit(*_ANCHORS) or _choose_anchors(sides, config()))
     offer(_choose_length(train, config()))
-    offer(_choose_warm_up(train, config()))
+    offer(choose_warm_up(train, config()))
     offer(_choose_zoom(sides))
     offer(_choose_mosaic(train, config()))
-    offer(_choose_repeats(train))
-    offer(_choose_limit(train))
+    offer(choose_repeats(train))
+    offer(choose_limit(train))
     return choices
 
 
@@ -119,12 +119,12 @@ def settings_of(choices: Sequence[Choice]) -> Settings:
     return {key: value for choice in choices for key, value in choice.settings.items()}
 
 
-def describe(choices: Sequence[Choice]) -> str:
+def describe(choices: Sequence[Choice], origin: str = "from the data") -> str:
     by_reason: dict[str, list[str]] = {}
     for choice in choices:
         by_reason.setdefault(choice.reason, []).append(str(choice))
     lines = [f"  {' '.join(settings)}: {reason}" for reason, settings in by_reason.items()]
-    return "\n".join(["Chosen from the data. To change one, add it to the command.", *lines, ""])
+    return "\n".join([f"Chosen {origin}. To change one, add it to the command.", *lines, ""])
 
 
 def _choose_type(train: Split) -> Choice:
@@ -149,7 +149,7 @@ def _choose_stretch(train: Split, config: Config) -> Choice:
 
 
 def _choose_size(train: Split, config: Config) -> Choice:
-    small = _measure(train, make_config({"data.size": 1000}, config)).small / 1000
+    small = measure(train, make_config({"data.size": 1000}, config)).small / 1000
     # Enlarging adds no detail, but it does give a small object more cells.
     usual_side = np.median(train.examples.sizes.max(axis=1))
     largest = np.clip(1.25 * usual_side, *_SIZES)
@@ -158,7 +158,7 @@ def _choose_size(train: Split, config: Config) -> Choice:
     return Choice(dict(zip(_SIZE, (size, None), strict=True)), reason)
 
 
-def _choose_levels(sides: _Sides, has_anchors: bool) -> Choice:
+def _choose_levels(sides: Sides, has_anchors: bool) -> Choice:
     small, large = sides.smallest, sides.largest
     finest = 2 if sides.usual < 12 else 3 if small < 48 else 4
     # In strides, the largest object that a level's cells or anchors can match.
@@ -168,7 +168,7 @@ def _choose_levels(sides: _Sides, has_anchors: bool) -> Choice:
     return Choice(dict(zip(_LEVELS, (finest, coarsest), strict=True)), reason)
 
 
-def _choose_anchors(sides: _Sides, config: Config) -> Choice:
+def _choose_anchors(sides: Sides, config: Config) -> Choice:
     small, stride = sides.smallest, 2**config.model.pyramid.min_level
     size = round(2 * np.clip(small / stride, 1.5, 4)) / 2
     return Choice({_ANCHORS[0]: size}, f"the smallest anchors then have {size * stride:.0f} px")
@@ -178,19 +178,23 @@ def _choose_length(train: Split, config: Config) -> Choice:
     images, size = len(train.examples), config.data.size
     # Part of a step's cost does not grow with the pixels.
     affordable = _USUAL_EPOCHS * (_USUAL_SIZE / size) ** 1.5
-    epochs = min(max(affordable, _LEAST_EPOCHS, _LEAST_IMAGES / images), _MOST_EPOCHS)
+    epochs = max(min(affordable, _MOST_EPOCHS), least_epochs(train))
     reason = f"a short run for {images} images of {size} px; a longer one may score higher"
     return Choice({"train.epochs": round(epochs), "train.steps": None}, reason)
 
 
-def _choose_warm_up(train: Split, config: Config) -> Choice:
+def least_epochs(train: Split) -> float:
+    return min(max(_LEAST_EPOCHS, _LEAST_IMAGES / len(train.examples)), _MOST_EPOCHS)
+
+
+def choose_warm_up(train: Split, config: Config) -> Choice:
     # At the reference batch, so that the ranks have no say.
     steps = _images_seen(train, config) / config.optimizer.reference_batch
     warm_up = int(np.clip(round(steps / 20), 20, 500))
     return Choice({_WARM_UP[0]: warm_up}, "about a twentieth of the run")
 
 
-def _choose_zoom(sides: _Sides) -> Choice:
+def _choose_zoom(sides: Sides) -> Choice:
     if sides.usual < 2 * _WANTED_SIDE:
         return Choice({_ZOOM[0]: (0.9, 1.25)}, "small objects bear little shrinking")
     return Choice({_ZOOM[0]: (0.75, 1.15)}, "large objects bear little cropping")
@@ -202,7 +206,7 @@ def _choose_mosaic(train: Split, config: Config) -> Choice:
     return Choice({_MOSAIC[0]: 0.5}, "so many epochs would otherwise learn the images by heart")
 
 
-def _choose_repeats(train: Split) -> Choice:
+def choose_repeats(train: Split) -> Choice:
     images = np.bincount(classes_of_images(train.examples)[1])
     rarest, commonest = images[images > 0].min(), images.max()
     if 2 * rarest >= commonest:
@@ -212,7 +216,7 @@ def _choose_repeats(train: Split) -> Choice:
     return Choice({_REPEATS[0]: threshold}, reason)
 
 
-def _choose_limit(train: Split) -> Choice:
+def choose_limit(train: Split) -> Choice:
     most = int(train.examples.object_counts.max())
     limit = max(100, math.ceil(1.5 * most / 50) * 50)
     return Choice({_LIMIT[0]: limit}, f"an image has up to {most} objects")
@@ -224,7 +228,7 @@ def _images_seen(train: Split, config: Config) -> float:
     return config.train.epochs * len(train.examples)
 
 
-def _measure(train: Split, config: Config) -> _Sides:
+def measure(train: Split, config: Config) -> Sides:
     """The objects' sizes. Each class weighs alike, as it does in the score."""
     sizes, objects = train.examples.sizes, train.examples.objects
     objects = objects.where(~objects.ignored)
@@ -232,4 +236,4 @@ def _measure(train: Split, config: Config) -> _Sides:
     areas = (objects.boxes[:, 2:] - objects.boxes[:, :2]).prod(axis=1) * zooms[objects.image]
     weights = 1 / np.bincount(objects.labels)[objects.labels]
     found = np.percentile(np.sqrt(areas), [5, 25, 50, 95], weights=weights, method="inverted_cdf")
-    return _Sides(*found.tolist())
+    return Sides(*found.tolist())

@@ -12,6 +12,7 @@ from hvd_detect.errors import InputError
 
 if TYPE_CHECKING:
     from hvd_detect.training.loggers import Logger
+    from hvd_detect.weights.pretrained.zoo import PipelineReader
 
 # One dataset, or several.
 Paths = str | Sequence[str] | None
@@ -27,6 +28,7 @@ class Request:
     # Changes to `from_file` that follow from the number of ranks. Only rank 0's count.
     fitted: Settings = field(default_factory=dict)
     shipped: frozenset[str] = frozenset()  # the keys of `from_file` that a shipped config sets
+    read_pipeline: "PipelineReader | None" = None  # for a model of the zoo in model.init_from
 
     @property
     def settings(self) -> Settings:
@@ -74,4 +76,6 @@ def _default_output(settings: Settings, config: str | None) -> str:
         source = Path(path).resolve()
         # Many sets have a train.json; their folders tell them apart.
         parts += [source.parent if source.is_file() else None, source]
+    weights = re.fullmatch(r"pretrained:(\w+)", settings.get("model.init_from") or "")
+    config = config or (weights[1] if weights else None)
     return "runs/" + re.sub(r"[*?]", "", "-".join(Path(x).stem for x in (*parts, config) if x))

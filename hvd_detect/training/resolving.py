@@ -13,6 +13,7 @@ from hvd_detect.distributed.placement import Placement, automatic_settings
 from hvd_detect.models.registry import resolve_model
 from hvd_detect.stored import checkpoints
 from hvd_detect.stored.checkpoints import State
+from hvd_detect.weights.pretrained.published import Published
 
 _DATASET_KEYS = ("data.path", "data.more", "data.val", "data.more_val")
 _PATH_KEYS = (*_DATASET_KEYS, "data.label_map", "model.weights", "model.init_from")
@@ -20,8 +21,13 @@ _PATH_KEYS = (*_DATASET_KEYS, "data.label_map", "model.weights", "model.init_fro
 _WEIGHTS_WORDS = ("none", "auto", "imagenet")
 
 
-def resolve(config: Config, placements: Sequence[Placement], old: State | None) -> Config:
-    model, source = config.model, None
+def resolve(
+    config: Config,
+    placements: Sequence[Placement],
+    old: State | None,
+    published: Published | None = None,
+) -> Config:
+    model, source = config.model, published.config.model if published else None
     if old:
         model = _as_it_began(model, old.config.model)
         source = old.config.model if model.init_from else None

@@ -100,7 +100,7 @@ class Replica:
         plan = self.plan
         if not plan.start.step:
             state = plan.state_at(plan.start)
-            load_first_weights(self.model, state.classes, state.class_ids)
+            load_first_weights(self.model, state.classes, state.class_ids, plan.published)
             self.ema.restart()
             return
         checkpoint = checkpoints.checkpoint_path(plan.output, plan.start.step)

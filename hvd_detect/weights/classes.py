@@ -1,5 +1,6 @@
 """Carries the weights of classes over to another list of classes, by name."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,6 +9,16 @@ from hvd_detect.models.model import ClassAxis
 
 # In logits: how far a new class starts below the mean of the known ones.
 _HANDICAP = 2.0
+
+
+def respelled(old_classes: Sequence[str], new_classes: Sequence[str]) -> list[str]:
+    """The old names, spelt as the new ones are where only capitals or separators differ."""
+
+    def plain(name: str) -> str:
+        return re.sub(r"[\s_-]", "", name.casefold())
+
+    spelling = {plain(name): name for name in new_classes if name not in old_classes}
+    return [x if x in new_classes else spelling.get(plain(x), x) for x in old_classes]
 
 
 def carry_over(

@@ -24,7 +24,7 @@ from hvd_detect.weights.imported import Imported
 
 def import_keras(config: ModelConfig, use: BackboneUse, variables: Variables) -> Imported:
     """The backbone from `config.weights`. A group norm has no use for batch norm's values."""
-    original = _load(config, has_dense_layers(config, use))
+    original = load_original(config, use)
     operations = by_our_names(original)
     layers, node_of = network_of(config, use).layers, Translation(config, use).node_of
     # Without "backbone/stage1/".
@@ -47,8 +47,8 @@ def import_keras(config: ModelConfig, use: BackboneUse, variables: Variables) ->
     return Imported(config.weights, {k: x.reshape(variables[k].shape) for k, x in arrays.items()})
 
 
-def _load(config: ModelConfig, top: bool) -> Any:
-    source, network = config.weights, config.backbone
+def load_original(config: ModelConfig, use: BackboneUse) -> Any:
+    source, network, top = config.weights, config.backbone, has_dense_layers(config, use)
     if network in APPLICATIONS:
         network = f"{APPLICATIONS[network].function}(include_top={top})"
     ways_out = f"Set model.weights to a Keras weights file of {network}, or to none."
@@ -60,6 +60,11 @@ def _load(config: ModelConfig, top: bool) -> Any:
             return build_original(config.backbone, config.depth_multiplier, top, source)
     except Exception as error:  # Keras reports a failed download as a bare Exception
         cause = str(error).strip().partition("\n")[0][:300]
+        if source == "imagenet":
+            ways_out += (
+                "\nFor a node without internet, first run this where there is some:\n"
+                "  python -m hvd_detect.download CONFIG"
+            )
         raise InputError(
             f"model.weights: Keras cannot load {source}: {cause}\n{ways_out}"
         ) from error

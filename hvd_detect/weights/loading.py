@@ -8,41 +8,68 @@ import numpy as np
 
 from hvd_detect import console
 from hvd_detect.errors import InputError
+from hvd_detect.models.backbones.hgnet_sizes import HGNETS
 from hvd_detect.models.model import Model, require_layers
 from hvd_detect.nn.quantisation import QUANTISATION_STATE
 from hvd_detect.nn.scope import assign
 from hvd_detect.stored import checkpoints
-from hvd_detect.stored.weights import find_misfit, scored_weights
-from hvd_detect.weights.classes import carry_over
+from hvd_detect.stored.trained import Trained
+from hvd_detect.stored.weights import find_misfit
+from hvd_detect.weights.classes import carry_over, respelled
 from hvd_detect.weights.imported import Imported
 from hvd_detect.weights.keras import import_keras
-from hvd_detect.weights.torch import import_resnet
+from hvd_detect.weights.pretrained.catalogue import PREFIX
+from hvd_detect.weights.pretrained.opening import open_published
+from hvd_detect.weights.pretrained.published import Published
+from hvd_detect.weights.torch import fitted_backbone, import_dinov2, import_resnet
 from hvd_detect.weights.zoo.importing import import_zoo
 
 
-def load_first_weights(model: Model, classes: Sequence[str], class_ids: Sequence[int]) -> None:
-    """Loads `model.init_from`, or else the backbone's `model.weights`."""
+def load_first_weights(
+    model: Model,
+    classes: Sequence[str],
+    class_ids: Sequence[int],
+    published: Published | None = None,
+) -> None:
+    """Loads `model.init_from`, which may be `published`, or else the backbone's `model.weights`."""
     config = model.config
-    if config.init_from:
-        if checkpoints.holds_checkpoint(Path(config.init_from)):
-            imported = import_run(Path(config.init_from))
-        else:
-            imported = import_zoo(model, config.init_from, class_ids)
-        _fine_tune(model, imported, classes)
+    if published:
+        _fine_tune(model, _import_published(published), classes)
+    elif config.init_from and checkpoints.holds_checkpoint(Path(config.init_from)):
+        _fine_tune(model, _import_run(Path(config.init_from)), classes)
+    elif config.init_from:
+        _fine_tune(model, import_zoo(model, config.init_from, class_ids), classes)
     elif config.weights != "none":
-        if config.has_resnet:
-            imported = import_resnet(config.weights, model.variables, config.norm != "group")
-        else:
-            imported = import_keras(config, model.spec.backbone_use(config), model.variables)
-        assign(model.variables, imported.arrays)
+        assign(model.variables, _import_backbone(model).arrays)
 
 
-def import_run(run: Path) -> Imported:
+def _import_run(run: Path) -> Imported:
     """A run's last checkpoint, with its averaged weights where it has some."""
-    checkpoint = checkpoints.find_checkpoint(run)
-    state = checkpoints.read_state(checkpoint)
-    arrays = scored_weights(checkpoints.read_tensors(checkpoint, "weights"))
-    return Imported(str(checkpoint), arrays, state.config.model, state.classes)
+    trained = Trained.of(run)
+    advice = f"Use its settings: --config {Path(trained.name).parent.parent / 'config.yaml'}"
+    return Imported(trained.name, dict(trained.read_weights()), trained.state.classes, advice)
+
+
+def _import_published(source: Published) -> Imported:
+    advice = "Leave out --config, so that it brings its own settings. To take only its backbone, "
+    advice += f"set model.weights={source.name} in place of model.init_from."
+    classes = tuple(source.classes.values())
+    return Imported(source.name, source.read_weights(), classes, advice, is_general=True)
+
+
+def _import_backbone(model: Model) -> Imported:
+    config, with_norm = model.config, model.config.norm != "group"
+    if config.weights.startswith(PREFIX) or config.backbone in HGNETS:
+        source = open_published(config.weights)
+        ours, theirs = config.resnet.norm_epsilon, source.config.model.resnet.norm_epsilon
+        if config.has_resnet and with_norm and ours != theirs:
+            raise InputError(f"{source.name} needs model.resnet.norm_epsilon={theirs:g}. Add that.")
+        return fitted_backbone(source.name, source.read_weights(), model.variables, with_norm)
+    if config.has_resnet:
+        return import_resnet(config.weights, model.variables, with_norm)
+    if config.has_dinov2:
+        return import_dinov2(config.weights, model.variables)
+    return import_keras(config, model.spec.backbone_use(config), model.variables)
 
 
 def _fine_tune(model: Model, imported: Imported, classes: Sequence[str]) -> None:
@@ -58,10 +85,12 @@ def _fine_tune(model: Model, imported: Imported, classes: Sequence[str]) -> None
             left_out += (prefix,)
     arrays = {name: value for name, value in arrays.items() if not name.startswith(left_out)}
     wanted = {name: each for name, each in variables.items() if not name.startswith(left_out)}
-    if imported.config and (misfit := find_misfit(wanted, arrays)):
+    # Other libraries keep no normalisers, and the first step counts its own.
+    wanted = {k: v for k, v in wanted.items() if k in arrays or k not in model.store.normalisers}
+    if imported.classes and (misfit := find_misfit(wanted, arrays)):
         raise InputError(
             f"model.init_from: {imported.source} is another kind of model: {misfit}.\n"
-            f"Use its settings: --config {Path(imported.source).parent.parent / 'config.yaml'}"
+            + imported.advice
         )
     assign(variables, arrays)
     names = [name for name in variables if name not in model.store.normalisers]
@@ -75,8 +104,9 @@ def _carry_classes_over(
     model: Model, imported: Imported, classes: Sequence[str], left_out: tuple[str, ...]
 ) -> dict[str, np.ndarray]:
     """The arrays of `class_layers`, in which each class that both models have keeps its weights."""
-    old_classes, carried = imported.classes or (), dict[str, np.ndarray]()
-    if not (known := [name for name in classes if name in old_classes]):
+    old_classes, carried = respelled(imported.classes or (), classes), dict[str, np.ndarray]()
+    known = [name for name in classes if name in old_classes]
+    if not (known or imported.is_general):
         return {}
     for prefix in model.class_layers:
         layer = {

@@ -1,81 +1,99 @@
-"""Imports a ResNet's ImageNet weights under timm's and torchvision's names, from a file or hub."""
+"""Imports a backbone's PyTorch weights, from a file or the hub: a ResNet's, or DINOv2's."""
 
-import re
 from pathlib import Path
 
 import numpy as np
-from safetensors import SafetensorError
-from safetensors.numpy import load_file
 
 from hvd_detect.errors import InputError
-from hvd_detect.nn.quantisation import QUANTISATION_STATE
+from hvd_detect.models.backbones.dinov2 import BLOCKS_PER_STAGE, PATCH
 from hvd_detect.nn.scope import Variables
+from hvd_detect.weights.downloads import UnavailableError, from_hub, is_hub_name
 from hvd_detect.weights.imported import Imported
+from hvd_detect.weights.torch_files import RESNET, Arrays, Rules, read_tensors, renamed
 
-_HUB_FILE = "model.safetensors"
-_NORM_NAMES = {"scale": "weight", "bias": "bias", "mean": "running_mean", "variance": "running_var"}
-_WAYS_OUT = "Set model.weights to a .safetensors file, or to none to train from scratch."
+HUB_FILE = "model.safetensors"
+_WAYS_OUT = "Or set model.weights to a .safetensors or .pth file, or to none to train from scratch."
+
+_DINOV2: Rules = [
+    (r"^embeddings(\.patch_embeddings\.projection)?$", "backbone.stem"),
+    (r"^layernorm$", "backbone.norm"),
+    *(
+        (
+            rf"^encoder\.layer\.{n}\.",
+            f"backbone.stage{n // BLOCKS_PER_STAGE + 1}.block{n % BLOCKS_PER_STAGE}.",
+        )
+        for n in range(4 * BLOCKS_PER_STAGE)
+    ),
+    (r"attention\.attention|attention(?=\.output)", "attention"),
+    (r"output\.dense", "output"),
+    (r"\.fc(\d)", r".dense\1"),
+    (r"(?:layer_)?(norm|scale)1", r"attention_\1"),
+    (r"(?:layer_)?(norm|scale)2", r"mlp_\1"),
+]
 
 
 def import_resnet(source: str, variables: Variables, with_norm: bool) -> Imported:
+    """From timm's and torchvision's names, alone or within a detector."""
+    within = r"^(model\.backbone\.conv_encoder\.model\.|backbone\.body\.)?(?=conv1|bn1|layer\d)"
+    arrays = renamed(_read(source), [(within, "backbone."), *RESNET])
+    return fitted_backbone(source, arrays, variables, with_norm)
+
+
+def import_dinov2(source: str, variables: Variables) -> Imported:
+    arrays, stem = renamed(_read(source), _DINOV2), "backbone/stem"
+    arrays = {name.replace("lambda1", "scale"): value for name, value in arrays.items()}
+    if f"{stem}/cls_token" in arrays:
+        arrays.pop(f"{stem}/mask_token", None)
+        arrays[f"{stem}/token"] = arrays.pop(f"{stem}/cls_token")[0]
+        arrays[f"{stem}/positions"] = arrays.pop(f"{stem}/position_embeddings")[0]
+        # Reading a larger patch with this is shrinking the patch, and reading it with theirs.
+        shrink = patch_shrinker(arrays[f"{stem}/kernel"].shape[0])
+        kernel = np.einsum(
+            "ay,bx,abio->yxio", shrink, shrink, arrays[f"{stem}/kernel"], optimize=True
+        )
+        arrays[f"{stem}/kernel"] = kernel
+    own = {name: x for name, x in variables.items() if not name.startswith("backbone/pyramid/")}
+    return fitted_backbone(source, arrays, own, with_norm=True)
+
+
+def patch_shrinker(side: int) -> np.ndarray:
+    """Linear interpolation from our patch's side to that one: [side, ours]."""
+    centres = (np.arange(side)[:, None] + 0.5) * PATCH / side - 0.5
+    return np.maximum(1 - abs(centres - np.arange(PATCH)), 0).astype(np.float32)
+
+
+def fitted_backbone(source: str, arrays: Arrays, variables: Variables, with_norm: bool) -> Imported:
     """Values for the backbone's variables. A group norm has no use for batch norm's."""
-    path = _locate(source)
-    try:
-        stored = load_file(path)
-    except (SafetensorError, OSError, TypeError) as error:
-        raise InputError(
-            f"model.weights: {path} cannot be read as safetensors ({error}).\n{_WAYS_OUT}"
-        ) from error
-    ours = [
-        x for x in variables if x.startswith("backbone/") and not x.endswith(QUANTISATION_STATE)
-    ]
-    names = {name: _torch_name(name) for name in ours}
     misfit = "Check that model.backbone and model.backbone_width are those of the weights."
     values = {}
-    for name, torch_name in names.items():
-        if not (with_norm or name.endswith("/kernel")):
+    for name, variable in variables.items():
+        is_used = name.endswith(("/kernel", "/depthwise")) or with_norm
+        if not name.startswith("backbone/") or not is_used or name.endswith("/reach"):
             continue
-        if torch_name not in stored:
-            raise InputError(f"model.weights: {source} has no tensor {torch_name}. {misfit}")
-        value = stored[torch_name].astype(np.float32)
-        values[name] = value.transpose(2, 3, 1, 0) if value.ndim == 4 else value
-        if values[name].shape != tuple(variables[name].shape):
+        if name not in arrays:
+            raise InputError(f"model.weights: {source} has no tensor for {name}. {misfit}")
+        values[name] = arrays[name]
+        if values[name].shape != tuple(variable.shape):
             raise InputError(
-                f"model.weights: {torch_name} in {source} gives shape {values[name].shape}, "
-                f"not {variables[name].shape}. {misfit}"
+                f"model.weights: {source} gives shape {values[name].shape} for {name}, not "
+                f"{variable.shape}. {misfit}"
             )
     # A ResNet-34 holds every tensor of a ResNet-18, and would load as nonsense.
-    if spare := sorted({n for n in stored if re.match(r"layer.*conv", n)} - set(names.values())):
+    kernels = (x for x in arrays if x.startswith("backbone/stage") and x.endswith("/kernel"))
+    if spare := sorted(set(kernels) - values.keys()):
         raise InputError(f"model.weights: {source} is a deeper network ({spare[0]}). {misfit}")
     return Imported(source, values)
 
 
-def _locate(source: str) -> Path:
+def _read(source: str) -> Arrays:
     path = Path(source).expanduser()
     if path.exists():
-        return path / _HUB_FILE if path.is_dir() else path
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) or path.suffix in (".safetensors", ".pth"):
-        raise InputError(f"model.weights: {source} does not exist.\n{_WAYS_OUT}")
-    from huggingface_hub import hf_hub_download, utils
-
-    # Its bar and notices redraw one line, which a launcher's tags garble.
-    utils.disable_progress_bars()
-    utils.logging.set_verbosity_error()
-    try:
-        return Path(hf_hub_download(source, _HUB_FILE))
-    except Exception as error:  # the hub's HTTP client has errors of its own
-        cause = str(error).strip().partition("\n")[0]
+        return read_tensors(path / HUB_FILE if path.is_dir() else path)
+    if not is_hub_name(source):
         raise InputError(
-            f"model.weights: {source} is not a file, and Hugging Face did not supply it: {cause}\n"
-            + _WAYS_OUT
-        ) from error
-
-
-def _torch_name(name: str) -> str:
-    *blocks, layer, kind = name.removeprefix("backbone/").split("/")
-    prefix = "".join(part.replace("stage", "layer").removeprefix("block") + "." for part in blocks)
-    conv, norm = {
-        "stem": ("conv1", "bn1"),
-        "shortcut": ("downsample.0", "downsample.1"),
-    }.get(layer, (layer, layer.replace("conv", "bn")))
-    return f"{prefix}{conv}.weight" if kind == "kernel" else f"{prefix}{norm}.{_NORM_NAMES[kind]}"
+            f"model.weights: {source} does not exist. Name a file that does.\n{_WAYS_OUT}"
+        )
+    try:
+        return read_tensors(from_hub(source, HUB_FILE, source))
+    except UnavailableError as error:
+        raise UnavailableError(f"model.weights: {error}\n{_WAYS_OUT}") from error

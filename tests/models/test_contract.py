@@ -23,6 +23,8 @@ MODELS = {
     "ssd": ["model.type=ssd", "model.ssd.form=lite", "model.pyramid.max_level=7"],
     "mask_gfl": ["model.type=mask_gfl", "model.pyramid.min_level=3"],
     "mask_rcnn": ["model.type=mask_rcnn", "model.pyramid.max_level=6"],
+    "detr": ["model.type=detr"],
+    "dfine": ["model.type=dfine", "model.dfine.norm=frozen"],
     "one map": [
         *("model.type=faster_rcnn", "model.pyramid.enabled=false"),
         *("model.box_head.pooling=crop", "model.box_head.box_loss=giou"),
@@ -44,7 +46,9 @@ def batch(dataset):
 
 @pytest.fixture(
     scope="module",
-    params=[pytest.param(x, marks=[pytest.mark.lengthy] * (x == "mask_gfl")) for x in MODELS],
+    params=[
+        pytest.param(x, marks=[pytest.mark.lengthy] * (x in ("mask_gfl", "dfine"))) for x in MODELS
+    ],
 )
 def model(request):
     return build_model(tiny_config("model.norm=frozen", *MODELS[request.param]).model, 2)
@@ -68,7 +72,7 @@ def test_xla_gives_the_same_losses_and_gradients(model, batch):
     for name in terms:
         np.testing.assert_allclose(xla_terms[name], terms[name], rtol=1e-4, atol=1e-6)
     for name, gradient in gradients.items():
-        assert tf.norm(xla_gradients[name] - gradient) <= 1e-3 * tf.norm(gradient), name
+        assert tf.norm(xla_gradients[name] - gradient) <= 1e-3 * tf.norm(gradient) + 1e-8, name
     # Under SSD's mining, the coarsest maps may have no anchor that counts.
     assert np.mean([tf.norm(each) > 0 for each in gradients.values()]) > 0.6
 

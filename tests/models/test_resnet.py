@@ -68,7 +68,7 @@ def test_weights_that_cannot_be_loaded_are_an_error(tmp_path):
     with pytest.raises(InputError, match="cannot be read as safetensors"):
         load()
     for tensors, message in [
-        ({"other": kernel}, "has no tensor conv1.weight"),
+        ({"other": kernel}, "has no tensor for backbone/stem/kernel"),
         ({"conv1.weight": kernel[:4]}, "gives shape"),
         ({"conv1.weight": kernel, "layer1.2.conv1.weight": kernel}, "deeper network"),
     ]:

@@ -2,8 +2,8 @@
 
     python -m tests.released.first_steps
 
-adds the configs that first_steps.json lacks. Each entry is what the config first gave: for all but
-auto_small, in commit 7335e8c.
+adds the configs that first_steps.json lacks. Each entry is what the config first gave: for those
+that it had, in commit 7335e8c. `auto` has none, since it needs published weights.
 """
 
 import hashlib
@@ -22,6 +22,7 @@ from hvd_detect.quiet_tensorflow import tensorflow
 from tests.sample_data import write_class_folders, write_coco
 
 PINS = Path(__file__).with_name("first_steps.json")
+PINNED = [name for name in shipped_names() if name != "auto"]
 
 
 def reduced(name):
@@ -95,7 +96,7 @@ def first_step(name, folder):
 
 if __name__ == "__main__":
     pins = json.loads(PINS.read_text()) if PINS.exists() else {}
-    for name in [name for name in shipped_names() if name not in pins]:
+    for name in [name for name in PINNED if name not in pins]:
         with tempfile.TemporaryDirectory() as scratch:
             pins[name] = first_step(name, Path(scratch))
         PINS.write_text(json.dumps(pins, indent=1) + "\n")

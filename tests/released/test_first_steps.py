@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from hvd_detect.config.loading import shipped_names
-from tests.released.first_steps import PINS, first_step
+from tests.released.first_steps import PINNED, PINS, first_step
 
 QUICK = ("demo", "_small")
 
@@ -14,7 +13,7 @@ QUICK = ("demo", "_small")
     "name",
     [
         name if name.endswith(QUICK) else pytest.param(name, marks=pytest.mark.lengthy)
-        for name in shipped_names()
+        for name in PINNED
     ],
 )
 def test_a_shipped_config_keeps_its_tensors_and_its_first_losses(name, tmp_path):

@@ -18,7 +18,7 @@ from hvd_detect.serving import exporting
 from hvd_detect.serving.exported import Exported
 from hvd_detect.serving.scoring import score_exported
 from hvd_detect.serving.signature import predict_with
-from hvd_detect.serving.trained import Trained
+from hvd_detect.stored.trained import Trained
 from hvd_detect.training.job import train
 from tests.launching import PYTHON, records, run, tiny_request
 from tests.sample_data import write_image

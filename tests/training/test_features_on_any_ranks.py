@@ -31,14 +31,18 @@ MIXED = [f"data.augment.{key}=0.5" for key in ("mosaic", "copy_paste", "mixup", 
 MIXED += ["data.augment.rotation=10", "data.augment.zoom_out=1.5", "data.augment.hue=0.05"]
 MIXED += ["data.repeat_below=0.5", "optimizer.ema_decay=0.9", *SMALL_GRAPH]
 MUON = ["optimizer.type=muon", "optimizer.learning_rate=2e-3"]
+CLIPPED = ["optimizer.clip_norm=5", "optimizer.ema_decay=0.9"]
 FEATURES = {
     "mixed": ["model.type=mask_gfl", *MIXED],
     "muon": ["model.type=gfl", *MUON, "optimizer.ema_decay=0.9", *SMALL_GRAPH],
+    "detr": ["model.type=detr", *CLIPPED, *SMALL_GRAPH],
+    "dfine": ["model.type=dfine", "model.dfine.norm=ghost", "model.ghost_size=2", *CLIPPED],
     "ghost": [*SSD, "model.norm=ghost", "model.ssd.form=fpnlite"],
     "sync": [*SSD, "model.norm=sync", "model.ssd.form=classic"],
     "quantised": [*SSD, *QUANTISED, "model.norm=frozen", "model.ssd.form=lite"],
     "classifier": ["model.type=classifier", "model.classifier.dropout=0.5", "model.norm=frozen"],
 }
+FEATURES["dfine"] += SMALL_GRAPH
 FEATURES["quantised"] += ["model.ssd.norm=ghost"]
 FEATURES["classifier"] += ["optimizer.ema_decay=0.9", "train.eval_every=6"]
 # At this rate, no score changes.
@@ -102,7 +106,7 @@ def test_every_way_learns_what_one_rank_learns(runs, feature, way):
     assert max(errors.values()) < (5e-4 if feature == "muon" else 3e-5)
     assert {"weights", "averages"} <= errors.keys()
     assert ("statistics" in errors, "ranges" in errors) == (
-        feature in ("ghost", "sync", "quantised"),
+        feature in ("ghost", "sync", "quantised", "dfine"),
         feature == "quantised",
     )
     assert [line["world_size"] for line in records(other)] == [2] * 3 + [2 - (way != "two")] * 3

@@ -29,6 +29,7 @@ class PixelNormalisation(NamedTuple):
         return pixels - self.shift if self.shift else pixels
 
 
+IMAGENET = PixelNormalisation((123.675, 116.28, 103.53), (58.395, 57.12, 57.375))
 PLUS_MINUS_ONE = PixelNormalisation(deviation=127.5, shift=1.0)
 
 
@@ -47,7 +48,14 @@ class Backbone(ABC):
 
     def __call__(self, images: tf.Tensor, last_level: int = TOP_LEVEL) -> dict[int, tf.Tensor]:
         """images: [images, height, width, 3], RGB to 255. Returns the maps by level."""
-        return self._maps(self._quantiser(tf.cast(self.pixels(images), self._dtype)), last_level)
+        return self._maps(self._normalised(images), last_level)
+
+    def without_padding(self, images: tf.Tensor, sizes: tf.Tensor) -> dict[int, tf.Tensor]:
+        """The maps. A network that can do so gives each image the cells that it has by itself."""
+        return self(images)
+
+    def _normalised(self, images: tf.Tensor) -> tf.Tensor:
+        return self._quantiser(tf.cast(self.pixels(images), self._dtype))
 
     @abstractmethod
     def last_stage(self, regions: tf.Tensor) -> tf.Tensor:
@@ -55,6 +63,12 @@ class Backbone(ABC):
 
     @abstractmethod
     def _maps(self, x: tf.Tensor, last_level: int) -> dict[int, tf.Tensor]: ...
+
+
+def cells_inside(x: tf.Tensor, sizes: tf.Tensor, level: int) -> tf.Tensor:
+    """Which cells of a map at that level are no padding: [images, rows, columns, 1]."""
+    down, across = (tf.range(x.shape[1 + n]) * 2**level < sizes[:, n, None] for n in (0, 1))
+    return (down[:, :, None] & across[:, None])[..., None]
 
 
 def norm_spec(config: ModelConfig, epsilon: float) -> NormSpec:

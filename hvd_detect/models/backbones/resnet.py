@@ -1,11 +1,20 @@
 """ResNet-18 to 152: as timm and torchvision have it, or as Caffe and TensorFlow's zoo do."""
 
+import math
+
 import tensorflow as tf
 
 from hvd_detect.config.schema import ModelConfig
-from hvd_detect.models.backbones.backbone import TOP_LEVEL, Backbone, PixelNormalisation, norm_spec
+from hvd_detect.models.backbones.backbone import (
+    IMAGENET,
+    TOP_LEVEL,
+    Backbone,
+    PixelNormalisation,
+    cells_inside,
+    norm_spec,
+)
 from hvd_detect.nn.convolution import padded
-from hvd_detect.nn.layers import ACTIVATIONS, Conv
+from hvd_detect.nn.layers import ACTIVATIONS, Conv, Layer, sequential
 from hvd_detect.nn.quantisation import Quantiser
 from hvd_detect.nn.scope import Scope
 
@@ -17,10 +26,8 @@ _DEPTHS = {
     "resnet101": ((3, 4, 23, 3), True),
     "resnet152": ((3, 8, 36, 3), True),
 }
-_PIXELS = {
-    "torch": PixelNormalisation((123.675, 116.28, 103.53), (58.395, 57.12, 57.375)),
-    "caffe": PixelNormalisation((123.68, 116.779, 103.939)),
-}
+_PIXELS = {"torch": IMAGENET, "caffe": PixelNormalisation((123.68, 116.779, 103.939))}
+_AS_IT_IS = sequential()
 
 
 class ResNet(Backbone):
@@ -44,8 +51,20 @@ class ResNet(Backbone):
                 blocks.append(_Block(block, config, inputs, inner, stride, bottleneck))
             self._stages[level], self.channels[level] = blocks, blocks[-1].channels
 
-    def _maps(self, x: tf.Tensor, last_level: int) -> dict[int, tf.Tensor]:
-        x = self._stem(x)
+    def without_padding(self, images: tf.Tensor, sizes: tf.Tensor) -> dict[int, tf.Tensor]:
+        def blank(x: tf.Tensor) -> tf.Tensor:
+            # A side of one cell fits several levels, any of which keeps that cell.
+            halvings = max(images.shape[n] / x.shape[n] for n in (1, 2))
+            level = math.ceil(math.log2(halvings))
+            return x * tf.cast(cells_inside(x, sizes, level), x.dtype)
+
+        return self._maps(self._normalised(images), TOP_LEVEL, blank)
+
+    def _maps(
+        self, x: tf.Tensor, last_level: int, blank: Layer = _AS_IT_IS
+    ) -> dict[int, tf.Tensor]:
+        """`blank` comes before each layer that reads a cell's neighbours."""
+        x = blank(self._stem(blank(x)))
         if self._resnet.layout == "caffe":
             x = tf.nn.max_pool2d(x, 3, 2, "SAME")
         else:
@@ -53,7 +72,7 @@ class ResNet(Backbone):
         features = {}
         for level in range(2, last_level + 1):
             for block in self._stages[level]:
-                x = block(x)
+                x = block(x, blank=blank)
             features[level] = x
         return features
 
@@ -91,14 +110,14 @@ class _Block:
             Conv(scope.child(f"conv{n + 1}"), (a, b), size, step, *endings[n])
             for n, (a, b, size, step) in enumerate(shapes)
         ]
-        self._shortcut = None
+        self._sizes, self._shortcut = [size for _, _, size, _ in shapes], None
         if stride > 1 or inputs != self.channels:
             self._shortcut = Conv(scope.child("shortcut"), (inputs, self.channels), 1, stride, norm)
         self._quantiser = Quantiser(scope)
 
-    def __call__(self, x: tf.Tensor, strided: bool = True) -> tf.Tensor:
+    def __call__(self, x: tf.Tensor, strided: bool = True, blank: Layer = _AS_IT_IS) -> tf.Tensor:
         y = x
-        for conv in self._convs:
-            y = conv(y, strided)
+        for conv, size in zip(self._convs, self._sizes, strict=True):
+            y = conv(blank(y) if size > 1 else y, strided)
         y += self._shortcut(x, strided) if self._shortcut else x
         return self._quantiser(self._activation(y))

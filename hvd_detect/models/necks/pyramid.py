@@ -54,7 +54,7 @@ class Pyramid:
         for level in reversed(self._lateral):
             lateral = self._lateral[level](features[level])
             if merged is not None:
-                lateral = self._sum[level](lateral + _doubled(merged, lateral.shape))
+                lateral = self._sum[level](lateral + doubled(merged, lateral.shape))
             maps[level] = self._output[level](lateral) if level in self._output else lateral
             merged = maps[level] if self._chained else lateral
         for level, conv in self._top.items():
@@ -66,7 +66,7 @@ class Pyramid:
         return dict(sorted(maps.items()))
 
 
-def _doubled(x: tf.Tensor, shape: tf.TensorShape) -> tf.Tensor:
+def doubled(x: tf.Tensor, shape: tf.TensorShape) -> tf.Tensor:
     """Nearest-neighbour upsampling to `shape`, so that a canvas need not be a multiple of 32.
 
     A padded backbone halves an odd side upwards, and an unpadded one downwards.

@@ -4,9 +4,22 @@ import re
 from pathlib import Path
 
 from hvd_detect.errors import InputError
+from hvd_detect.weights.downloads import ARCHIVES, unpacked
 
 OFFER = "To start from ImageNet weights instead, add: model.init_from=none model.weights=auto"
 
+_EXPORT = "model, made for serving. Give the checkpoint that it was exported from"
+_KERAS = "a Keras file. A backbone's weights are given as model.weights"
+_OTHER_FILES = {
+    ".onnx": f"an ONNX {_EXPORT}",
+    ".tflite": f"a LiteRT {_EXPORT}",
+    ".pb": f"a frozen {_EXPORT}",
+    ".h5": _KERAS,
+    ".keras": _KERAS,
+    ".weights": "Darknet's, which we do not read",
+    ".pkl": "a pickle, such as detectron2's, which we do not read",
+    ".zip": "a zip archive. Unpack it, and give the folder",
+}
 _SUFFIX = re.compile(r"\.(index|meta|data-\d+-of-\d+)$")
 
 
@@ -15,6 +28,12 @@ def locate(source: str) -> str:
     if "://" in source:
         return _SUFFIX.sub("", source)
     path = Path(_SUFFIX.sub("", source)).expanduser()
+    if path.is_file() and path.name.endswith(ARCHIVES):
+        path = unpacked(path)
+        # TF-slim's archives hold that one file.
+        path = next((x for x in path.glob("*.ckpt") if x.is_file()), path)
+    if path.is_file() and (kind := _OTHER_FILES.get(path.suffix.lower())):
+        raise InputError(f"{source} is {kind}.\n{OFFER}")
     # TF-slim's older checkpoints are one file.
     if path.is_file() or path.with_name(f"{path.name}.index").is_file():
         return str(path)

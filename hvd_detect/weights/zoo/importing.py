@@ -23,10 +23,12 @@ def import_zoo(model: Model, source: str, ids: Sequence[int]) -> Imported:
     """The layers that fit. `ids` are those that the label map gives to the model's classes."""
     config, prefix, ours = model.config, locate(source), _by_layer(model.variables)
     backbone = backbone_names(model.variables)
-    if config.has_resnet and config.resnet.layout != "caffe":
-        raise InputError(f"{prefix} is TensorFlow's, whose ResNets need model.resnet.layout=caffe.")
     try:
         stored = Stored(prefix)
+        if config.has_resnet and config.resnet.layout != "caffe":
+            raise InputError(
+                f"{prefix} is TensorFlow's, whose ResNets need model.resnet.layout=caffe."
+            )
         reader = tf2_layers if stored.is_object_based else tf1_layers
         found = reader.backbone_layers(stored, config, backbone)
         found |= reader.other_layers(stored, config, ids)

@@ -1,0 +1,13 @@
+# GFL on a vision transformer, which knows much without labels, and so trains slowly and briefly.
+base: retinanet_r18_small
+model:
+  type: gfl
+  backbone: dinov2_small
+  frozen_stages: 4
+  pyramid: {max_level: 5}
+  anchors: {offset: cell}
+  detections: {min_score: 0.01}
+train:
+  epochs: 4
+optimizer:
+  rate_factors: {backbone: 0.05}

@@ -1,0 +1,70 @@
+"""Fetch weights into the cache, for nodes without internet:
+
+  python -m hvd_detect.download pretrained:detr_r50
+  python -m hvd_detect.download auto_small
+
+Run it where there is internet, as a user whose ~/.cache the nodes see.
+"""
+
+from pathlib import Path
+
+from hvd_detect import console
+from hvd_detect.command import Parser, run_command
+from hvd_detect.config.loading import Settings, make_config, shipped_names
+from hvd_detect.entry import request_for
+
+
+def parser() -> Parser:
+    arguments = Parser("download", __doc__)
+    meaning = (
+        "a pretrained detector, a backbone on Hugging Face, or a config whose weights to fetch"
+    )
+    arguments.add_argument("name", metavar="NAME|CONFIG", help=meaning)
+    arguments.add_argument("overrides", nargs="*", metavar="key=value", help="as train takes them")
+    return arguments
+
+
+def main() -> None:
+    arguments = parser().parse_intermixed_args()
+    from hvd_detect.weights.downloads import is_hub_name
+    from hvd_detect.weights.pretrained.catalogue import PREFIX
+
+    name = arguments.name
+    is_config = Path(name).expanduser().is_file() or name.endswith((".yaml", ".yml", ".config"))
+    if is_config or name in shipped_names():
+        _fetch_for(request_for(name, None, None, None, arguments.overrides).settings)
+    elif is_hub_name(name):
+        _fetch_for({"model.weights": name})
+    else:
+        _fetch_for({"model.init_from": PREFIX + name.removeprefix(PREFIX)})
+
+
+def _fetch_for(settings: Settings) -> None:
+    from hvd_detect.quiet_tensorflow import tensorflow
+
+    tensorflow()
+    from hvd_detect.models.registry import resolve_model, spec_of
+    from hvd_detect.training.fine_tuning import AUTO_WEIGHTS, chooses_weights
+    from hvd_detect.weights.downloads import from_hub, is_hub_name
+    from hvd_detect.weights.keras import load_original
+    from hvd_detect.weights.pretrained.catalogue import PREFIX, fetch
+    from hvd_detect.weights.torch import HUB_FILE
+
+    model = resolve_model(make_config(settings).model)
+    names = [model.init_from or model.weights]
+    if chooses_weights(settings):
+        names = [PREFIX + name for name in AUTO_WEIGHTS]
+    for name in names:
+        if name.startswith(PREFIX):
+            console.say(f"{name}: {fetch(name)}")
+        elif name == "imagenet" and not model.init_from:
+            load_original(model, spec_of(model).backbone_use(model))
+            console.say(f"{model.backbone}: in Keras's cache")
+        elif is_hub_name(name) and not (model.init_from or Path(name).exists()):
+            console.say(f"{name}: {from_hub(name, HUB_FILE, name)}")
+        else:
+            console.say(f"nothing to fetch: the first weights are {name}")
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,20 @@
+"""The model that a zoo's pipeline config describes, without the job that trained it."""
+
+from pathlib import Path
+
+from hvd_detect.legacy.pipeline import translate_pipeline
+from hvd_detect.legacy.pipeline_file import read_pipeline
+from hvd_detect.weights.pretrained.zoo import Architecture
+
+_KEPT = ("model.", "data.size", "data.short_side", "data.stretch", "data.resize.")
+# These belong to a training.
+_DROPPED = ("model.init_from", "model.norm", "model.frozen_stages", "model.quantisation.")
+
+
+def read_architecture(path: Path) -> Architecture:
+    pipeline = read_pipeline(path)
+    given = {"model.init_from": str(path.parent), "model.norm": "frozen"}
+    settings = translate_pipeline(pipeline, str(path), given).settings
+    kept = {k: v for k, v in settings.items() if k.startswith(_KEPT) and not k.startswith(_DROPPED)}
+    model = getattr(pipeline.model, "ssd" if pipeline.model.HasField("ssd") else "faster_rcnn")
+    return Architecture(kept, model.num_classes)

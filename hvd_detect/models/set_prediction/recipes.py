@@ -1,0 +1,54 @@
+"""How a COCO-trained DETR or D-FINE is fine-tuned on a small set. This needs no TensorFlow."""
+
+from typing import Any
+
+from hvd_detect.config.schema import ModelConfig
+
+_SHARED = {
+    "optimizer.type": "adamw",
+    "optimizer.reference_batch": 8,
+    "optimizer.scaling": "sqrt",
+    "optimizer.clip_norm": 0.1,
+}
+# The rate, and the backbone's, as D-FINE-seg found them. N is S's backbone with a narrower decoder.
+_DFINE_N = 8e-4, 4e-4
+_DFINE_RATES = {
+    "hgnet_v2_b0": (2.5e-4, 6e-5),
+    "hgnet_v2_b2": (1.5e-4, 2e-5),
+    "hgnet_v2_b4": (1.6e-4, 1e-5),
+    "hgnet_v2_b5": (2e-4, 2e-6),
+}
+_WITH_FROZEN_NORM = ("hgnet_v2_b4", "hgnet_v2_b5")
+
+
+def detr_recipe() -> dict[str, Any]:
+    return _SHARED | {
+        "optimizer.learning_rate": 1e-4,
+        "optimizer.rate_factors.backbone": 0.1,
+        "optimizer.decay": "linear",
+        "model.detr.dropout": 0.0,
+        "train.epochs": 12.0,
+        "train.batch_per_rank": 4,
+    }
+
+
+def dfine_recipe(config: ModelConfig) -> dict[str, Any]:
+    is_narrow = config.dfine.width < 256
+    rate, backbone_rate = _DFINE_N if is_narrow else _DFINE_RATES[config.backbone]
+    is_frozen = config.backbone in _WITH_FROZEN_NORM
+    return _SHARED | {
+        "optimizer.learning_rate": rate,
+        "optimizer.rate_factors.backbone": round(backbone_rate / rate, 3),
+        "optimizer.ema_decay": 0.9998,
+        # Those rates are for batch norm over 8 images.
+        "model.norm": "frozen" if is_frozen else "ghost",
+        "model.dfine.norm": "ghost" if is_frozen else "auto",
+        "model.ghost_size": 8,
+        "model.frozen_stages": int(is_frozen),
+        "data.augment.mosaic": 0.8,
+        "data.augment.heavy_until": 0.9,
+        "data.augment.scale": (0.75, 1.25),
+        "data.augment.colour": 0.2,
+        "train.epochs": 50.0,
+        "train.batch_per_rank": 8,
+    }

@@ -1,0 +1,146 @@
+"""`train.recipe=fine_tune`: the settings that nobody gave follow from a detector that was trained
+elsewhere, and from the training data. No choice depends on the ranks or the devices.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from hvd_detect import console
+from hvd_detect.config.loading import Settings, make_config
+from hvd_detect.config.schema import Config
+from hvd_detect.data.example import Split
+from hvd_detect.errors import InputError
+from hvd_detect.models.registry import spec_of
+from hvd_detect.training import recipe
+from hvd_detect.training.recipe import Choice
+from hvd_detect.weights.downloads import UnavailableError
+from hvd_detect.weights.pretrained.catalogue import PREFIX
+from hvd_detect.weights.pretrained.opening import is_published, is_zoo, open_published
+from hvd_detect.weights.pretrained.published import Published
+from hvd_detect.weights.pretrained.zoo import PipelineReader
+
+RECIPE = {"train.recipe": "fine_tune"}
+# What `--config auto` starts from, by the least number of images that each is for.
+AUTO_WEIGHTS = {"dfine_n": 0, "dfine_s": 300, "dfine_m": 3000, "dfine_l": 30000}
+
+_ARCHITECTURE = ("model.type", "model.backbone", "model.resnet.layout")
+_SMALL_SIDE = 32  # px, at 640
+_LEAST_SIZE = 320
+_ALTERNATIVES = """Or start from other weights:
+  model.init_from=FOLDER               a copy of that model's config.json and model.safetensors
+  model.init_from=pretrained:detr_r50  another COCO-trained detector (docs/pretrained.md)
+  --config auto_small                  a light detector on an ImageNet backbone"""
+
+
+class Start(NamedTuple):
+    settings: Settings
+    source: Published | None
+
+
+def starts_from_published(settings: Settings) -> bool:
+    """A zoo's checkpoint under a model of the user's own choice gives only the layers that fit."""
+    source = settings.get("model.init_from")
+    return bool(source and is_published(source) and not (is_zoo(source) and _has_model(settings)))
+
+
+def chooses_weights(settings: Settings) -> bool:
+    is_open = "model.init_from" not in settings and not _has_model(settings)
+    return is_open and settings.get("train.recipe") == "fine_tune"
+
+
+def settle(
+    given: Settings, read_train: Callable[[], Split], read_pipeline: PipelineReader | None
+) -> Start:
+    """The settings of a new run, and the detector that it starts from, if that is published."""
+    if starts_from_published(given):
+        if given.get("train.recipe") == "from_data":
+            raise InputError(
+                f"model.init_from={given['model.init_from']} brings its own model, and auto_small "
+                "chooses another. Leave out --config, or give it as model.weights for its backbone."
+            )
+        source, choices = open_published(given["model.init_from"], read_pipeline), []
+    elif not chooses_weights(given):
+        if given.get("train.recipe") == "fine_tune" and "model.type" not in given:
+            raise InputError(
+                "--config auto takes its whole model from a published detector. For another "
+                "backbone, use dfine_r18_small; to fine-tune a run, use that run's config.yaml."
+            )
+        return Start(given, None)
+    else:
+        choices = [_choose_weights(read_train())]
+        try:
+            source = open_published(choices[0].settings["model.init_from"])
+        except UnavailableError as error:
+            raise UnavailableError(f"{error}\n{_ALTERNATIVES}") from error
+    base = source.settings | _within_given_size(source.settings, given)
+    # A config that names its model brings its own recipe. A changed type alone does not.
+    if "model.backbone" not in given:
+        model = source.config.model
+        usual = Choice(
+            spec_of(model).fine_tuning(model), f"as {spec_of(model).title} is fine-tuned"
+        )
+        choices += _from_data(base | usual.settings, given, read_train())
+        decided = given | recipe.settings_of(choices)
+        choices += [usual._replace(settings=_without(usual.settings, decided))]
+        console.say(recipe.describe(choices, f"for {source.name} and the data"))
+    return Start(base | recipe.settings_of(choices) | given | RECIPE, source)
+
+
+def _has_model(settings: Settings) -> bool:
+    return any(key in settings for key in _ARCHITECTURE)
+
+
+def _without(settings: Settings, given: Settings) -> Settings:
+    return {key: value for key, value in settings.items() if key not in given}
+
+
+def _within_given_size(published: Settings, given: Settings) -> Settings:
+    """A given data.size also bounds the shorter side, and a stretched image stays square."""
+    short = published.get("data.short_side")
+    is_bound = "data.size" in given and short
+    if is_bound and (published.get("data.stretch") or short > given["data.size"]):
+        return {"data.short_side": None}
+    return {}
+
+
+def _from_data(base: Settings, given: Settings, train: Split) -> list[Choice]:
+    choices: list[Choice] = []
+
+    def config() -> Config:
+        return make_config(base | recipe.settings_of(choices) | given)
+
+    for choose in (_choose_size, _choose_length, recipe.choose_warm_up):
+        if (choice := choose(train, config())) and not choice.settings.keys() & given.keys():
+            choices.append(choice)
+    others = recipe.choose_repeats(train), recipe.choose_limit(train)
+    return choices + [each for each in others if not each.settings.keys() & given.keys()]
+
+
+def _choose_weights(train: Split) -> Choice:
+    images, names = len(train.examples), list(AUTO_WEIGHTS)
+    name = [name for name, least in AUTO_WEIGHTS.items() if images >= least][-1]
+    reason = f"the size that suits {images} images"
+    small = recipe.measure(train, make_config({"data.size": 640, "data.stretch": True})).small
+    if name == names[0] and small < _SMALL_SIDE:
+        name, reason = names[1], f"one object in four is under {small:.0f} px, too small for N"
+    return Choice({"model.init_from": PREFIX + name}, reason)
+
+
+def _choose_size(train: Split, config: Config) -> Choice | None:
+    """A model that was trained on one square keeps it. The others saw many sizes."""
+    data, usual_side = config.data, float(np.median(train.examples.sizes.max(axis=1)))
+    size = max(round(1.25 * usual_side / 32) * 32, _LEAST_SIZE)
+    if data.stretch or data.resize.square or size >= data.size:
+        return None
+    settings = {"data.size": size, "data.short_side": min(data.short_side or size, size)}
+    return Choice(settings, f"the images have about {usual_side:.0f} px, and more adds no detail")
+
+
+def _choose_length(train: Split, config: Config) -> Choice | None:
+    least = recipe.least_epochs(train)
+    if not config.train.epochs or config.train.epochs >= least:
+        return None
+    reason = f"{len(train.examples)} images give too few steps otherwise"
+    return Choice({"train.epochs": round(least), "train.steps": None}, reason)

@@ -1,0 +1,1 @@
+"""Whole detectors that other libraries trained: by name, or as the files that those write."""

@@ -1,0 +1,38 @@
+"""Imports a folder of the Object Detection API's zoo: a pipeline.config and a checkpoint."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from hvd_detect.config.loading import Settings
+from hvd_detect.data.formats.label_map import read_label_map
+from hvd_detect.models.model import build_model
+from hvd_detect.weights.pretrained.coco import COCO, LAST_ID
+from hvd_detect.weights.pretrained.published import Converted, Published
+from hvd_detect.weights.zoo.importing import import_zoo
+
+PIPELINE = "pipeline.config"
+
+
+class Architecture(NamedTuple):
+    settings: Settings  # of the model, and the size of its images
+    classes: int
+
+
+# Pipeline configs are for `legacy` to read, and the commands hand its reader down.
+PipelineReader = Callable[[Path], Architecture]
+
+
+def convert_zoo(folder: Path, architecture: Architecture) -> Converted:
+    classes = _classes(folder, architecture.classes)
+    described = Converted(architecture.settings, classes, {})
+    model = build_model(Published.of(str(folder), lambda: described).config.model, len(classes))
+    return described._replace(arrays=import_zoo(model, str(folder), list(classes)).arrays)
+
+
+def _classes(folder: Path, count: int) -> dict[int, str]:
+    """A checkpoint has no names. A label map beside it gives them."""
+    if label_maps := sorted(folder.glob("*.pbtxt")):
+        label_map = read_label_map(str(label_maps[0]))
+        return {int(id): label_map.classes[label] for id, label in label_map.label_of_id.items()}
+    return COCO if count == LAST_ID else {id: str(id) for id in range(1, count + 1)}
