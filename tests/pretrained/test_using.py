@@ -1,19 +1,22 @@
 """Published detectors in the commands: fine-tuning, scoring, predicting and exporting."""
 
 import json
+import os
 import shutil
 import tarfile
 from pathlib import Path
 
 import numpy as np
 import pytest
+from matplotlib.cbook import get_sample_data
 
 from hvd_detect import api
 from hvd_detect.config.loading import read_settings
-from hvd_detect.data.formats.coco import read_coco
 from hvd_detect.entry import model_at, request_for
 from hvd_detect.errors import InputError
 from hvd_detect.evaluation.stored_run import score_run
+from hvd_detect.evaluation.voc_scores import overlaps
+from hvd_detect.legacy.zoo_model import read_architecture
 from hvd_detect.models.model import build_model
 from hvd_detect.models.registry import resolve_model
 from hvd_detect.stored import checkpoints
@@ -24,6 +27,7 @@ from hvd_detect.weights.loading import load_first_weights
 from hvd_detect.weights.pretrained.catalogue import CATALOGUE
 from hvd_detect.weights.pretrained.coco import COCO
 from hvd_detect.weights.pretrained.opening import open_published
+from hvd_detect.weights.pretrained.published import Converted, Published
 from tests.launching import JOBS, launcher, records, run, tiny_config
 from tests.legacy.shared_files import OD_API, needs_od_api, write_zoo_checkpoint
 from tests.pretrained.generated import write_model
@@ -125,9 +129,6 @@ def test_a_zoos_archive_predicts_and_starts_a_run_as_it_is_downloaded(world, dat
 
 @needs_od_api
 def test_each_name_of_the_zoo_has_a_pipeline_that_gives_a_valid_model():
-    from hvd_detect.legacy.zoo_model import read_architecture
-    from hvd_detect.weights.pretrained.published import Converted, Published
-
     files = [Path(x.origin).name for x in CATALOGUE.values() if x.origin.endswith(".tar.gz")]
     for file in files:
         found = read_architecture(OD_API / "pipelines/tf2" / file.replace(".tar.gz", ".config"))
@@ -137,13 +138,15 @@ def test_each_name_of_the_zoo_has_a_pipeline_that_gives_a_valid_model():
 
 
 @pytest.mark.lengthy
-@pytest.mark.parametrize("name", ["dfine_n", "dfine_s"])
-def test_the_published_dfine_finds_cocos_objects(name, world, request):
-    """It needs the hub's files, and `--coco-val FILE`: COCO's val2017, or a part of it."""
-    if not (annotations := request.config.getoption("--coco-val")):
-        pytest.skip("no --coco-val names COCO's validation images")
-    model = or_skip(lambda: model_at(Path(f"pretrained:{name}")), needed_in_ci=False)
-    assert len(read_coco(Path(annotations)).examples) >= 50
-    assert (
-        score_run(model, annotations, False, {}, world)["bbox/AP"] > CATALOGUE[name].ap / 100 - 0.05
-    )
+@pytest.mark.parametrize("name", ["detr_r50", "dfine_n", "dfine_s"])
+def test_a_published_file_scores_wherever_it_can_be_downloaded(name, world):
+    """On a portrait; and on COCO's val2017, or a part of it, where COCO_VAL names that."""
+    model = or_skip(lambda: model_at(Path(f"pretrained:{name}")), name == "detr_r50")
+    portrait = get_sample_data("grace_hopper.jpg", asfileobj=False)
+    size = {"data.size": 400, "data.short_side": 400} if name == "detr_r50" else {}
+    found = api.load(f"pretrained:{name}", size)(portrait, threshold=0.5)
+    person = next(each for each in found if each.category == "person")
+    assert overlaps(np.array([person.box]), np.array([[10, 20, 512, 600]])) > 0.8
+    if annotations := os.environ.get("COCO_VAL"):
+        ap = score_run(model, annotations, False, {}, world)["bbox/AP"]
+        assert 100 * ap > CATALOGUE[name].ap - 5
