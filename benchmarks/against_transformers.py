@@ -56,7 +56,7 @@ class Comparison(Table):
     def dfine_step(self, name: str) -> dict[str, dict]:
         model, title = self._options.dfine, f"{name}-dfine-step"
         flags = f"--data={self._data(name)}", f"model.init_from={model}", "train.steps=15"
-        flags += "train.batch_per_rank=4", "model.ghost_size=4", "data.augment.mosaic=0"
+        flags += "train.batch_per_rank=4", "data.augment.mosaic=0"
         flags += "train.eval_every=0", "train.log_every=5", "optimizer.ema_decay=0"
         their_flags = f"--model={model}", "--size=640", "--epochs=1", "--steps=10"
         return {

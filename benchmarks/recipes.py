@@ -56,7 +56,7 @@ def overfit_trial(config: str, backbone: str) -> Trial:
 
 def trials(kind: str) -> dict[str, Trial]:
     if kind == "steps":
-        return {name: steps_trial(name) for name in shipped_names()}
+        return {name: steps_trial(name) for name in shipped_names() if name != "auto"}
     if kind == "shapes":
         return {
             "classic": ("ssd_mobilenet_v2", _SHAPES),

@@ -1,6 +1,7 @@
 """Train a detector or a classifier, with one process per GPU:
 
   horovodrun -np 4 python -m hvd_detect.train --config auto_small --data FOLDER
+  horovodrun -np 4 python -m hvd_detect.train --data FOLDER model.init_from=pretrained:detr_r50
   horovodrun -np 4 python -m hvd_detect.train --pipeline_config_path=FILE --model_dir=RUN
 
 With no arguments, it trains a demo on generated shapes.

@@ -9,6 +9,7 @@ import numpy as np
 from pycocotools import mask as coco_mask
 
 from hvd_detect import console
+from hvd_detect.config.loading import make_config
 from hvd_detect.data.formats.label_map import label_map_text
 from hvd_detect.data.loading.canvas import fitted_size, serving_canvases
 from hvd_detect.errors import InputError, RunError
@@ -38,6 +39,10 @@ def export(
 ) -> None:
     state = trained.state
     _refuse_what_cannot_work(spec_of(state.config.model), target, int8, encoded)
+    if int8:
+        # A model that cannot be quantised says so before any image is read.
+        rounded = make_config({"model.quantisation.enabled": True}, state.config)
+        spec_of(rounded.model).validate(rounded)
     module, is_quantised = target.module, state.config.model.quantisation.enabled
     calibrating = int8 and not is_quantised
     samples = Samples(state, data, needed=calibrating)

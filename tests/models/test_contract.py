@@ -54,12 +54,14 @@ def model(request):
     return build_model(tiny_config("model.norm=frozen", *MODELS[request.param]).model, 2)
 
 
-def losses_and_gradients(model, batch):
+def losses_and_gradients(model, batch, **options):
     trainable = {name: each for name, each in model.variables.items() if each.trainable}
     with tf.GradientTape() as tape:
         terms = model.training_pass(batch).terms
         total = tf.add_n(list(terms.values()))
-    return terms, tf.nest.map_structure(tf.convert_to_tensor, tape.gradient(total, trainable))
+    return terms, tf.nest.map_structure(
+        tf.convert_to_tensor, tape.gradient(total, trainable, **options)
+    )
 
 
 @pytest.mark.lengthy
@@ -129,3 +131,32 @@ def test_coco_recipes_have_as_many_parameters_as_torchvisions(name, count):
     ours = sum(each.shape.num_elements() for each in learnt)
     print(f"{ours:,} against {count:,}")
     assert ours == pytest.approx(count, rel=0.001)
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize(
+    ("name", "backbone"),
+    [
+        *((name, "dinov2_small") for name in ("ssd", "mask_rcnn", "one map", "detr", "dfine")),
+        *((name, "hgnet_v2_b0") for name in ("retinanet", "one map")),
+        *(("dfine", backbone) for backbone in ("mobilenet_v2", "inception_v3", "convnext_tiny")),
+    ],
+)
+def test_a_model_learns_and_predicts_on_another_kind_of_backbone(name, backbone, batch):
+    settings = f"model.backbone={backbone}", "model.backbone_width=64", "model.frozen_stages=4"
+    model = build_model(tiny_config("model.norm=frozen", *MODELS[name], *settings).model, 2)
+    terms, gradients = losses_and_gradients(model, batch, unconnected_gradients="zero")
+    assert terms["class"][1] > 0 and all(np.isfinite(each).all() for each in gradients.values())
+    assert any(tf.norm(x) > 0 for key, x in gradients.items() if key.startswith("backbone/stage4"))
+    assert model.predict(batch.images, batch.sizes).scores[0, 0] > 0
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+@pytest.mark.parametrize("name", ["detr", "dfine"])
+def test_a_transformer_has_about_the_same_loss_in_16_bits(name, precision, batch):
+    config = tiny_config("model.norm=frozen", *MODELS[name]).model
+    terms, gradients = losses_and_gradients(build_model(config, 2, precision), batch)
+    exact = build_model(config, 2).training_pass(batch).terms
+    np.testing.assert_allclose(sum(terms.values()), sum(exact.values()), rtol=0.1)
+    assert all(np.isfinite(each).all() for each in gradients.values())

@@ -40,10 +40,9 @@ def dfine_recipe(config: ModelConfig) -> dict[str, Any]:
         "optimizer.learning_rate": rate,
         "optimizer.rate_factors.backbone": round(backbone_rate / rate, 3),
         "optimizer.ema_decay": 0.9998,
-        # Those rates are for batch norm over 8 images.
+        # Those rates are for a batch norm that learns.
         "model.norm": "frozen" if is_frozen else "ghost",
         "model.dfine.norm": "ghost" if is_frozen else "auto",
-        "model.ghost_size": 8,
         "model.frozen_stages": int(is_frozen),
         "data.augment.mosaic": 0.8,
         "data.augment.heavy_until": 0.9,

@@ -13,6 +13,7 @@ from hvd_detect.weights.pretrained.torchvision import convert_torchvision
 from hvd_detect.weights.pretrained.transformers import WEIGHTS_FILES, convert_transformers
 from hvd_detect.weights.pretrained.zoo import PIPELINE, PipelineReader, convert_zoo
 from hvd_detect.weights.torch_files import PICKLED
+from hvd_detect.weights.zoo.finding import latest_prefix
 
 
 def is_published(source: str | Path) -> bool:
@@ -22,7 +23,9 @@ def is_published(source: str | Path) -> bool:
         return True
     if path.is_file():
         return path.suffix in (*PICKLED, ".safetensors") or is_zoo(path)
-    return (path / "config.json").is_file() or is_zoo(path)
+    # A checkpoint's folder may hold some config.json of the user's.
+    has_checkpoint = checkpoints.holds_checkpoint(path) or latest_prefix(path)
+    return is_zoo(path) or ((path / "config.json").is_file() and not has_checkpoint)
 
 
 def is_zoo(source: str | Path) -> bool:
