@@ -1,4 +1,4 @@
-# GFL on a vision transformer, which knows much without labels, and so trains slowly and briefly.
+# GFL on DINOv2. The backbone learns at a twentieth of the rate, so that it keeps what it knows.
 base: retinanet_r18_small
 model:
   type: gfl
