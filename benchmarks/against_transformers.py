@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.against_pytorch import TORCH_VARIABLES
-from benchmarks.in_turn import HOROVODRUN, last_json, output_of
+from benchmarks.in_turn import last_json, output_of
 from benchmarks.small_sets import SCORED_ONCE, Table, cell
 
 BASELINE = Path(__file__).with_name("transformers_ddp.py")
@@ -32,8 +32,7 @@ class Comparison(Table):
             if model == onnx and not onnx.exists():
                 output_of([*ours, "hvd_detect.export", DETR, "--format=onnx", f"--output={onnx}"])
             flags = f"--data={self._data('coco')}", "--json"
-            launcher = [] if model == onnx else HOROVODRUN
-            return last_json(output_of([*launcher, *ours, "hvd_detect.evaluate", model, *flags]))
+            return last_json(output_of([*ours, "hvd_detect.evaluate", model, *flags]))
 
         return {
             "transformers": self.theirs("coco-transformers", "coco"),
