@@ -35,7 +35,7 @@ setup(
         "python-rapidjson",
         "PyYAML>=6",
         "requests",
-        "safetensors",
+        "safetensors>=0.8",
         "tensorboard",
         "tqdm",
         # What build_horovod compiles with.

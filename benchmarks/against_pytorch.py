@@ -3,6 +3,7 @@
 python -m benchmarks.against_pytorch --torch VENV/bin/python --boxes BCCD --masks FACADE [PART ...]
 
 retinanet, faster_rcnn, mask_rcnn: images per second on 2 ranks.  input: the loaders on one core.
+--link 1gbit limits the loopback, in a network namespace of its own, and so needs root.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import contextlib
 import io
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.in_turn import BENCHMARK, HOROVODRUN, compare, last_json, output_of
@@ -41,7 +43,8 @@ class Contest:
 
     def speed(self, model: str) -> None:
         steps = f"--steps={self._options.steps}"
-        ours = [*HOROVODRUN, *BENCHMARK, steps, *self._our_flags(model)]
+        ours = [*self._link(), *HOROVODRUN, *BENCHMARK, steps, *self._our_flags(model)]
+        their_flags = [steps, "--float16-allreduce"] if self._options.float16_allreduce else [steps]
 
         def our_speed() -> float:
             timing = last_json(output_of(ours))
@@ -51,7 +54,7 @@ class Contest:
         compare(
             f"{model}, images/s",
             our_speed,
-            lambda: self._baseline(model, steps)["images_per_second"],
+            lambda: self._baseline(model, *their_flags, link=self._link())["images_per_second"],
             self._options.rounds,
         )
 
@@ -66,15 +69,28 @@ class Contest:
             self._options.rounds,
         )
 
+    def _link(self) -> list[str]:
+        """The start of a command whose ranks talk by TCP, over a loopback of that rate."""
+        if not (rate := self._options.link):
+            return []
+        limit = f"tc qdisc add dev lo root tbf rate {rate} burst 512kb latency 100ms"
+        script = f'ip link set lo up && {limit} && exec "$@"'
+        by_tcp = ["OMPI_MCA_btl=tcp,self", "OMPI_MCA_btl_tcp_if_include=lo", "HF_HUB_OFFLINE=1"]
+        return ["unshare", "--net", "sh", "-c", script, "sh", "env", *by_tcp]
+
     def _our_flags(self, model: str) -> list[str]:
         alike = f"train.precision={self._options.precision}", "optimizer.type=adamw"
+        summed_in = "float16" if self._options.float16_allreduce else "float32"
+        alike += (f"train.allreduce_precision={summed_in}",)
         return [f"--config={model}_r18_small", f"--data={self._data(model)}", *alike]
 
-    def _baseline(self, model: str, *flags: str, pinned: list[str] | None = None) -> dict:
+    def _baseline(
+        self, model: str, *flags: str, pinned: Sequence[str] = (), link: Sequence[str] = ()
+    ) -> dict:
         command = baseline_command(
             self._options.torch, self._data(model), model, 1 if pinned else 2
         )
-        words = [*(pinned or ()), *command, *flags]
+        words = [*link, *pinned, *command, *flags]
         words += ["--bfloat16"] * (self._options.precision == "bfloat16")
         return last_json(output_of(words, **TORCH_VARIABLES))
 
@@ -98,6 +114,8 @@ def main() -> None:
     parser.add_argument("--boxes", help="a dataset with train and val splits")
     parser.add_argument("--masks", help="one with masks too")
     parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--link", metavar="RATE", help="as tc takes it, such as 1gbit")
+    parser.add_argument("--float16-allreduce", action="store_true", help="on both sides")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=25)
     options = parser.parse_intermixed_args()

@@ -19,18 +19,19 @@ def main(folder: Path) -> None:
     world = start_world()
     from hvd_detect.stored.run_folder import read_records
     from hvd_detect.training.job import train
-    from hvd_detect.training.step import Gradients
+    from hvd_detect.training.step import StepGraph
 
-    compute = Gradients.__call__
+    launch, computed_for = StepGraph.launch, [0.0]
 
-    def at_half_speed(self: Gradients, batch: Any, unread: Any) -> Any:
-        compiling, started = self.must_compile(batch), time.perf_counter()
-        result = compute(self, batch, unread)
-        time.sleep(0 if compiling else time.perf_counter() - started)
+    def at_half_speed(self: StepGraph, batch: Any, orders: Any, timed: bool) -> Any:
+        time.sleep(computed_for[0])
+        compiling, started = self.must_compile(batch, timed), time.time()
+        result = launch(self, batch, orders, timed)
+        computed_for[0] = 0 if compiling else float(result.clocks[0]) - started
         return result
 
     if world.rank == 1:
-        Gradients.__call__ = at_half_speed
+        StepGraph.launch = at_half_speed
     settings = ["train.global_batch=24", f"train.steps={STEPS}", f"train.log_every={WINDOW}"]
     settings += ["train.eval_every=0", "data.size=96"]
     speeds: dict[bool, list[float]] = {False: [], True: []}

@@ -25,6 +25,7 @@ from pycocotools import mask as rle
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from safetensors.torch import load_file
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torchvision.models import detection
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
@@ -118,6 +119,8 @@ def train(model: torch.nn.Module, data: Instances, args: argparse.Namespace) -> 
     parallel = torch.nn.parallel.DistributedDataParallel(
         model, broadcast_buffers=False, gradient_as_bucket_view=True
     )
+    if args.float16_allreduce:
+        parallel.register_comm_hook(None, fp16_compress_hook)
     weights = [p for p in model.parameters() if p.requires_grad]
     groups = [{"params": [], "lr": args.lr}, {"params": [], "lr": args.lr * args.backbone_factor}]
     for name, weight in model.named_parameters():
@@ -203,6 +206,7 @@ def main() -> None:
     parser.add_argument("--lr", type=float, default=1e-3)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--bfloat16", action="store_true")
+    parser.add_argument("--float16-allreduce", action="store_true")
     parser.add_argument("--steps", type=int, default=0, help="time this many, and score nothing")
     parser.add_argument("--input-only", action="store_true")
     parser.set_defaults(backbone_factor=1.0, clip=10.0)

@@ -67,6 +67,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=0, help="time this many, and score nothing")
     # The rates and the clipping are those of DETR's authors.
     parser.set_defaults(lr=1e-4, backbone_factor=0.1, clip=0.1, seed=0, bfloat16=False)
+    parser.set_defaults(float16_allreduce=False)
     args = parser.parse_args()
 
     dist.init_process_group("gloo")

@@ -29,7 +29,7 @@ def main() -> None:
     print(f"Horovod {wheel.HOROVOD_VERSION} for TensorFlow {metadata.version('tensorflow')}")
     print(f"  compiler  {compiler}")
     print(f"  MPI       {recipe.mpi.version if recipe.mpi else 'no'}")
-    print(f"  NCCL      {f'with CUDA {recipe.cuda.release}' if recipe.cuda else 'no'}", flush=True)
+    print(f"  NCCL      {recipe.cuda.nccl if recipe.cuda else 'no'}", flush=True)
     wheel.install(wheel.obtain_wheel(recipe, arguments.rebuild), recipe)
     print(f"Horovod is installed with {', '.join(recipe.backends)}.")
     if recipe.mpi and not recipe.mpi.starts_under_horovodrun:

@@ -5,8 +5,9 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
+from importlib import metadata
 from typing import Any
 
 
@@ -17,6 +18,7 @@ def tensorflow() -> Any:
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     # Otherwise it takes all the memory of every GPU, in a user's own program too.
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    _prefer_packaged_ptxas()
     # The collector would walk the import's objects again and again, for a fifth of its time.
     was_collecting = gc.isenabled()
     gc.disable()
@@ -29,6 +31,17 @@ def tensorflow() -> Any:
             gc.enable()
     tf.get_logger().setLevel("ERROR")
     return tf
+
+
+def _prefer_packaged_ptxas() -> None:
+    """XLA would take the machine's ptxas before the cuda extra's, and CUDA 13's fails on a V100."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    # Flags that do not start with a hyphen are a file's name.
+    if "xla_gpu_cuda_data_dir" in flags or not (flags.strip() or "-").startswith("-"):
+        return
+    with suppress(metadata.PackageNotFoundError):
+        folder = metadata.distribution("nvidia-cuda-nvcc-cu12").locate_file("nvidia/cuda_nvcc")
+        os.environ["XLA_FLAGS"] = f'{flags} --xla_gpu_cuda_data_dir="{folder}"'.strip()
 
 
 def prepare_for_saved_models() -> None:

@@ -14,12 +14,14 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from hvd_detect import evaluate
+from hvd_detect import console, evaluate
 from hvd_detect.command import Parser, run_command
 from hvd_detect.config.loading import shipped_names
+from hvd_detect.distributed.launch import read_launch
 from hvd_detect.distributed.preemption import listen
-from hvd_detect.distributed.startup import start_world_for
+from hvd_detect.distributed.startup import imagined_world, start_world_for
 from hvd_detect.entry import fit_to_ranks, request_for
+from hvd_detect.errors import InputError
 from hvd_detect.legacy.flags import TRAINING, split_flags
 
 
@@ -38,6 +40,7 @@ def parser() -> Parser:
     add("--val", metavar="PATH", action="append", help="validation data, where --data holds none")
     add("--output", metavar="RUN", help="the run's folder (default: runs/DATA-CONFIG)")
     add("--profile", action="store_true", help="record five steps, for TensorBoard and Horovod")
+    add("--dry-run", metavar="RANKS", type=int, help="print the plan for so many ranks, and stop")
     arguments.add_allow_import()
     add("overrides", nargs="*", metavar="key=value", help="settings, such as train.epochs=20")
     return arguments
@@ -45,11 +48,16 @@ def parser() -> Parser:
 
 def read_arguments(words: Sequence[str]) -> dict[str, Any]:
     flags, ours = split_flags(words, TRAINING)
-    return vars(parser().parse_intermixed_args(ours)) | {"flags": flags}
+    arguments = vars(parser().parse_intermixed_args(ours)) | {"flags": flags}
+    if arguments["dry_run"] is None:
+        del arguments["dry_run"]
+    return arguments
 
 
 def main() -> None:
     arguments = read_arguments(sys.argv[1:])
+    if "dry_run" in arguments:
+        return _dry_run(arguments.pop("dry_run"), arguments)
     if flags := arguments["flags"]:
         from hvd_detect.legacy.command_line import check_launch, evaluation_arguments
 
@@ -63,6 +71,17 @@ def main() -> None:
     from hvd_detect.training.job import train  # imports TensorFlow
 
     train(fit_to_ranks(request, world), world)
+
+
+def _dry_run(ranks: int, arguments: dict[str, Any]) -> None:
+    if ranks < 1:
+        raise InputError(f"--dry-run takes a number of ranks from 1, not {ranks}.")
+    if read_launch().rank:
+        return
+    request, world = request_for(**arguments), imagined_world(ranks)
+    from hvd_detect.training.dry_run import describe_run  # imports TensorFlow
+
+    console.say(describe_run(fit_to_ranks(request, world), world))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 # From the repository's root: docker build -f launch/Dockerfile -t hvd_detect .
-# The base needs apt, Python 3.11 or later and, for NCCL, the nvcc of CUDA 12.
-ARG BASE=nvidia/cuda:12.8.1-devel-ubuntu24.04
+# The base needs apt and Python 3.11 or later. The cuda extra brings CUDA's libraries.
+ARG BASE=nvidia/cuda:12.8.1-base-ubuntu24.04
 FROM ${BASE}
 WORKDIR /opt/hvd_detect
 
@@ -13,4 +13,6 @@ COPY . .
 RUN make install
 
 ENV PATH=/opt/hvd_detect/.venv/bin:${PATH}
+# Google Kubernetes Engine mounts the driver here, and tells the loader nothing.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 CMD ["python", "-m", "hvd_detect.doctor"]

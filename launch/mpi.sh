@@ -28,8 +28,8 @@ fi
 # ssh starts the other hosts' ranks with a bare environment.
 for name in $(compgen -e); do
     case $name in
-    PATH | LD_LIBRARY_PATH | PYTHONPATH | XDG_CACHE_HOME | CUDA_VISIBLE_DEVICES | \
-        HOROVOD_* | NCCL_* | TF_* | XLA_* | HF_*) options+=(-x "$name") ;;
+    PATH | LD_LIBRARY_PATH | PYTHONPATH | XDG_CACHE_HOME | KERAS_HOME | CUDA_VISIBLE_DEVICES | \
+        HVD_DETECT_* | HOROVOD_* | NCCL_* | UCX_* | FI_* | TF_* | XLA_* | HF_*) options+=(-x "$name") ;;
     esac
 done
 

@@ -9,7 +9,9 @@ spec:
   launcherCreationPolicy: WaitForWorkersReady
   runPolicy:
     cleanPodPolicy: Running
-    backoffLimit: 6 # each restart resumes from the last checkpoint
+    # The launcher restarts after a crash, and resumes from the last checkpoint. But an evicted
+    # worker fails the MPIJob for good. To resume then: kubectl replace --force -f launch/mpijob.yaml
+    backoffLimit: 6
   mpiReplicaSpecs:
     Launcher:
       replicas: 1

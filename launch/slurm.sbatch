@@ -4,36 +4,87 @@
 #   sbatch --nodes=2 --ntasks-per-node=4 --gpus-per-node=4 --cpus-per-task=8 --time=4:00:00 \
 #       launch/slurm.sbatch --config retinanet_r50_coco --data /data/coco --output runs/coco
 #
-# Two minutes before the time limit, the job saves, requeues itself, and later resumes.
+# Five minutes before the time limit, the job saves, requeues itself, and later resumes. It also
+# requeues after a crash or a lost node, but not for wrong input.
 # Arguments go to hvd_detect.train, or with COMMAND=doctor to that.
 #
+#   NIC            the interface between the hosts
+#   RETRIES        how often it requeues after a failure, within one time limit's work (3)
+#   SAVE_SECONDS   how long after the warning it requeues even if nothing is saved yet (270)
+#   WRAPPER        what starts Python in a container, such as "apptainer exec --nv IMAGE"
+#   SRUN_FLAGS     more flags for srun, such as Pyxis's --container-image=IMAGE
+#
 #SBATCH --job-name=hvd_detect
-#SBATCH --signal=B:USR1@120
+#SBATCH --signal=B:USR1@300
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -uo pipefail
 : "${SLURM_JOB_ID:?submit this script with sbatch}"
+read -ra wrapper <<<"${WRAPPER:-}"
+read -ra flags <<<"${SRUN_FLAGS:-}"
+command=${COMMAND:-train} retries=${RETRIES:-3}
 
-tasks=()
 if [[ -z ${SLURM_NTASKS:-}${SLURM_NTASKS_PER_NODE:-} && -n ${SLURM_GPUS_ON_NODE:-} ]]; then
-    tasks=(--ntasks=$((SLURM_GPUS_ON_NODE * SLURM_JOB_NUM_NODES)))
+    if ((SLURM_CPUS_ON_NODE < SLURM_GPUS_ON_NODE * ${SLURM_CPUS_PER_TASK:-1})); then
+        echo "error: this job has $SLURM_GPUS_ON_NODE GPUs on a node, but not the CPUs for a task" \
+            "on each. Give sbatch --ntasks-per-node=$SLURM_GPUS_ON_NODE --cpus-per-task=8" >&2
+        exit 2
+    fi
+    flags+=(--ntasks=$((SLURM_GPUS_ON_NODE * SLURM_JOB_NUM_NODES)))
 fi
 # Some releases of srun do not inherit this.
 if [[ -n ${SLURM_CPUS_PER_TASK:-} ]]; then export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK; fi
+if [[ -n ${NIC:-} ]]; then
+    export OMPI_MCA_btl_tcp_if_include=$NIC NCCL_SOCKET_IFNAME=${NCCL_SOCKET_IFNAME:-$NIC}
+fi
 
-out_of_time=false
-trap 'out_of_time=true; kill -USR1 "$step"' USR1
+# An attempt counts as failed until it ends well, since a lost node may take this script with it.
+tally=$PWD/.slurm-$SLURM_JOB_ID-failures
+export HVD_DETECT_REFUSAL_FILE=$PWD/.slurm-$SLURM_JOB_ID-refused
+finish() {
+    rm -f "$tally" "$HVD_DETECT_REFUSAL_FILE"
+    exit "$1"
+}
+give_up() {
+    echo "error: $1 attempts have failed, so job $SLURM_JOB_ID is not requeued again. Mend the" \
+        "cause above, and submit the same command to resume." >&2
+    finish 1
+}
+failures=$(cat "$tally" 2>/dev/null)
+if ((failures > retries)); then give_up "$failures"; fi
+if ! echo $((failures + 1)) >"$tally"; then
+    echo "warning: failures cannot be counted in $PWD, so a crash will not be requeued." >&2
+    retries=0
+fi
+
+ending=
+on_warning() {
+    ending=time_limit
+    kill -USR1 "$step"
+    # A rank that is compiling cannot save. The last checkpoint is better than no requeue.
+    (sleep "${SAVE_SECONDS:-270}" && scontrol requeue "$SLURM_JOB_ID") &
+}
+trap on_warning USR1
 # On scancel, requeue or preemption, SLURM signals the tasks itself. Wait while they save.
-trap 'out_of_time=false' TERM
+trap 'ending=told' TERM
 
-srun --mpi="${SLURM_MPI_TYPE:-pmix}" --kill-on-bad-exit=1 "${tasks[@]}" \
-    python -m "hvd_detect.${COMMAND:-train}" "$@" &
+srun --mpi="${SLURM_MPI_TYPE:-pmix}" --kill-on-bad-exit=1 "${flags[@]}" \
+    "${wrapper[@]}" python -m "hvd_detect.$command" "$@" &
 step=$!
 # A trap cuts a wait short.
 while wait "$step"; status=$?; kill -0 "$step" 2>/dev/null; do :; done
+kill $(jobs -p) 2>/dev/null
 
-if $out_of_time && ((status != 0)); then
+if [[ -e $HVD_DETECT_REFUSAL_FILE ]]; then finish 2; fi
+if [[ $status == 0 || $ending == told || $command != train ]]; then finish "$status"; fi
+# With a time limit under five minutes, the warning comes at once, and nothing is ever trained.
+if [[ $ending == time_limit ]] && ((SECONDS > 90)); then
+    rm -f "$tally"
     echo "The time limit is near: requeueing job $SLURM_JOB_ID."
-    scontrol requeue "$SLURM_JOB_ID"
+elif ((failures >= retries)); then
+    give_up $((failures + 1))
+else
+    echo "The job has stopped early: requeueing job $SLURM_JOB_ID, retry $((failures + 1)) of $retries."
 fi
+scontrol requeue "$SLURM_JOB_ID"
 exit "$status"

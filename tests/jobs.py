@@ -41,22 +41,29 @@ def remove_all_reduce(world):
     world.distribute = lambda optimizer: optimizer
 
 
+def run_ahead(_):
+    """From here on, outcomes are read a step late, as on a GPU."""
+    from hvd_detect.training import replica
+
+    replica.runs_ahead = lambda _: True
+
+
 def seed_each_rank_differently(world):
     """From here on, only the initial broadcast can make the replicas agree."""
 
-    from hvd_detect.training import step
+    from hvd_detect.training import replica
 
-    build = step.build_model
-    step.build_model = lambda *given: build(*given[:3], seed=given[3] + world.rank)
+    build = replica.build_model
+    replica.build_model = lambda *given: build(*given[:3], seed=given[3] + world.rank)
 
 
 def drift_by_rounding(world, output):
     import tensorflow as tf
 
-    from hvd_detect.distributed.replicas import check_replicas
+    from hvd_detect.distributed.replicas import ReplicaCheck
 
     variable = tf.Variable([1.0, 2.0 + world.rank * 1e-6])
-    check_replicas(world, {"weight": variable}, step=7)
+    ReplicaCheck(world, {"weight": variable})(step=7)
     values = world.gather(variable.numpy().tolist())
     if world.is_chief:
         Path(output).write_text(json.dumps(values))
@@ -65,7 +72,7 @@ def drift_by_rounding(world, output):
 def sync_norm_on_three_and_one(world, output):
     import numpy as np
 
-    from hvd_detect.training.step import differentiable_sum
+    from hvd_detect.training.gradients import differentiable_sum
     from tests.nn.batch_norm import by_our_layer
 
     rows = [slice(3), slice(3, 4)][world.rank]

@@ -66,3 +66,9 @@ def test_a_line_without_one_host_and_its_slots_is_named(line, tmp_path):
     (tmp_path / "hosts").write_text(f"node1:4\n{line}\n")
     printed = discover(tmp_path / "hosts", status=2)
     assert "hosts, line 2: " in printed and "node1:4" not in printed
+
+
+def test_a_slurm_job_with_gpus_but_no_cpus_for_them_is_told_the_flags(tmp_path):
+    job = ["SLURM_JOB_ID=7", "SLURM_GPUS_ON_NODE=4", "SLURM_CPUS_ON_NODE=1"]
+    printed = run(["env", *job, "bash", LAUNCH / "slurm.sbatch"], status=2, cwd=tmp_path)
+    assert "--ntasks-per-node=4" in printed

@@ -4,11 +4,14 @@
 
 FOLDER gets the program as step.mlir.xz. It also gets answers.npz: the program's inputs, and a
 sample of what TensorFlow computes from them on the CPU. Both come to about a megabyte.
+With --stages it gets the stages of several ranks in place of the answers, for compile_for_h100.py.
 """
 
 import argparse
 import lzma
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +24,8 @@ tf = tensorflow()
 from hvd_detect.data.batch import Batch
 from hvd_detect.models.model import Model, build_model
 from hvd_detect.models.registry import resolve_model
+from hvd_detect.training.buckets import Buckets
+from hvd_detect.training.stages import Staged
 
 CLASSES, SLOTS, OBJECTS = 80, 104, 7  # as in COCO
 LARGEST_STORED = 4096  # values
@@ -45,7 +50,13 @@ def random_batch(images: int, height: int, width: int, with_masks: bool) -> Batc
     )
 
 
-def export(model: Model, batch: Batch, folder: Path) -> None:
+def write_program(compiled: Any, inputs: Iterable[tf.Tensor], path: Path) -> None:
+    program = compiled.experimental_get_compiler_ir(*inputs)(stage="stablehlo")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(lzma.compress(program.encode(), preset=1))
+
+
+def export(model: Model, batch: Batch, folder: Path, in_stages: bool) -> None:
     trainable = [each for each in model.variables.values() if each.trainable]
     fields = {name: value for name, value in batch._asdict().items() if value is not None}
 
@@ -57,9 +68,19 @@ def export(model: Model, batch: Batch, folder: Path) -> None:
         return [loss, *map(tf.convert_to_tensor, gradients)]
 
     compiled = tf.function(step, jit_compile=True, autograph=False)
-    program = compiled.experimental_get_compiler_ir(*fields.values())(stage="stablehlo")
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "step.mlir.xz").write_bytes(lzma.compress(program.encode(), preset=1))
+    write_program(compiled, fields.values(), folder / "step.mlir.xz")
+    if in_stages:
+        buckets = Buckets(trainable, ranks=2, precision="float32")
+
+        def packed(*values: tf.Tensor) -> list[Any]:
+            loss, *gradients = step(*values)
+            first, *others = (each.values for each in buckets.pack(gradients))
+            return [[loss, first], *others]
+
+        for number, stage in enumerate(Staged(packed, *fields.values()).stages):
+            zeros = [tf.zeros(x.shape, x.dtype) for x in stage.takes]
+            write_program(stage.run, zeros, folder / f"stage_{number}.mlir.xz")
+        return
 
     # The program takes the batch, and then what the function captured.
     variables = {id(each.handle): each for each in model.variables.values()}
@@ -86,13 +107,15 @@ def main() -> None:
     parser.add_argument("precision", choices=["float32", "bfloat16", "float16"])
     parser.add_argument("folder", type=Path)
     parser.add_argument("overrides", nargs="*")
-    arguments = parser.parse_args()
+    parser.add_argument("--stages", action="store_true")
+    arguments = parser.parse_intermixed_args()
     # As in training: float32 is not to be multiplied with ten bits of mantissa.
     tf.config.experimental.enable_tensor_float_32_execution(arguments.precision != "float32")
     config = make_config(read_settings(arguments.config) | parse_overrides(arguments.overrides))
     model = build_model(resolve_model(config.model), CLASSES, arguments.precision)
     shape = arguments.images, arguments.height, arguments.width
-    export(model, random_batch(*shape, model.spec.targets == "masks"), arguments.folder)
+    batch = random_batch(*shape, model.spec.targets == "masks")
+    export(model, batch, arguments.folder, arguments.stages)
 
 
 if __name__ == "__main__":

@@ -449,6 +449,9 @@ class TrainConfig:
     )
     xla: bool | Auto = setting("auto", "compile the forward and backward pass; auto is on GPUs")
     allreduce: Literal["ring", "auto"] = setting("ring", "auto leaves it to MPI or NCCL")
+    allreduce_precision: Literal["float32", "float16", "auto"] = setting(
+        "auto", "float16 halves the bytes; auto takes it for a new run in mixed precision"
+    )
     log_every: int = setting(20, "steps between progress lines", least=1)
     checkpoint_every: int = setting(1000, "steps between checkpoints; 0: only the last", least=0)
     checkpoint_seconds: float = setting(

@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import os
+import shutil
 import struct
 import zlib
 from collections.abc import Iterator
@@ -45,17 +46,17 @@ def scan_records(file: str) -> Iterator[tuple[Record, bytes | None]]:
         start = stream.read(_HEADER.size)
     packed = start.startswith(b"\x1f\x8b") and _checksum(start[:8]) != start[8:]
     # The file may have changed since this process last read it.
-    unpacked_copy.cache_clear()
-    with opened(unpacked_copy(file) if packed else file) as stream:
+    local_file.cache_clear()
+    with opened(local_file(file, packed)) as stream:
         yield from _scan(stream, Record(file, 1, 0, packed))
 
 
 def read_record(record: Record) -> Any:
     """A record's features, by key."""
-    file = unpacked_copy(record.file) if record.packed else record.file
+    file = local_file(record.file, record.packed)
     try:
-        # For one record of a local file, gfile would fill a buffer many times its size.
-        with opened(file) if "://" in file else open(file, "rb") as stream:  # noqa: PTH123
+        # For one record, gfile would fill a buffer many times its size.
+        with open(file, "rb") as stream:  # noqa: PTH123
             stream.seek(record.offset)
             _, data = next(_scan(stream, record), (None, None))
     except OSError as error:
@@ -86,8 +87,13 @@ def framed(data: bytes) -> bytes:
 
 
 @cache
-def unpacked_copy(file: str) -> str:
-    """Gzip cannot be read at random, so each host unpacks the file once, into its cache."""
+def local_file(file: str, packed: bool) -> str:
+    """A file that can be read at random: this one, or a copy that each host makes in its cache.
+
+    Gzip must be unpacked. From a bucket, each opening would fetch 64 MB.
+    """
+    if not packed and "://" not in file:
+        return file
     if (stamp := file_stamp(file)) == NO_FILE:
         raise DataError(file, "", "is missing. Put it there, or correct its name.")
     try:
@@ -97,14 +103,17 @@ def unpacked_copy(file: str) -> str:
         with FileLock(folder / "lock"):
             if not copy.exists():
                 with opened(file) as stream, partial.open("wb") as target:
-                    _unpack(stream, target, file)
+                    if packed:
+                        _unpack(stream, target, file)
+                    else:
+                        shutil.copyfileobj(stream, target, 2**24)
                 partial.rename(copy)
     except OSError as error:
         raise DataError(
             file,
             "",
-            f"cannot be unpacked into the cache: {error}. Make room there, point XDG_CACHE_HOME "
-            "to another disk, or unpack the file yourself.",
+            f"cannot be copied into the cache: {error}. Make room there, point XDG_CACHE_HOME "
+            "to another disk, or make a local, unpacked copy yourself.",
         ) from error
     return str(copy)
 
@@ -150,9 +159,7 @@ def _gfile_errors(file: str) -> Iterator[None]:
     try:
         yield
     except errors.UnimplementedError as error:
-        text = (
-            "TensorFlow cannot reach it. For gs://, run: pip install 'tensorflow[gcs-filesystem]'"
-        )
+        text = "TensorFlow reads gs://, but not this kind of address. Copy the files to a disk."
         raise DataError(file, "", text) from error
     except errors.OpError as error:
         raise DataError(

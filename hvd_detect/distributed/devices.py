@@ -7,9 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import tensorflow as tf
+from tensorflow.python.eager import context
 
+from hvd_detect.distributed import gpu_software
+from hvd_detect.distributed.launch import read_launch
 from hvd_detect.distributed.placement import Placement, choose_gpu, share_cores
 from hvd_detect.errors import InputError
+
+_POLLING_MICROSECONDS = 200
 
 
 def take_devices(rank: int, local_rank: int, local_size: int) -> Placement:
@@ -18,7 +23,8 @@ def take_devices(rank: int, local_rank: int, local_size: int) -> Placement:
     asked = os.environ.get("HVD_DETECT_THREADS", "")
     if asked and not (asked.isdecimal() and int(asked)):
         raise InputError(f'HVD_DETECT_THREADS must be a number from 1, not "{asked}".')
-    threads = int(asked) if asked else share_cores(cores, launcher_cores, local_size)
+    granted = os.environ.get("SLURM_CPUS_PER_TASK", "") if read_launch().launcher == "srun" else ""
+    threads = int(asked or 0) or share_cores(cores, launcher_cores, local_size, int(granted or 0))
     placement = Placement(rank, socket.gethostname(), threads)
     tf.config.threading.set_intra_op_parallelism_threads(threads)
     tf.config.threading.set_inter_op_parallelism_threads(min(threads, 2))
@@ -28,13 +34,31 @@ def take_devices(rank: int, local_rank: int, local_size: int) -> Placement:
     if gpu is None:
         hidden = visible in ("", "-1", "NoDevFiles")
         unusable = not hidden and any(Path("/dev").glob("nvidia[0-9]*"))
-        return replace(placement, unusable_gpu=unusable, cpu_has_bfloat16=_cpu_has_bfloat16())
+        cause = gpu_software.why_unusable() if unusable else ""
+        return replace(placement, unusable_gpu=cause, cpu_has_bfloat16=_cpu_has_bfloat16())
     tf.config.set_visible_devices(gpus[gpu.index], "GPU")
     tf.config.experimental.set_memory_growth(gpus[gpu.index], True)
+    _poll_less_often()
     details = tf.config.experimental.get_device_details(gpus[gpu.index])
     uuids = tuple(_uuid(index) for index in range(len(gpus)))
-    capability, model = details["compute_capability"][0], details["device_name"]
-    return replace(placement, gpu=gpu, visible=uuids, capability=capability, gpu_model=model)
+    software = gpu_software.find(details["device_name"], details["compute_capability"])
+    capability = software.capability[0]
+    return replace(placement, gpu=gpu, visible=uuids, capability=capability, software=software)
+
+
+def keep_float32_exact(precision: str) -> None:
+    """A recent GPU would otherwise multiply float32 with ten bits of mantissa."""
+    tf.config.experimental.enable_tensor_float_32_execution(precision != "float32")
+
+
+def _poll_less_often() -> None:
+    """While a copy is under way, TensorFlow asks the GPU every 10 µs, which takes a whole core.
+
+    The host runs a step ahead, so a later answer costs nothing. No public call sets this.
+    """
+    config = context.context()._config or tf.compat.v1.ConfigProto()
+    config.gpu_options.polling_active_delay_usecs = _POLLING_MICROSECONDS
+    context.context()._config = config
 
 
 def _cpu_has_bfloat16() -> bool:

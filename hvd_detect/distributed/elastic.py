@@ -1,9 +1,11 @@
 """A job under `horovodrun --min-np`, whose ranks come and go.
 
-`hvd.elastic.run` is not used: it does not know a failed grouped all-reduce, and swallows it.
+`hvd.elastic.run` is not used: it swallows any failure that it does not know by name.
 """
 
 import os
+
+import tensorflow as tf
 
 from hvd_detect.distributed import failure
 from hvd_detect.distributed.horovod_world import HorovodWorld, hvd
@@ -37,6 +39,12 @@ class ElasticWorld(HorovodWorld):
         # Not when rank 0 is only silent: it may be saving too, on its side of a cut link.
         elsewhere = [rank for rank, host in enumerate(self.hosts) if host != self.hosts[0]]
         return self.is_chief or (0 in self._heartbeat.dead and [self.rank] == elsewhere[:1])
+
+    def confirm(self, sums: list[tf.Tensor]) -> list[tf.Tensor]:
+        # An all-reduce that NCCL has aborted may count as finished. Then some rank has failed, and
+        # so this one fails too.
+        with tf.device("CPU"), tf.control_dependencies(sums):
+            return [self.sum(tf.identity(1.0), "confirmation")]
 
     def survives(self, error: Exception) -> bool:
         lost = self.lost_a_rank and not isinstance(error, ExplainedError)

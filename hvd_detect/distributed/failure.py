@@ -7,12 +7,13 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import NoReturn
 
 from hvd_detect import console
 from hvd_detect.distributed.launch import read_launch
-from hvd_detect.errors import ExplainedError, RankError
+from hvd_detect.errors import ExplainedError, InputError, RankError
 
 # Time for the rank that should speak to do so, and for the launcher to end the rest.
 GRACE_SECONDS = 10
@@ -72,6 +73,10 @@ def end(
     # A log on dead storage, or an abort over a cut link, must not keep the process.
     signal.alarm(GRACE_SECONDS)
     try:
+        # srun's own status is the highest of its tasks', and so tells a batch script nothing.
+        if status == InputError.exit_status and (path := os.environ.get("HVD_DETECT_REFUSAL_FILE")):
+            with suppress(OSError):
+                Path(path).touch()
         if text:
             console.error(text)
         if tell_others:

@@ -48,6 +48,7 @@ class HorovodWorld(World):
             failure.abort_with(_abort_mpi)
         super().__init__(take_devices(hvd.rank(), hvd.local_rank(), hvd.local_size()), limits)
         self.with_nccl = bool(hvd.nccl_built())
+        self.queues_sums = os.environ.get("HOROVOD_ENABLE_ASYNC_COMPLETION", "0") != "0"
         self.backend, self.build = self._describe_backend(), _describe_build()
         self._meet()
         atexit.register(self._leave)
@@ -100,8 +101,7 @@ class HorovodWorld(World):
     def distribute(self, optimizer: tf.compat.v1.train.Optimizer) -> tf.compat.v1.train.Optimizer:
         # Made outside a graph, it passes its own code through AutoGraph, which slows the start.
         with tf.Graph().as_default():
-            # One group: what gets fused, and so the order of each sum, does not depend on timing.
-            wrapped = hvd.DistributedOptimizer(optimizer, op=hvd.Sum, groups=1)
+            wrapped = hvd.DistributedOptimizer(optimizer, op=hvd.Sum)
         # Horovod pairs tensors by their nodes' names, which hold a count of the graph's other
         # nodes: ranks that traced differently would wait for each other for ever. It can use
         # fixed names, but does not offer that for this kind of optimizer.

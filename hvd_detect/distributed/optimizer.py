@@ -1,9 +1,11 @@
 """Carries finished gradients through `hvd.DistributedOptimizer`.
 
 Given a Keras 3 optimizer, Horovod silently all-reduces nothing. It does work with a TensorFlow 1
-optimizer, whose `compute_gradients` it wraps. Ours hands back what the step has already computed,
-under XLA or not, so that the all-reduce stays outside XLA.
+optimizer, whose `compute_gradients` it wraps. Ours hands back what the step computes, under XLA or
+not, so that the all-reduce stays outside XLA.
 """
+
+from collections.abc import Sequence
 
 import tensorflow as tf
 
@@ -21,16 +23,41 @@ class _FinishedGradients(tf.compat.v1.train.Optimizer):
 
 
 class GradientSum:
-    """Sums gradients over the ranks. A vector of totals, such as the loss, travels with them."""
+    """Sums so many buckets over the ranks, and then a vector of totals, such as the loss.
 
-    def __init__(self, world: World, variables: list[tf.Variable]) -> None:
-        self._optimizer = world.distribute(_FinishedGradients())
+    In a graph, each bucket is sent as soon as it is ready. The graph must return the buckets too,
+    since a GPU may still be sending one when TensorFlow would reuse its memory.
+    """
+
+    def __init__(self, world: World, count: int) -> None:
+        self._world, self._optimizer = world, world.distribute(_FinishedGradients())
         # Horovod wants a variable for each tensor, if only to tell them apart.
-        self._variables = [*variables, tf.Variable(0.0, trainable=False)]
+        self._variables = [tf.Variable(0.0, trainable=False) for _ in range(count)]
 
     def __call__(
-        self, gradients: list[tf.Tensor], totals: tf.Tensor
+        self, buckets: list[tf.Tensor], totals: tf.Tensor, after: Sequence[tf.Tensor] = ()
     ) -> tuple[list[tf.Tensor], tf.Tensor]:
-        pairs = self._optimizer.compute_gradients([*gradients, totals], self._variables)
-        summed = [tensor for tensor, _ in pairs]
-        return summed[:-1], summed[-1]
+        """Whatever reads a bucket's sum must follow the totals' sum.
+
+        Buckets that are held until `after` go one by one. Horovod would take them in any order,
+        and keep to that in later steps.
+        """
+        sums: list[tf.Tensor] = []
+        for number, bucket in enumerate(buckets):
+            # Horovod names a tensor by its place in the list.
+            tensors, variables = [*[None] * number, bucket], self._variables[: number + 1]
+            # In our build of Horovod, a GPU does not wait for an all-reduce under this name.
+            scope = tf.name_scope(f"bucket_{number}/unawaited")
+            with scope, tf.control_dependencies(after and [*after, *sums]):
+                sums.append(self._optimizer.compute_gradients(tensors, variables)[-1][0])
+        # It waits for this one, which NCCL's one stream then takes last.
+        with tf.control_dependencies(sums if self._world.queues_sums else []):
+            return sums, self._world.sum(totals, "totals")
+
+
+def connect(world: World) -> None:
+    """Makes NCCL's connections with a tiny sum, so that a hang there is not taken for compiling."""
+    if world.size > 1:
+        add_up, zeros = GradientSum(world, 1), tf.zeros(1)
+        with world.doing("the first all-reduce", "connecting"):
+            tf.function(lambda x: add_up([x], x), autograph=False)(zeros)[1].numpy()

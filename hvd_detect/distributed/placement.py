@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from hvd_detect.config.schema import ModelConfig
 from hvd_detect.console import counted
+from hvd_detect.distributed.gpu_software import GpuSoftware
 from hvd_detect.errors import InputError
 from hvd_detect.models.registry import has_norm, spec_of
 
@@ -25,9 +26,9 @@ class Placement:
     # The UUIDs of the GPUs that the rank sees. A scheduler may show each rank its own "GPU 0".
     visible: tuple[str, ...] = ()
     capability: int = 0
-    gpu_model: str = ""
-    # The host has a GPU that the user has not hidden, yet TensorFlow sees none.
-    unusable_gpu: bool = False
+    software: GpuSoftware | None = None
+    # Why TensorFlow sees no GPU, if the host has one that the user has not hidden.
+    unusable_gpu: str = ""
     cpu_has_bfloat16: bool = False
 
 
@@ -40,14 +41,28 @@ def choose_gpu(local_rank: int, count: int, cuda_visible_devices: str | None) ->
     return Gpu(index, labels[index].strip() if index < len(labels) else str(index))
 
 
-def share_cores(own_cores: int, launcher_cores: int, local_size: int) -> int:
-    """An equal part of the launcher's cores, but no more than the rank is bound to."""
+def share_cores(own_cores: int, launcher_cores: int, local_size: int, granted: int = 0) -> int:
+    """An equal part of the launcher's cores, but no more than the rank is bound to.
+
+    What a scheduler has `granted` to each task comes first, since under a wrapper such as Apptainer
+    the parent is no launcher, and has only this rank's cores.
+    """
+    if granted:
+        return min(own_cores, granted)
     return max(1, min(own_cores, max(own_cores, launcher_cores) // local_size))
 
 
 def review(placements: Sequence[Placement], with_nccl: bool) -> list[str]:
     """Reviews the ranks' devices. Returns warnings, and raises where training cannot work."""
     warnings = []
+    for each in placements:
+        if each.unusable_gpu:
+            raise InputError(
+                f"{each.host} has an NVIDIA GPU that TensorFlow cannot use: {each.unusable_gpu}\n"
+                "To go on without it, set CUDA_VISIBLE_DEVICES= (empty)."
+            )
+        if each.software and (faults := each.software.faults()):
+            raise InputError(f"{each.host} has {each.software.describe()}.\n" + "\n".join(faults))
     on_cpu = [each for each in placements if each.gpu is None]
     if on_cpu and len(on_cpu) < len(placements):
         raise InputError(
@@ -68,10 +83,10 @@ def review(placements: Sequence[Placement], with_nccl: bool) -> list[str]:
                 f"{len(gpus) - len(taken)} of the {len(gpus)} GPUs on {host} will be idle. "
                 f"Start one rank for each: horovodrun -np {len(gpus)} python -m ..."
             )
-        if any(each.unusable_gpu for each in ranks):
+        if any(each.software and not each.software.ptxas for each in ranks):
             warnings.append(
-                f"{host} has an NVIDIA GPU that TensorFlow cannot use, so it will be idle. "
-                "Install hvd_detect with its cuda extra, and run build_horovod again."
+                f"{host} has no ptxas, with which XLA compiles. If the first step fails, run: "
+                "pip install nvidia-cuda-nvcc-cu12"
             )
     if len(placements) > 1 and not on_cpu and not with_nccl:
         warnings.append(

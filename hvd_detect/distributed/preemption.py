@@ -8,7 +8,7 @@ import os
 import select
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 import psutil
@@ -22,6 +22,7 @@ _STDOUT = 1
 
 _cause: str | None = None
 _held = False
+_last_duty: Callable[[], object] | None = None
 
 
 def listen() -> None:
@@ -41,6 +42,12 @@ def _stop_listening() -> None:
     signal.set_wakeup_fd(-1)
     for number in _SIGNALS:
         signal.signal(number, signal.SIG_DFL)
+
+
+def before_stopping(duty: Callable[[], object]) -> None:
+    """Even a stop that is not held waits for this, unless Ctrl-C comes twice."""
+    global _last_duty
+    _last_duty = duty
 
 
 def stop_cause() -> str | None:
@@ -82,8 +89,17 @@ def _watch(heard: int) -> None:
             continue
         insisting = _cause == cause == "Ctrl-C"
         _cause = _cause or cause
-        if insisting or not _held:
+        if insisting:
             fail(_stopped())
+        if not _held:
+            # On another thread, since this one must hear a second Ctrl-C.
+            threading.Thread(target=_stop, daemon=True).start()
+
+
+def _stop() -> None:
+    if _last_duty:
+        _last_duty()
+    fail(_stopped())
 
 
 def _horovodrun_shell() -> psutil.Process | None:

@@ -1,7 +1,7 @@
 """Checks that all ranks still hold the same model."""
 
-import zlib
 from collections.abc import Mapping
+from itertools import compress
 
 import numpy as np
 import tensorflow as tf
@@ -14,14 +14,33 @@ from hvd_detect.errors import RunError
 _ROUNDING = 1e-4
 
 
-def check_replicas(world: World, variables: Mapping[str, tf.Variable], step: int) -> None:
+class ReplicaCheck:
     """Mends a drift within rounding, which unlike devices cause. Anything larger stops the run."""
-    if world.size == 1:
-        return
-    fingerprints = world.gather({name: zlib.crc32(v.numpy()) for name, v in variables.items()})
-    differing = [name for name in variables if len({each[name] for each in fingerprints}) > 1]
-    if not differing:
-        return
+
+    def __init__(self, world: World, variables: Mapping[str, tf.Variable]) -> None:
+        self._world, self._variables = world, variables
+        self._checksums = self._sum_bits
+        if world.placement.gpu:
+            # The variables stay on the device, where only XLA works in int32.
+            self._checksums = tf.function(self._sum_bits, autograph=False, jit_compile=True)
+
+    def __call__(self, step: int) -> None:
+        if self._world.size == 1:
+            return
+        with self._world.doing("comparing the replicas"):
+            checksums = np.array(self._world.gather(self._checksums().numpy()))
+            differs = (checksums != checksums[0]).any(axis=0)
+        if differing := list(compress(self._variables, differs)):
+            _mend(self._world, self._variables, differing, step)
+
+    def _sum_bits(self) -> tf.Tensor:
+        bits = (tf.bitcast(each.value(), tf.int32) for each in self._variables.values())
+        return tf.stack([tf.reduce_sum(each) for each in bits])
+
+
+def _mend(
+    world: World, variables: Mapping[str, tf.Variable], differing: list[str], step: int
+) -> None:
     reference = world.broadcast({name: variables[name].numpy() for name in differing})
     drifts = [(_drift(variables[name].numpy(), reference[name]), name) for name in differing]
     worst = world.gather(max(drifts))

@@ -79,7 +79,7 @@ def find_stall(views: Mapping[int, View], hosts: Sequence[str], limits: Limits) 
         return Stall(
             f"all ranks have waited {patience:g} s (train.stall_seconds) in "
             f"{collective.label}, though each is alive. The network that carries "
-            "it is cut or misconfigured; python -m hvd_detect.doctor tests it.",
+            "it is cut or misconfigured, or a GPU hangs; python -m hvd_detect.doctor tests both.",
             list(views),
         )
     awaited = max(waits, default=0) > limits.stall

@@ -20,12 +20,12 @@ _DEFAULTS = {
     "TF_CPP_MIN_LOG_LEVEL": "3",
     # It takes rank 0's honest work for a stall. The heartbeat knows the difference.
     "HOROVOD_STALL_CHECK_DISABLE": "1",
+    # What Horovod would fuse depends on timing, and with it the order of each sum.
+    "HOROVOD_DISABLE_GROUP_FUSION": "1",
 }
 # Horovod's thread polls its peers every millisecond, and Open MPI spins while it waits for them.
 # Where the cores do the training, that takes half of them.
 _CPU_DEFAULTS = {"HOROVOD_CYCLE_TIME": "10", "OMPI_MCA_mpi_yield_when_idle": "1"}
-# Copying large tensors into one buffer and back takes longer than summing them where they are.
-_CPU_FUSION_BYTES = 2**21
 
 
 def start_world(ring: bool = True, stall_seconds: float | None = None) -> "World":
@@ -51,8 +51,13 @@ def start_world(ring: bool = True, stall_seconds: float | None = None) -> "World
             os.environ.setdefault(name, value)
     if launch.elastic:
         _leave_fusion_to_horovod(launch)
-    elif not has_gpu:
-        os.environ.setdefault("HOROVOD_FUSION_THRESHOLD", str(_CPU_FUSION_BYTES))
+    # The GPU waits for the all-reduce, in place of the host. A timeline needs the host to wait, and
+    # so does an elastic job. On several streams, the last all-reduce would not end last.
+    has_one_stream = os.environ.get("HOROVOD_NUM_NCCL_STREAMS", "1") == "1"
+    if launch.elastic or "HOROVOD_TIMELINE" in os.environ or not has_one_stream:
+        os.environ.pop("HOROVOD_ENABLE_ASYNC_COMPLETION", None)
+    elif has_gpu:
+        os.environ.setdefault("HOROVOD_ENABLE_ASYNC_COMPLETION", "1")
     return _make_world(launch, limits)
 
 
@@ -66,6 +71,14 @@ def start_world_for(settings: Mapping[str, Any], timeline: bool = False) -> "Wor
     return start_world(
         settings.get("train.allreduce") != "auto", settings.get("train.stall_seconds")
     )
+
+
+def imagined_world(ranks: int) -> "World":
+    """So many ranks, each with a device like this process's. It is for planning only."""
+    tensorflow()
+    world = _make_world(Launch(), Limits())
+    world.size, world.placements = ranks, world.placements * ranks
+    return world
 
 
 def _leave_fusion_to_horovod(launch: Launch) -> None:

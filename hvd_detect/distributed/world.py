@@ -22,6 +22,8 @@ class World:
     backend = "no all-reduce"
     build = "not in use"
     with_nccl = False
+    # Whether an all-reduce returns once it is queued on a GPU, which may be before it has begun.
+    queues_sums = False
     # Names an elastic job, whose ranks come and go.
     elastic_job: str | None = None
     # Whether the launcher has offered more hosts, or wants some back. Only rank 0 is told.
@@ -57,6 +59,10 @@ class World:
     def distribute(self, optimizer: tf.compat.v1.train.Optimizer) -> tf.compat.v1.train.Optimizer:
         """An optimizer whose `compute_gradients` gives the sum over the ranks."""
         return optimizer
+
+    def confirm(self, sums: list[tf.Tensor]) -> list[tf.Tensor]:
+        """In a graph, what an update must wait for, besides those sums."""
+        return []
 
     def record_timeline(self, path: Path | None) -> None:
         """Rank 0 writes each collective's phases there, until it is given no path."""

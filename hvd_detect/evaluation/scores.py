@@ -9,18 +9,21 @@ import numpy as np
 from hvd_detect import console
 from hvd_detect.config.schema import Config
 from hvd_detect.data.example import Split
-from hvd_detect.evaluation import coco_scores
+from hvd_detect.evaluation import coco_scores, elsewhere
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.evaluation.tables import limit_warning
 from hvd_detect.stored.checkpoints import State
 
 
-def score_model(state: State, split: Split, predictions: Sequence[Prediction]) -> dict[str, Any]:
+def score_model(
+    state: State, split: Split, predictions: Sequence[Prediction], in_background: bool = False
+) -> dict[str, Any]:
     """The metrics follow from the model's targets."""
     if state.targets == "classes":
         return accuracy(split, predictions)
     limit = scoring_limit(state.config)
-    return coco_scores.score(split, predictions, limit, masks=state.targets == "masks")
+    score = elsewhere.score if in_background else coco_scores.score
+    return score(split, predictions, limit, masks=state.targets == "masks")
 
 
 def warn_of_limits(config: Config, split: Split, most_detections: int) -> None:

@@ -9,6 +9,7 @@ from hvd_detect.config.loading import Settings, make_config
 from hvd_detect.data.dataset import load_for_scoring
 from hvd_detect.data.example import Split
 from hvd_detect.distributed.agreement import require_same_software
+from hvd_detect.distributed.devices import keep_float32_exact
 from hvd_detect.distributed.placement import automatic_settings
 from hvd_detect.distributed.world import World
 from hvd_detect.evaluation.extras import NO_EXTRAS, Extras
@@ -43,9 +44,12 @@ class Scorer:
         model = make_config(given, state.config).model
         # What suited the GPUs that trained it is slow or missing on a CPU.
         automatic = automatic_settings(world.placements, model)
-        if not world.placement.gpu and state.config.train.precision != automatic["train.precision"]:
+        trained_in = state.config.train.precision
+        is_other = not world.placement.gpu and trained_in != automatic["train.precision"]
+        if is_other or trained_in == "float32":
             automatic["train.precision"] = "float32"
         config = make_config(automatic | given, state.config)
+        keep_float32_exact(config.train.precision)
         self._config, self._world = config, world
         self._model = build_stored_model(replace(state, config=config))
 

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 import tensorflow as tf
 
 from hvd_detect.geometry import boxes as box_ops
+from hvd_detect.geometry.xla import is_compiling
 
 # Objects are compared this many at a time, which bounds memory on crowded images.
 CHUNK = 16
@@ -86,10 +87,13 @@ def fold_over_slots(
     """Folds `add(found, first slot, boxes [images, CHUNK, 1, 4])` over the chosen slots.
 
     The others are given as empty boxes. Most slots are unused, so it ends at the last chosen.
+    Under XLA it goes through them all, or the host would have to wait for the GPU to know when.
     """
     padding = [[0, 0], [0, -boxes.shape[1] % CHUNK], [0, 0]]
     padded = tf.pad(tf.where(chosen[..., None], boxes, 0.0), padding)[:, :, None]
-    end = tf.reduce_max(tf.where(chosen, tf.range(chosen.shape[1]) + 1, 0))
+    end = chosen.shape[1]
+    if not is_compiling():
+        end = tf.reduce_max(tf.where(chosen, tf.range(end) + 1, 0))
 
     def step(start: tf.Tensor, found: Any) -> tuple[tf.Tensor, Any]:
         return start + CHUNK, add(found, start, tf.gather(padded, start + tf.range(CHUNK), axis=1))

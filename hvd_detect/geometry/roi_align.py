@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from hvd_detect.config.schema import Pooling
 from hvd_detect.geometry.boxes import area
+from hvd_detect.geometry.xla import is_compiling
 
 # Sample points per output cell and axis.
 _SAMPLES = 2
@@ -53,7 +54,10 @@ def pool_regions(
     down = _taps(y0, y1, tf.gather(rows, choice)[..., None], size, pooling)
     across = _taps(x0, x1, tf.gather(columns, choice)[..., None], size, pooling)
     few_cells = sum(rows) * columns[0] <= _MOST_CELLS_MULTIPLIED
-    pooled = (_by_products if few_cells else _by_gathers)(maps, choice, down, across)
+    # XLA never holds all gathered cells at once, while the products can take gigabytes.
+    pooled = (_by_products if few_cells and not is_compiling() else _by_gathers)(
+        maps, choice, down, across
+    )
     pooled = tf.reshape(pooled, [-1, *[down.index.shape[2]] * 2, maps[0].shape[-1]])
     if pooling == "crop":
         pooled = tf.nn.max_pool2d(pooled, _SAMPLES, _SAMPLES, "VALID")

@@ -1,100 +1,79 @@
-"""Finds nvcc and NCCL, and lays them out as Horovod's CMake files expect."""
+"""Finds CUDA's runtime and NCCL, which are all that Horovod needs: no nvcc, and no GPU."""
 
 import os
-import re
-import shutil
 import sys
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
 from hvd_detect.errors import InputError
-from hvd_detect.horovod_build.toolchain import output_of
 
 # The CUDA release that the supported TensorFlow is linked against.
 CUDA_MAJOR = 12
-_NCCL_PACKAGE = f"nvidia-nccl-cu{CUDA_MAJOR}"
+_RUNTIME = f"libcudart.so.{CUDA_MAJOR}"
+_HEADERS = "tensorflow/include/third_party/gpus/cuda"  # TensorFlow's wheel has them
 # Horovod's run path points here, so it lives as long as the environment does.
 _LINKS = Path(sys.prefix, "share", "hvd_detect")
 
 
 @dataclass(frozen=True)
 class Cuda:
-    home: Path
-    release: str
-    nccl: Path
+    runtime: Path  # the library
+    nccl: Path  # the folder with lib and include
 
 
 def cuda_is_present() -> bool:
     """Whether the `cuda` extra or an NVIDIA GPU is there. A login node has only the first."""
-    return _packaged_nccl() is not None or Path("/dev/nvidiactl").exists()
+    return _packaged("nccl") is not None or Path("/dev/nvidiactl").exists()
 
 
 def find_cuda() -> Cuda:
     site_nccl = os.environ.get("HOROVOD_NCCL_HOME")
-    nccl = Path(site_nccl) if site_nccl else _packaged_nccl()
-    if nccl is None:
-        raise InputError(
-            "NCCL is not installed. Install hvd_detect with its cuda extra "
-            '(pip install ".[cuda]"),\nor set HOROVOD_NCCL_HOME, or build with --no-nccl.'
-        )
-    found = []
-    for nvcc in _nvcc_candidates():
-        release = re.search(r"release ((\d+)\.\d+)", output_of(str(nvcc), "--version"))
-        if release and int(release[2]) == CUDA_MAJOR:
-            return Cuda(nvcc.resolve().parent.parent, release[1], nccl)
-        found.append(f"{nvcc} is CUDA {release[1] if release else 'of an unknown release'}")
-    packages = ("cuda-nvcc-tools", "cuda-nvcc-impl", "cuda-cudart-dev", "cuda-cudart-static")
+    nccl, runtime = Path(site_nccl) if site_nccl else _packaged("nccl"), _find_runtime()
+    if nccl and runtime:
+        return Cuda(runtime, nccl)
+    missing, variable = (_RUNTIME, "CUDA_HOME") if nccl else ("NCCL", "HOROVOD_NCCL_HOME")
     raise InputError(
-        f"building with NCCL needs the nvcc of CUDA {CUDA_MAJOR}, which TensorFlow uses; "
-        f"{'; '.join(found) or 'no nvcc was found'}.\n"
-        "Set CUDA_HOME to a matching toolkit. conda-forge has one:\n"
-        "  micromamba create -p ~/cuda -c conda-forge "
-        + " ".join(f"{package}={CUDA_MAJOR}" for package in packages)
-        + "\n  export CUDA_HOME=~/cuda\n"
-        "Or build with --no-nccl: gradients then travel through the CPU, which is slower."
+        f"{missing} is not installed. Install hvd_detect with its cuda extra "
+        f'(pip install ".[cuda]"),\nor set {variable}. Or build with --no-nccl: gradients then '
+        "travel through the CPU, which is slower."
     )
 
 
 def build_variables(cuda: Cuda) -> dict[str, str]:
-    """Horovod's build settings for NCCL. Makes the folders of links that they name."""
-    home = cuda.home
-    if not (home / "lib64").exists():
-        # conda-forge keeps headers and libraries under targets/.
-        target = next(home.glob("targets/*-linux"), home)
-        layout = {"include": target / "include", "lib64": target / "lib"}
-        layout |= {name: home / name for name in ("bin", "nvvm", "targets")}
-        home = _linked(_LINKS / "cuda", layout)
+    """Horovod's build settings for NCCL. Makes the folder of links that they name."""
     nccl = cuda.nccl
     library = nccl / "lib" / "libnccl.so.2"
     if library.exists() and not library.with_name("libnccl.so").exists():
         layout = {"lib/libnccl.so": library, "lib/libnccl.so.2": library}
         nccl = _linked(_LINKS / "nccl", layout | {"include": nccl / "include"})
+    headers = metadata.distribution("tensorflow").locate_file(_HEADERS)
     return {
         "HOROVOD_GPU_OPERATIONS": "NCCL",
         "HOROVOD_NCCL_LINK": "SHARED",
         "HOROVOD_NCCL_HOME": str(nccl),
-        "HOROVOD_CUDA_HOME": str(home),
         "HOROVOD_WITHOUT_NVTX": "1",
+        # These two are for horovod.cmake.
+        "HOROVOD_CUDART": str(cuda.runtime),
+        "HOROVOD_CUDA_HEADERS": f"{headers}/include;{headers}/libcudacxx/include",
     }
 
 
-def _packaged_nccl() -> Path | None:
+def _packaged(name: str) -> Path | None:
     try:
-        return Path(str(metadata.distribution(_NCCL_PACKAGE).locate_file("nvidia/nccl")))
+        package = metadata.distribution(f"nvidia-{name}-cu{CUDA_MAJOR}")
     except metadata.PackageNotFoundError:
         return None
+    return Path(str(package.locate_file(f"nvidia/{name}")))
 
 
-def _nvcc_candidates() -> list[Path]:
+def _find_runtime() -> Path | None:
+    """The cuda extra's comes first, as it does for TensorFlow."""
     chosen = os.environ.get("HOROVOD_CUDA_HOME") or os.environ.get("CUDA_HOME")
-    if chosen:
-        candidates = [Path(chosen, "bin", "nvcc")]
-    else:
-        on_path = shutil.which("nvcc")
-        candidates = [Path(on_path)] if on_path else []
-        candidates += sorted(Path("/usr/local").glob("cuda*/bin/nvcc"), reverse=True)
-    return list(dict.fromkeys(nvcc.resolve() for nvcc in candidates if nvcc.is_file()))
+    sites = [Path(chosen)] if chosen else sorted(Path("/usr/local").glob("cuda*"), reverse=True)
+    homes = filter(None, [_packaged("cuda_runtime"), *sites])
+    patterns = f"lib*/{_RUNTIME}", f"targets/*/lib/{_RUNTIME}"
+    return next((x for home in homes for pattern in patterns for x in home.glob(pattern)), None)
 
 
 def _linked(folder: Path, targets: dict[str, Path]) -> Path:

@@ -76,11 +76,7 @@ def _variables(recipe: Recipe) -> dict[str, str]:
         "HOROVOD_WITH_GLOO": "1",
         "HOROVOD_WITH_MPI" if recipe.mpi else "HOROVOD_WITHOUT_MPI": "1",
     }
-    if recipe.cuda:
-        variables |= build_variables(recipe.cuda)
-        if architectures := os.environ.get("HOROVOD_BUILD_CUDA_CC_LIST"):
-            variables["HOROVOD_BUILD_CUDA_CC_LIST"] = architectures
-    return variables
+    return variables | (build_variables(recipe.cuda) if recipe.cuda else {})
 
 
 def _cache_key(recipe: Recipe, variables: dict[str, str]) -> str:
@@ -91,7 +87,7 @@ def _cache_key(recipe: Recipe, variables: dict[str, str]) -> str:
         platform.libc_ver(),
         repr(recipe),
         variables,
-        [(_HERE / name).read_text() for name in ("horovod.cmake", "gpu_stream.cc")],
+        [path.read_text() for path in sorted([*_HERE.glob("*.cmake"), *_HERE.glob("*.cc")])],
     ]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
 
@@ -99,8 +95,6 @@ def _cache_key(recipe: Recipe, variables: dict[str, str]) -> str:
 def _compile(recipe: Recipe, variables: dict[str, str], output: Path, log: Path) -> None:
     # CMake comes from this environment, whether or not it is activated.
     path = [sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)]
-    if recipe.cuda:
-        path.insert(0, str(recipe.cuda.home / "bin"))
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("HOROVOD_")}
     environment = inherited | variables
     environment |= {

@@ -100,6 +100,12 @@ class Model(ABC):
             "shared between ranks or saved. Use our layers in place of Keras's, or scope.add()."
         )
 
+    @property
+    def following(self) -> list[tf.Variable]:
+        """The variables that `apply_updates` changes."""
+        steps = [self._quantisation.steps] if self._quantisation else []
+        return [*self.store.moving.values(), *steps]
+
     def apply_updates(self, updates: tf.Tensor) -> None:
         """Ends a step. updates: [values], the mean of a `TrainingPass`'s over the global batch."""
         apply_updates(self.store.moving, updates)

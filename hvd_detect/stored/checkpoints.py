@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError
-from safetensors.numpy import load, save
+from safetensors.numpy import load, save_file
 
 from hvd_detect.config.keys import updated
 from hvd_detect.config.loading import from_yaml
@@ -110,9 +110,7 @@ def write_checkpoint(run: Path, state: State, weights: Tensors, optimizer: Tenso
         partial.mkdir(parents=True)
         checksums = {}
         for part, tensors in zip(_PARTS, (weights, optimizer), strict=True):
-            content = save(dict(tensors))
-            checksums[part] = zlib.crc32(content)
-            write_durably(partial / f"{part}.safetensors", content)
+            checksums[part] = _write_tensors(partial / f"{part}.safetensors", tensors)
         text = json.dumps(describe(state) | {"crc32": checksums}, indent=1)
         write_durably(partial / "state.json", text.encode())
         _sync_names(partial)
@@ -121,6 +119,24 @@ def write_checkpoint(run: Path, state: State, weights: Tensors, optimizer: Tenso
     finally:
         # On a full disk, the room is needed.
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def _write_tensors(path: Path, tensors: Tensors) -> int:
+    """Returns the file's checksum. None of this holds the GIL for long, so training can go on."""
+    path.touch()
+    usual_mode, checksum = path.stat().st_mode, 0
+    try:
+        save_file(dict(tensors), path)
+    except SafetensorError as error:
+        raise OSError(str(error).rpartition(": ")[2]) from error
+    # It makes a file that only its owner can read.
+    with suppress(OSError):
+        path.chmod(usual_mode)
+    with path.open("rb") as file:
+        while piece := file.read(2**22):
+            checksum = zlib.crc32(piece, checksum)
+        os.fsync(file.fileno())
+    return checksum
 
 
 def last_good_state(run: Path, with_tensors: bool = True) -> tuple[State | None, dict[int, str]]:
@@ -171,6 +187,8 @@ def read_state_file(path: Path) -> State:
         if "backbone_padding" not in stored["config"]["model"]:
             # Before there was a choice, a user's backbone was padded throughout.
             config = updated(config, {"model.backbone_padding": "same"})
+        if "allreduce_precision" not in stored["config"]["train"]:
+            config = updated(config, {"train.allreduce_precision": "float32"})
         return State(
             Progress(stored["step"], stored["position"]),
             config,

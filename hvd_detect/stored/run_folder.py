@@ -101,11 +101,11 @@ class RunFolder:
     def best(self) -> Record | None:
         return best_record(self.evaluations, checkpoints.saved_steps(self.path))
 
-    def prune(self) -> None:
-        """Keep the newest checkpoints and the best."""
+    def prune(self, sparing: int | None = None) -> None:
+        """Keeps the newest checkpoints and the best, and one that may turn out to be the best."""
         best = self.best
         for step in checkpoints.saved_steps(self.path)[: -self._keep]:
-            if best is None or step != best["step"]:
+            if step not in (sparing, best and best["step"]):
                 with writing_to(self.path):
                     checkpoints.remove_checkpoint(self.path, step)
 

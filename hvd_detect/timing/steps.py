@@ -19,10 +19,11 @@ from hvd_detect.training import reporting
 from hvd_detect.training.feed import Feed
 from hvd_detect.training.plan import Plan, make_plan
 from hvd_detect.training.preflight import check_ranks
+from hvd_detect.training.replica import Replica, Step
 from hvd_detect.training.request import Request
-from hvd_detect.training.step import Replica
 
-_WARM_UP_STEPS = 3
+# On CPUs, and on GPUs, whose first steps wait for the device.
+_WARM_UP_STEPS = 3, 10
 _GENERATED_IMAGES = 16
 _LOADER_SECONDS = 1.0
 _ENDLESS = 10**9  # steps
@@ -37,15 +38,16 @@ def time_steps(request: Request, world: World, steps: int, synthetic: bool) -> T
     else:
         world.from_chief(replica.load_weights, "loading the weights")
         assign(replica.weights, world.from_chief(lambda: values_of(replica.weights)))
-    for _ in range(_WARM_UP_STEPS):
-        replica.step()
-    times: list[tuple[float, float, float]] = []
-    while len(times) < steps:
-        step = replica.step()
-        # A new canvas is compiled first, which every rank learns from the others' times.
-        if step.outcome.rank_seconds.all():
-            times.append((step.seconds, step.data_seconds, float(step.outcome.all_reduce_seconds)))
-    whole, waiting, summing = np.mean(world.gather(times), axis=0).T
+    warm_up = [replica.step() for _ in range(_WARM_UP_STEPS[bool(world.placement.gpu)])]
+    measured: list[Step] = []
+    while len(measured) < steps:
+        # All ranks meet a new canvas at the same step.
+        measured += [step for step in replica.advance() if not step.compiled]
+    replica.finish()
+    times = [(step.seconds, step.data_seconds) for step in measured]
+    whole, waiting = np.mean(world.gather(times), axis=0).T
+    computing = world.gather(_compute_seconds(measured) or _compute_seconds(warm_up[1:]))
+    compute = min(float(np.mean(computing)) or np.inf, (whole - waiting).mean())
     host, gpu = np.max(world.gather(_peak_bytes(world)), axis=0).tolist()
     loader = None if synthetic else min(world.gather(_loader_speed(plan, world)))
     return {
@@ -56,13 +58,20 @@ def time_steps(request: Request, world: World, steps: int, synthetic: bool) -> T
         "images_per_second_range": [plan.global_batch / x for x in (whole.max(), whole.min())],
         "step_seconds": whole.mean(),
         "input_seconds": waiting.mean(),
-        "compute_seconds": (whole - waiting - summing).mean(),
-        "all_reduce_seconds": summing.mean(),
-        "gradient_bytes": 4 * sum(each.shape.num_elements() for each in replica.optimizer.weights),
+        "compute_seconds": compute,
+        "all_reduce_seconds": (whole - waiting).mean() - compute,
+        "gradient_bytes": replica.buckets.bytes,
         "peak_host_bytes": host,
         "peak_gpu_bytes": gpu,
         "loader_images_per_second": loader,
     }
+
+
+def _compute_seconds(steps: list[Step]) -> float:
+    """What the timed ones took without the all-reduce, or zero if none was timed."""
+    timed = [x for x in steps if x.all_reduce_seconds and not x.compiled]
+    seconds = [x.seconds - x.data_seconds - x.all_reduce_seconds for x in timed]
+    return float(np.mean(seconds)) if seconds else 0.0
 
 
 def _plan(request: Request, world: World, synthetic: bool) -> Plan:

@@ -13,14 +13,14 @@ from hvd_detect.data.formats.shapes import generate_shapes
 from hvd_detect.distributed.agreement import require_same_software, versions
 from hvd_detect.distributed.optimizer import GradientSum
 from hvd_detect.distributed.placement import automatic_settings, describe
-from hvd_detect.distributed.replicas import check_replicas
+from hvd_detect.distributed.replicas import ReplicaCheck
 from hvd_detect.distributed.stalls import name_ranks
 from hvd_detect.distributed.world import World
 from hvd_detect.errors import RunError
 from hvd_detect.stored.checkpoints import Progress
 from hvd_detect.training.local_batches import divide_batch
 from hvd_detect.training.plan import Plan
-from hvd_detect.training.step import Replica
+from hvd_detect.training.replica import Replica
 
 _MEGABYTES, _TIMED_ROUNDS = 64, 5
 _STEPS = 5
@@ -32,6 +32,7 @@ _SETTINGS = {
     "model.frozen_stages": 0,
     "data.size": 96,
     "train.precision": "float32",
+    "train.allreduce_precision": "float32",
     "optimizer.type": "sgd",
     "optimizer.learning_rate": 0.02,
     "optimizer.scaling": "none",
@@ -53,6 +54,8 @@ def run_checks(world: World) -> None:
     nccl = "in use" if world.backend.startswith("NCCL") else "not in use"
     say(f"\n{describe(world.placements, world.backend)}")
     say(f"Horovod     {world.build}; NCCL is {nccl}")
+    for software in dict.fromkeys(x.software for x in world.placements if x.software):
+        say(f"GPU         {software.describe()}")
     if world.size > 1:
         say(f"all-reduce  {_check_all_reduce(world)}")
     say(f"training    {_check_training(world)}")
@@ -62,7 +65,7 @@ def run_checks(world: World) -> None:
 
 def _table_of_ranks(world: World) -> str:
     placement = world.placement
-    device = f"GPU {placement.gpu.label} ({placement.gpu_model})" if placement.gpu else "CPU"
+    device = f"GPU {placement.gpu.label}" if placement.gpu else "CPU"
     facts = {
         "rank": placement.rank,
         "host": placement.host,
@@ -79,13 +82,13 @@ def _check_all_reduce(world: World) -> str:
     # Small whole numbers add up exactly, in any order.
     pattern = tf.cast(tf.range(_MEGABYTES * 10**6 // 4) % 251, tf.float32)
     local, total = pattern + world.rank, pattern * world.size + sum(range(world.size))
-    gradient_sum = GradientSum(world, [tf.Variable(0.0)])
-    reduce = tf.function(lambda x: gradient_sum([x], tf.zeros(1))[0][0], autograph=False)
+    gradient_sum = GradientSum(world, 1)
+    reduce = tf.function(lambda x: gradient_sum([x], x[:1]), autograph=False)
     seconds, wrong = [], 0
     for _ in range(1 + _TIMED_ROUNDS):
         with world.doing("the test all-reduce", "connecting"):
             started = time.perf_counter()
-            found = reduce(local)
+            (found,), _ = reduce(local)
             found[0].numpy()
             seconds.append(time.perf_counter() - started)
         wrong += int(tf.math.count_nonzero(found != total))
@@ -110,10 +113,11 @@ def _check_training(world: World) -> str:
     def train(on: World, micro_batch: int) -> tuple[np.ndarray, np.ndarray]:
         local_batches = divide_batch(config.train, on.size)
         plan = Plan(config, Path(), dataset, local_batches, micro_batch, None, Progress(), _STEPS)
-        replica = Replica(plan, on)
+        replica = Replica(plan, on, times_steps=False)
         start = _flat_weights(replica)
-        losses = np.array([replica.step().outcome.loss for _ in range(_STEPS)])
-        check_replicas(on, replica.variables, _STEPS)
+        steps = [step for _ in range(_STEPS) for step in replica.advance()] + replica.finish()
+        losses = np.array([step.outcome.loss for step in steps])
+        ReplicaCheck(on, replica.variables)(_STEPS)
         return losses, _flat_weights(replica) - start
 
     # A single process compares passes of two sizes instead.

@@ -40,6 +40,7 @@ class Feed:
             spec_of(plan.config.model).targets == "masks",
             threads,
             self._transforms,
+            on_host=True,
         )
 
     def step_examples(self, position: int) -> list[Example]:

@@ -19,7 +19,8 @@ from hvd_detect.errors import InputError
 
 LOCK_NAME = ".lock"
 
-_UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+# The last is the kernel's own ENOTSUPP, which Cray's DVS lets out.
+_UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524)
 
 
 class RunLock:

@@ -1,6 +1,7 @@
 """A training run, from top to bottom. Every rank runs this; `_recorder` is rank 0's alone."""
 
 import time
+from operator import or_
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from hvd_detect.config.schema import Auto
 from hvd_detect.data.loading.unreadable import Unreadable
 from hvd_detect.distributed.placement import describe
 from hvd_detect.distributed.preemption import stop_cause, stops_held
-from hvd_detect.distributed.replicas import check_replicas
+from hvd_detect.distributed.replicas import ReplicaCheck
 from hvd_detect.distributed.stalls import name_ranks
 from hvd_detect.distributed.world import World
 from hvd_detect.errors import RunError
@@ -18,7 +19,6 @@ from hvd_detect.evaluation.inference import Inference
 from hvd_detect.models.registry import ghost_group_size, has_norm
 from hvd_detect.nn.scope import assign, values_of
 from hvd_detect.stored.checkpoints import State, Tensors
-from hvd_detect.stored.run_folder import save_checkpoint
 from hvd_detect.training import reporting
 from hvd_detect.training.local_batches import KeptBatch, StepTimes, balanced_batches, find_straggler
 from hvd_detect.training.lock import RunLock
@@ -26,8 +26,9 @@ from hvd_detect.training.plan import Plan
 from hvd_detect.training.preflight import check_shared_folder
 from hvd_detect.training.profiling import Profile
 from hvd_detect.training.recorder import Recorder
+from hvd_detect.training.replica import Replica, Step
 from hvd_detect.training.request import Request
-from hvd_detect.training.step import Replica, Step
+from hvd_detect.training.step import NO_FLAGS, ControlFlags
 
 # Storage that goes away must stop a large run within minutes, not within an epoch.
 _UNREADABLE_WINDOW = 2000
@@ -60,6 +61,9 @@ class Run:
         self._has_weights = False
         self._interval, self._times = reporting.Interval(), StepTimes()
         self._stragglers: set[int] = set()
+        self._better_batches: tuple[int, ...] | None = None
+        self._check_replicas = ReplicaCheck(world, self._replica.variables)
+        self._saved_step, self._saved_at = plan.start.step, time.monotonic()
         window = min(len(plan.dataset.train.examples), _UNREADABLE_WINDOW)
         self._unreadable = Unreadable(window, plan.config.data.max_unreadable)
 
@@ -68,7 +72,10 @@ class Run:
         finished = False
         try:
             self._start()
-            finished = self._stops_early() or self._take_steps()
+            is_over = self._stops_early() or self._take_steps()
+            if is_over:
+                self._world.from_chief(self._finish_writing, "saving the last step")
+            finished = is_over
         finally:
             if self._recorder:
                 with self._world.doing("closing the loggers"):
@@ -79,45 +86,64 @@ class Run:
 
     def _take_steps(self) -> bool:
         world, replica, config = self._world, self._replica, self._config
-        saved_at, profile = time.monotonic(), Profile(self._plan, world, self._request.profile)
+        profile = Profile(self._plan, world, self._request.profile)
         with stops_held():
-            while replica.done.step < self._plan.last_step:
-                overdue = 0 < config.checkpoint_seconds < time.monotonic() - saved_at
-                with profile.around(replica.done.step + 1):
-                    step = replica.step(wants_save=overdue and world.is_chief)
-                self._interval.add(step)
-
-                flags, first = step.outcome.flags, replica.done.step == self._plan.start.step + 1
-                evaluating = self._inference is not None and self._due(config.eval_every)
-                saving = evaluating or self._due(config.checkpoint_every)
-                saving |= flags.save or flags.stop or flags.regroup
-                if flags.report_unreadable:
-                    self._count_unreadable(step.unread)
-                if first or self._due(config.log_every):
-                    self._log(step)
-                if first or saving or self._due(config.check_every):
-                    check_replicas(world, replica.variables, replica.done.step)
+            while (number := replica.done.step + 1) <= self._plan.last_step:
+                evaluating = self._inference is not None and self._due(config.eval_every, number)
+                saving = evaluating or self._due(config.checkpoint_every, number)
+                checking = number == self._plan.start.step + 1
+                checking |= self._due(config.check_every, number)
+                with profile.around(number):
+                    flags = self._review(replica.advance(self._wants_save()))
+                    saving |= flags.save or flags.stop or flags.regroup
+                    if saving or checking:
+                        flags = self._review(replica.finish(), flags)
+                        self._check_replicas(number)
                 if saving:
-                    world.from_chief(self._save, f"saving step {replica.done.step}")
-                    saved_at = time.monotonic()
-                unfinished = replica.done.step < self._plan.last_step
+                    world.from_chief(self._save, f"saving step {number}")
+                    self._saved_step, self._saved_at = number, time.monotonic()
+                unfinished = number < self._plan.last_step
                 if flags.stop and (unfinished or evaluating):
+                    world.from_chief(self._finish_writing, f"saving step {number}")
                     raise self._stopped()
                 if evaluating:
                     self._evaluate()
-                if saving and self._recorder:
-                    with world.doing("removing old checkpoints"):
-                        self._recorder.folder.prune()
-                if evaluating and self._stops_early():
-                    return True
+                    if self._stops_early():
+                        return True
                 if flags.regroup and unfinished:
+                    world.from_chief(self._finish_writing, f"saving step {number}")
                     self._say("saved, since the list of hosts has changed")
                     return False
-                # Under a sync norm, each rank's time holds its waiting for the others.
-                timed = not has_norm(self._plan.config.model, "sync")
-                if timed and (seconds := self._times.add(step.outcome.rank_seconds)) is not None:
-                    self._review_speeds(seconds)
+                if self._better_batches:
+                    self._balance(self._better_batches)
         return True
+
+    def _wants_save(self) -> bool:
+        """Rank 0's request. At a save, all ranks also learn that its last write has failed."""
+        if not self._recorder:
+            return False
+        with self._world.doing("writing the log", "quick"):
+            self._recorder.log_finished_scores()
+        is_overdue = 0 < self._config.checkpoint_seconds < time.monotonic() - self._saved_at
+        return is_overdue or self._recorder.has_failed
+
+    def _review(self, steps: list[Step], flags: ControlFlags = NO_FLAGS) -> ControlFlags:
+        """Counts and logs finished steps. Returns `flags`, with those that these steps raised."""
+        for step in steps:
+            number, raised = step.done.step, step.outcome.flags
+            self._interval.add(step)
+            if raised.report_unreadable:
+                self._count_unreadable(step)
+            if number == self._plan.start.step + 1 or self._due(self._config.log_every, number):
+                self._log(step)
+            # Under a sync norm, each rank's time holds its waiting for the others.
+            if not has_norm(self._plan.config.model, "sync"):
+                self._review_speeds(step.outcome.rank_seconds)
+            # A request that was already under way at the last save has been met.
+            is_new = number > self._saved_step + self._replica.flag_delay
+            raised = raised._replace(save=raised.save and is_new)
+            flags = ControlFlags(*map(or_, flags, raised))
+        return flags
 
     def _stops_early(self) -> bool:
         done, recorder = self._replica.done, self._recorder
@@ -133,13 +159,14 @@ class Run:
         if not self._has_weights:
             return None
         plan, replica = self._plan, self._replica
-        tensors = values_of(replica.weights), values_of(replica.optimizer.variables)
+        values = replica.values()
+        parts = replica.weights, replica.optimizer.variables
+        weights, optimizer = ({name: values[name] for name in part} for part in parts)
         batch = KeptBatch(plan.global_batch, plan.largest_pass)
-        return Snapshot(plan.state_at(replica.done), *tensors, batch)
+        return Snapshot(plan.state_at(replica.done), weights, optimizer, batch)
 
-    def _due(self, every: int | Auto) -> bool:
+    def _due(self, every: int | Auto, step: int) -> bool:
         assert every != "auto", "the plan settles it"
-        step = self._replica.done.step
         return step >= self._plan.last_step or (every > 0 and step % every == 0)
 
     def _start(self) -> None:
@@ -151,8 +178,8 @@ class Run:
             # A new run's optimizer is alike on every rank.
             sent = replica.variables if plan.start.step else replica.weights
             assign(sent, world.from_chief(lambda: values_of(sent)))
-        self._has_weights = True
-        if owes_scores and self._inference and self._due(self._config.eval_every):
+        self._has_weights, self._saved_at = True, time.monotonic()
+        if owes_scores and self._inference and self._due(self._config.eval_every, plan.start.step):
             self._evaluate()
 
     def _open(self) -> bool:
@@ -161,9 +188,8 @@ class Run:
         console.say(reporting.opening_summary(plan, describe(world.placements, world.backend)))
         self._replica.load_weights()
         self._lock.take()
-        self._recorder = Recorder(
-            plan, world.size, self._replica.model.variables, self._request.loggers
-        )
+        weights, loggers = self._replica.model.variables, self._request.loggers
+        self._recorder = Recorder(plan, world.size, weights, loggers, world.placement.threads)
         scored = [record["step"] for record in self._recorder.folder.evaluations]
         return plan.start.step > 0 and plan.start.step not in scored
 
@@ -172,10 +198,10 @@ class Run:
         data_wait = max(self._world.gather(interval.data_wait))
         if self._recorder:
             with self._world.doing("writing the log", "quick"):
-                self._recorder.log_step(self._replica.done, step, interval, data_wait)
+                self._recorder.log_step(step, interval, data_wait)
 
-    def _count_unreadable(self, local: list[str]) -> None:
-        faults, done = [x for part in self._world.gather(local) for x in part], self._replica.done
+    def _count_unreadable(self, step: Step) -> None:
+        faults, done = [x for part in self._world.gather(step.unread) for x in part], step.done
         for fault in self._unreadable.add(faults, done.position):
             if self._world.is_chief:
                 console.warn(f"step {done.step}: {fault} It counts for nothing.")
@@ -183,16 +209,22 @@ class Run:
 
     def _save(self) -> None:
         snapshot = self.snapshot()
-        assert snapshot
-        save_checkpoint(self._plan.output, snapshot.state, snapshot.weights, snapshot.optimizer)
+        assert snapshot and self._recorder
+        self._recorder.save(snapshot.state, snapshot.weights, snapshot.optimizer)
+
+    def _finish_writing(self) -> None:
+        assert self._recorder
+        self._recorder.finish_writing()
 
     def _evaluate(self) -> None:
         assert self._inference
         # A checkpoint comes before each evaluation, so a stop need not wait for its end.
         with stops_held(False), self._world.doing("scoring"):
             split, predictions = self._inference.predict()
+            done = self._replica.done
+            is_awaited = bool(self._config.patience) or done.step >= self._plan.last_step
             if self._recorder:
-                self._recorder.log_scores(self._replica.done, split, predictions)
+                self._recorder.score(done, split, predictions, is_awaited)
 
     def _stopped(self) -> RunError:
         causes = self._world.gather(stop_cause())
@@ -203,7 +235,9 @@ class Run:
             "run the same command to resume."
         )
 
-    def _review_speeds(self, seconds: np.ndarray) -> None:
+    def _review_speeds(self, rank_seconds: np.ndarray) -> None:
+        if (seconds := self._times.add(rank_seconds)) is None:
+            return
         largest_pass, group = self._plan.largest_pass, ghost_group_size(self._plan.config.model)
         batches = self._replica.plan.local_batches
         better = balanced_batches(batches, seconds.tolist(), largest_pass, group)
@@ -216,9 +250,15 @@ class Run:
                 f"{name_ranks(straggler[:1], self._hosts)} is a straggler: its local batch takes "
                 f"{straggler[1]:.1f} times as long as the others'.{advice}"
             )
-        if better and self._config.balance:
-            self._replica.divide(better, largest_pass)
-            self._say(f"balanced by speed: {reporting.batch_sum(self._replica.plan)}")
+        if self._config.balance:
+            self._better_batches = better
+
+    def _balance(self, batches: tuple[int, ...]) -> None:
+        # This drops the flags of the steps under way, but a rank keeps raising its own.
+        self._review(self._replica.finish())
+        self._better_batches = None
+        self._replica.divide(batches, self._plan.largest_pass)
+        self._say(f"balanced by speed: {reporting.batch_sum(self._replica.plan)}")
 
     def _say(self, text: str) -> None:
         if self._world.is_chief:

@@ -1,6 +1,6 @@
 """The optimizer and the weights' EMA. Both act after the all-reduce, so all ranks decide alike."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -51,7 +51,9 @@ class Optimizer:
     def updates(self) -> tf.Tensor:
         return tf.cast(self._updates, tf.float32)
 
-    def apply(self, gradients: list[tf.Tensor], rate: tf.Tensor, allowed: tf.Tensor) -> tf.Tensor:
+    def apply(
+        self, gradients: list[tf.Tensor], rate: tf.Tensor, allowed: tf.Tensor, xla: bool = False
+    ) -> tf.Tensor:
         """Updates the weights, and returns the gradients' norm. If not finite, nothing changes."""
         scale = self.loss_scale()
         factor = 1 / scale
@@ -65,12 +67,14 @@ class Optimizer:
                 self._update(name, gradient * factor, rate, count)
 
         finite = tf.math.is_finite(norm)
-        tf.cond(finite & allowed, update, lambda: None)
+        slots = [x for name, x in self.variables.items() if "/" in name]
+        only_if(finite & allowed, update, [*self.weights, *slots, self._updates], xla)
         if self._scale_loss:
             clean = tf.where(finite, self._clean_steps + 1, 0)
             growth = tf.where(clean >= _STEPS_BEFORE_GROWTH, 2.0, 1.0)
-            self._loss_scale.assign(scale * tf.where(finite, growth, 0.5))
-            self._clean_steps.assign(clean % _STEPS_BEFORE_GROWTH)
+            self._loss_scale.assign(scale * tf.where(allowed, tf.where(finite, growth, 0.5), 1.0))
+            clean = tf.where(allowed, clean % _STEPS_BEFORE_GROWTH, self._clean_steps)
+            self._clean_steps.assign(clean)
         return norm
 
     def _rule(self, name: str) -> str:
@@ -121,6 +125,22 @@ class Optimizer:
                 epsilon=config.adam_epsilon * correction,
                 **common,
             )
+
+
+def only_if(
+    condition: tf.Tensor, change: Callable[[], None], changed: Sequence[tf.Variable], xla: bool
+) -> None:
+    """Makes a change to those variables if the condition holds.
+
+    To branch, the host must wait for a GPU. XLA fuses a choice of old or new values at no cost.
+    """
+    if not xla:
+        tf.cond(condition, change, lambda: None)
+        return
+    before = [variable.read_value() for variable in changed]
+    change()
+    for variable, old in zip(changed, before, strict=True):
+        variable.assign(tf.where(condition, variable, old), read_value=False)
 
 
 def _of_group(values: Mapping[str, float], name: str, role: Role, default: float) -> float:

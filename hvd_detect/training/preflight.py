@@ -7,7 +7,7 @@ from hvd_detect.data.dataset import Dataset
 from hvd_detect.data.example import Example
 from hvd_detect.data.images import stored_bytes
 from hvd_detect.data.problems import DataError
-from hvd_detect.data.record_files import NO_FILE, Record, file_stamp, unpacked_copy
+from hvd_detect.data.record_files import NO_FILE, Record, file_stamp, local_file
 from hvd_detect.distributed.agreement import require_same, require_same_software
 from hvd_detect.distributed.world import World
 from hvd_detect.training.lock import LOCK_NAME
@@ -26,7 +26,7 @@ def check_ranks(request: Request, world: World) -> None:
 def check_images(dataset: Dataset, world: World) -> None:
     """Checks the images: each rank reads a sample, and one of each further host looks for all.
 
-    A host that has not unpacked gzip records yet does so here, where it may take its time.
+    A host that has not unpacked or fetched its records yet does so here, in its own time.
     """
     splits = [split.examples for split in (dataset.train, dataset.val) if split]
     images = [image for examples in splits for image in examples.images]
@@ -38,8 +38,8 @@ def check_images(dataset: Dataset, world: World) -> None:
         missing = [file for file in to_find if file_stamp(file) == NO_FILE]
         sample = [x[i] for x in splits for i in range(0, len(x), 1 + len(x) // _IMAGES_COMPARED)]
         for file, packed in sorted(records):
-            if packed and file_stamp(file) != NO_FILE:
-                unpacked_copy(file)
+            if file_stamp(file) != NO_FILE:
+                local_file(file, packed)
         facts = {example.name: _image_checksum(example) for example in sample * (world.size > 1)}
     # What rank 0 lacks too, it has already judged.
     anywhere = {file for part in world.gather(missing) for file in part}

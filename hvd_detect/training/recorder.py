@@ -1,15 +1,23 @@
-"""Makes a run's records on rank 0, prints them, and hands them to the loggers."""
+"""Makes a run's records on rank 0, prints them, and hands them to the loggers.
+
+Checkpoints are written and predictions are scored in the background, so that no GPU waits.
+"""
 
 import copy
 import math
 import traceback
 from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from PIL.Image import Image
 
 from hvd_detect import console
 from hvd_detect.config import extensions
 from hvd_detect.config.keys import flatten
 from hvd_detect.data.example import Split
 from hvd_detect.data.formats.layouts import SHAPES
+from hvd_detect.distributed.preemption import before_stopping
 from hvd_detect.errors import InputError
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.evaluation.scores import score_model, warn_of_limits
@@ -18,18 +26,32 @@ from hvd_detect.models.registry import spec_of
 from hvd_detect.nn.scope import Variables
 from hvd_detect.serving.drawing import sample_pictures
 from hvd_detect.stored import checkpoints
-from hvd_detect.stored.checkpoints import Progress
-from hvd_detect.stored.run_folder import RunFolder, stops_early, writing_to
+from hvd_detect.stored.checkpoints import Progress, State, Tensors
+from hvd_detect.stored.run_folder import Record, RunFolder, save_checkpoint, stops_early, writing_to
 from hvd_detect.training import reporting
+from hvd_detect.training.background import Background
 from hvd_detect.training.loggers import JsonLines, Logger, PictureFiles, RunInfo, TensorBoard
 from hvd_detect.training.plan import Plan
 from hvd_detect.training.progress import advice
-from hvd_detect.training.step import Step
+from hvd_detect.training.replica import Step
+
+# How long a run that is cut short waits for scores. Its checkpoint is safe by then.
+_LAST_SCORES_SECONDS = 10
+
+
+class _Scored(NamedTuple):
+    record: Record
+    pictures: list[Image]
 
 
 class Recorder:
     def __init__(
-        self, plan: Plan, ranks: int, weights: Variables, loggers: Sequence[Logger] = ()
+        self,
+        plan: Plan,
+        ranks: int,
+        weights: Variables,
+        loggers: Sequence[Logger] = (),
+        threads: int = 1,
     ) -> None:
         self._plan, self._ranks, config, val = plan, ranks, plan.config, plan.dataset.val
         self._users_loggers = {name: _load_logger(name) for name in config.train.loggers or ()}
@@ -54,6 +76,10 @@ class Recorder:
         with writing_to(plan.output, InputError):
             for logger in self._loggers:
                 logger.start(run)
+        self._writer, self._scorer = Background[None]("writer"), Background[_Scored]("scorer")
+        self._scored_step: int | None = None
+        self._starvation = reporting.Starvation(threads)
+        before_stopping(partial(self._writer.ends_within, None))
         self._failing: set[tuple[str, str]] = set()
         for name, logger in self._users_loggers.items():
             try:
@@ -66,10 +92,8 @@ class Recorder:
                 "to go on, or use another --output to start afresh."
             )
 
-    def log_step(
-        self, done: Progress, step: Step, interval: reporting.Interval, data_wait: float
-    ) -> None:
-        norm = step.outcome.gradient_norm
+    def log_step(self, step: Step, interval: reporting.Interval, data_wait: float) -> None:
+        done, norm = step.done, step.outcome.gradient_norm
         record = {
             "kind": "train",
             "step": done.step,
@@ -84,12 +108,57 @@ class Recorder:
         }
         self._tell("step", record)
         console.say(reporting.progress_line(record, self._plan))
+        if warning := self._starvation.add(data_wait, interval.seconds):
+            console.warn(warning)
 
-    def log_scores(self, done: Progress, split: Split, predictions: list[Prediction]) -> None:
-        scores = score_model(self._plan.state_at(done), split, predictions)
-        self._tell("scores", {"kind": "val", "step": done.step, "images": done.position, **scores})
-        self._tell("pictures", sample_pictures(split, predictions), done.step)
-        console.say(f"step {done.step}: {headline(scores)}")
+    def save(self, state: State, weights: Tensors, optimizer: Tensors) -> None:
+        """Starts to write a checkpoint, once the last is written. Raises what failed since then."""
+        self._writer.result()
+        unscored = self._scored_step
+
+        def write() -> None:
+            save_checkpoint(self._plan.output, state, weights, optimizer)
+            self.folder.prune(sparing=unscored)
+
+        self._writer.start(write)
+        if self._scorer.has_failed:
+            self._writer.result()
+            self._scorer.result()
+
+    @property
+    def has_failed(self) -> bool:
+        return self._writer.has_failed or self._scorer.has_failed
+
+    def finish_writing(self) -> None:
+        self._writer.result()
+
+    def score(
+        self, done: Progress, split: Split, predictions: list[Prediction], is_awaited: bool
+    ) -> None:
+        """Unless the scores are awaited, `log_finished_scores` logs them later."""
+
+        def work() -> _Scored:
+            scores = score_model(self._plan.state_at(done), split, predictions, not is_awaited)
+            record = {"kind": "val", "step": done.step, "images": done.position, **scores}
+            return _Scored(record, sample_pictures(split, predictions))
+
+        self._log_scores(self._scorer.result())
+        if is_awaited:
+            self._log_scores(work())
+        else:
+            self._scored_step = done.step
+            self._scorer.start(work)
+
+    def log_finished_scores(self, seconds: float = 0) -> None:
+        if self._scorer.ends_within(seconds) and not self._scorer.has_failed:
+            self._log_scores(self._scorer.result())
+
+    def _log_scores(self, scored: _Scored | None) -> None:
+        if scored:
+            record, self._scored_step = scored.record, None
+            self._tell("scores", record)
+            self._tell("pictures", scored.pictures, record["step"])
+            console.say(f"step {record['step']}: {headline(record)}")
 
     def stops_early(self, done: Progress) -> bool:
         """Whether `train.patience` has run out at this step. If so, it says so."""
@@ -103,6 +172,8 @@ class Recorder:
         return True
 
     def end(self, finished: bool) -> None:
+        self._writer.ends_within(None)
+        self.log_finished_scores(_LAST_SCORES_SECONDS)
         self._tell("end", finished)
 
     def _tell(self, event: str, *arguments: object) -> None:
@@ -123,6 +194,7 @@ class Recorder:
 
     def summarise(self, done: Progress) -> None:
         folder, output = self.folder, self._plan.output
+        folder.prune()
         lines = [f"checkpoint  {checkpoints.checkpoint_path(output, done.step)}"]
         is_scored = done.step in [record["step"] for record in folder.evaluations]
         if is_scored and (best := folder.best):

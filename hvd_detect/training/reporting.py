@@ -8,20 +8,23 @@ from hvd_detect.console import counted
 from hvd_detect.models.registry import has_norm, spec_of
 from hvd_detect.stored.run_folder import Record
 from hvd_detect.training.plan import Plan
+from hvd_detect.training.replica import Step
 from hvd_detect.training.schedule import peak_rate
-from hvd_detect.training.step import Step
+
+# A run starves if it waits for images for this fraction of so many seconds.
+_STARVING, _STARVING_SECONDS = 0.15, 30
 
 
 class Interval:
     """The steps since the last progress line, without the evaluations and saves between them."""
 
     def __init__(self) -> None:
-        self._steps, self._seconds, self._waiting = 0, 0.0, 0.0
+        self._steps, self.seconds, self._waiting = 0, 0.0, 0.0
         self._losses: defaultdict[str, float] = defaultdict(float)
 
     def add(self, step: Step) -> None:
         self._steps += 1
-        self._seconds += step.seconds
+        self.seconds += step.seconds
         self._waiting += step.data_seconds
         self._losses["loss"] += step.outcome.loss
         for name, term in step.outcome.terms.items():
@@ -29,25 +32,47 @@ class Interval:
 
     @property
     def steps_per_second(self) -> float:
-        return self._steps / self._seconds
+        return self._steps / self.seconds
 
     @property
     def data_wait(self) -> float:
-        return self._waiting / self._seconds
+        return self._waiting / self.seconds
 
     @property
     def mean_losses(self) -> dict[str, float]:
         return {key: total / self._steps for key, total in self._losses.items()}
 
 
+class Starvation:
+    """Watches the share of time that a run waits for its images."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads, self._seconds, self._has_warned = threads, 0.0, False
+
+    def add(self, data_wait: float, seconds: float) -> str | None:
+        """A warning, once, when it has stayed high."""
+        self._seconds = self._seconds + seconds if data_wait > _STARVING else 0.0
+        if self._seconds < _STARVING_SECONDS or self._has_warned:
+            return None
+        self._has_warned = True
+        return (
+            f"a rank waits for images {data_wait:.0%} of the time, with "
+            f"{counted(self._threads, 'core')} to load them. Give each rank more (SLURM: "
+            "--cpus-per-task; mpirun: --bind-to none), or copy the images to a local disk. "
+            "docs/speed.md says how many cores a GPU needs."
+        )
+
+
 def opening_summary(plan: Plan, ranks: str) -> str:
     model, train, val = plan.config.model, plan.dataset.train, plan.dataset.val
     origin = model.init_from or ("from scratch" if model.weights == "none" else model.weights)
     resumed = f", resuming after step {plan.start.step}" if plan.start.step else ""
+    is_halved = plan.config.train.allreduce_precision == "float16" and len(plan.local_batches) > 1
     features = {
         f"ghost norm over {model.ghost_size} images": has_norm(model, "ghost"),
         "sync norm": has_norm(model, "sync"),
         f"8 bits after step {model.quantisation.delay}": model.quantisation.enabled,
+        "all-reduce in float16": is_halved,
         "averaged weights are scored": plan.config.optimizer.ema_decay,
     }
     used = "    ".join(name for name, is_on in features.items() if is_on)

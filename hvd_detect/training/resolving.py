@@ -35,7 +35,17 @@ def resolve(
         source = fine_tuned.model
     config = replace(config, model=resolve_model(model, source))
     values, suited = flatten(config), automatic_settings(placements, config.model)
-    return updated(config, {key: suited[key] for key in suited if values[key] == "auto"})
+    config = updated(config, {key: suited[key] for key in suited if values[key] == "auto"})
+    return updated(config, {"train.allreduce_precision": _allreduce_precision(config, old)})
+
+
+def _allreduce_precision(config: Config, old: State | None) -> str:
+    """In mixed precision, the gradients have been through 16 bits already."""
+    if config.train.allreduce_precision != "auto":
+        return config.train.allreduce_precision
+    if old:
+        return old.config.train.allreduce_precision
+    return "float32" if config.train.precision == "float32" else "float16"
 
 
 def fine_tuned_run(model: ModelConfig) -> Config | None:

@@ -1,37 +1,24 @@
-"""One training step, from top to bottom.
+"""One training step as one graph: the gradients, their all-reduce and the update.
 
-`Replica.step` reads this rank's local batch, has `Gradients` run the forward and backward pass, and
-has `Update` sum the result over the ranks and apply it. Each of those two is one graph.
+Nothing in it waits for a GPU. `replica.py` feeds it, and reads what it returns.
 """
 
-import math
-import time
-from collections.abc import Callable, Collection
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from hvd_detect.data.batch import Batch
 from hvd_detect.distributed.optimizer import GradientSum
-from hvd_detect.distributed.preemption import stop_cause, stops_held
-from hvd_detect.distributed.stalls import Kind
 from hvd_detect.distributed.world import World
-from hvd_detect.errors import InputError, RankError, RunError
-from hvd_detect.models.model import Model, build_model, require_layers
-from hvd_detect.models.registry import ghost_group_size, has_norm
+from hvd_detect.models.model import Model
 from hvd_detect.nn.context import split_updates
-from hvd_detect.stored import checkpoints
-from hvd_detect.stored.checkpoints import Progress
-from hvd_detect.stored.weights import restore, split_weights
-from hvd_detect.training.feed import Feed
-from hvd_detect.training.optimizer import Ema, Optimizer
+from hvd_detect.training.buckets import Buckets
+from hvd_detect.training.gradients import Gradients
+from hvd_detect.training.optimizer import Ema, Optimizer, only_if
 from hvd_detect.training.plan import Plan
-from hvd_detect.training.schedule import learning_rate
-from hvd_detect.weights.loading import load_first_weights
-
-_MOST_IMAGES_NAMED = 64
+from hvd_detect.training.stages import Staged
 
 
 class ControlFlags(NamedTuple):
@@ -43,323 +30,160 @@ class ControlFlags(NamedTuple):
     report_unreadable: bool = False
 
 
-class LocalGradients(NamedTuple):
-    """One rank's gradients, divided by the global batch so that their sum is a mean."""
+NO_FLAGS = ControlFlags()
 
-    gradients: list[tf.Tensor]
-    terms: dict[str, tf.Tensor]  # of the loss; scalars
-    updates: tf.Tensor  # of the model's moving variables
-    image_losses: tf.Tensor  # [local batch], undivided
+
+class Orders(NamedTuple):
+    """What a step takes from the host, besides its batch."""
+
+    rate: float
+    flags: ControlFlags
+    seconds: float  # that this rank last took to compute, or zero
+    unread: Collection[int]  # the rows whose images count for nothing
+    applies: bool = True  # if not, the step only measures, and changes nothing
 
 
 class Outcome(NamedTuple):
-    """What the all-reduce gives. It is the same on every rank, but for `all_reduce_seconds`."""
+    """What a step gives. It is the same on every rank, but for `image_losses`."""
 
     loss: float  # the mean over the global batch, like each of its terms
     terms: dict[str, float]
     gradient_norm: float
+    loss_scale: float
+    overflowed: bool  # in a float16 all-reduce, though each rank's gradients were finite
+    counts: list[float]  # the update of each moving normaliser
     flags: ControlFlags
-    rank_seconds: np.ndarray  # [ranks]; zero for one that compiled
-    all_reduce_seconds: tf.Tensor  # with the wait for slower ranks
+    rank_seconds: np.ndarray  # [ranks], from their `Orders`
+    image_losses: np.ndarray  # [local batch]
 
 
-class Step(NamedTuple):
-    outcome: Outcome
-    rate: float
-    seconds: float
-    data_seconds: float
-    unread: list[str]  # the faults of this rank's images that counted for nothing
+class Launched(NamedTuple):
+    results: tf.Tensor  # for `StepGraph.outcome`; a GPU may not have them yet
+    clocks: list[tf.Tensor]  # of a timed step: when the gradients were ready, and their sums
+    sent: list[tf.Tensor]  # only held, as `GradientSum` asks
 
 
-class Replica:
-    """One rank's copy of the model and the optimizer, which takes the steps of a plan."""
-
-    def __init__(self, plan: Plan, world: World) -> None:
-        self._world, self.plan, self.done = world, plan, plan.start
-        config, classes = plan.config, len(plan.dataset.train.classes)
-        # A recent GPU would otherwise multiply float32 with ten bits of mantissa.
-        tf.config.experimental.enable_tensor_float_32_execution(config.train.precision != "float32")
-        self.model = build_model(config.model, classes, config.train.precision, config.train.seed)
-        require_layers(
-            "optimizer.rate_factors", config.optimizer.rate_factors, self.model.variables
-        )
-        require_layers(
-            "optimizer.weight_decays", config.optimizer.weight_decays, self.model.variables
-        )
-        scale_loss = self.model.precision == "float16"
-        self.optimizer = Optimizer(config.optimizer, self.model.store, scale_loss)
-        self.ema = Ema(self.model, config.optimizer.ema_decay)
-        self.weights = self.model.variables | self.ema.variables
-        self.variables = self.weights | self.optimizer.variables
-        self._update = Update(self.model, self.optimizer, self.ema, world, config.train.xla)
-        self._unprimed = list(self.model.store.normalisers)
-        self.divide(plan.local_batches, plan.micro_batch)
-
-    def load_weights(self) -> None:
-        """Loads the checkpoint that the plan resumes from, or else a new run's first weights."""
-        plan = self.plan
-        if not plan.start.step:
-            state = plan.state_at(plan.start)
-            load_first_weights(self.model, state.classes, state.class_ids, plan.published)
-            self.ema.restart()
-            return
-        checkpoint = checkpoints.checkpoint_path(plan.output, plan.start.step)
-        trained, averages = split_weights(checkpoints.read_tensors(checkpoint, "weights"))
-        restore(self.model.variables, trained, checkpoint)
-        slots = checkpoints.read_tensors(checkpoint, "optimizer")
-        restore(self.optimizer.variables, slots, checkpoint)
-        # A resumed run may turn its EMA on or off.
-        if averages and self.ema.variables:
-            restore(self.ema.variables, averages, checkpoint)
-        else:
-            self.ema.restart()
-
-    def divide(self, local_batches: tuple[int, ...], micro_batch: int | None) -> None:
-        """From the next step on, slices the same stream this way."""
-        self.plan = replace(self.plan, local_batches=local_batches, micro_batch=micro_batch)
-        self._gradients = Gradients(self.model, self.optimizer, self.plan, self._world)
-        self._feed = Feed(replace(self.plan, start=self.done), self._world.rank)
-        self.batches = self._feed.batches(self._gradients.rows, self._world.placement.threads)
-        self._warm = False
-
-    def step(self, wants_save: bool = False) -> Step:
-        plan, world, number = self.plan, self._world, self.done.step + 1
-        started = time.perf_counter()
-        # Before the first update there is nothing to save, and compiling can take minutes.
-        with stops_held(self.done != plan.start):
-            reading: Kind = "quick" if self._warm else "slow"
-            with world.doing(f"reading images for step {number}", reading):
-                batch, faults = next(self.batches)
-            loaded, compiling = time.perf_counter(), self._gradients.must_compile(batch)
-            local = self._compute(batch, faults, compiling)
-            if self._prime_normalisers(local):
-                local = self._compute(batch, faults, compiling)
-        busy, self._warm = 0.0 if compiling else time.perf_counter() - started, True
-
-        rate = learning_rate(plan.config.optimizer, plan.global_batch, self.done, plan.last_step)
-        unread = [fault for row, fault in faults.items() if row < plan.local_batches[world.rank]]
-        flags = ControlFlags(
-            stop_cause() is not None, wants_save, world.hosts_changed, bool(unread)
-        )
-        outcome = self._update(local, rate, flags, busy)
-        self._stop_unless_finite(outcome, local)
-        self.done = Progress(number, self.done.position + plan.global_batch)
-        return Step(outcome, rate, time.perf_counter() - started, loaded - started, unread)
-
-    def _compute(self, batch: Batch, unread: Collection[int], compiling: bool) -> LocalGradients:
-        config, number = self.plan.config.model, self.done.step + 1
-        is_sync = has_norm(config, "sync")
-        # Under a sync norm, computing is also waiting for the other ranks.
-        kind: Kind = "slow" if compiling else "waiting" if is_sync else "quick"
-        with self._world.doing(f"{'compiling' if compiling else 'computing'} step {number}", kind):
-            try:
-                return self._gradients(batch, unread)
-            except tf.errors.ResourceExhaustedError as error:
-                fix = (
-                    "Start more ranks at the same train.global_batch"
-                    if is_sync
-                    else f"Set train.micro_batch={ghost_group_size(config)}, which leaves the "
-                    "result as it is"
-                )
-                raise RankError(
-                    f"step {number}: out of memory. {fix}, or lower data.size."
-                ) from error
-
-    def _prime_normalisers(self, local: LocalGradients) -> bool:
-        """Starts each moving normaliser that has no value yet at this step's own mean count.
-
-        Returns whether that changed one, so that the step must be computed again.
-        """
-        moving = self.model.store.moving
-        self._unprimed = [name for name in self._unprimed if not moving[name].numpy() > 0]
-        if not self._unprimed:
-            return False
-        updates = split_updates(moving, local.updates)
-        counts = np.sum(self._world.gather([updates[x].numpy() for x in self._unprimed]), axis=0)
-        is_counted = np.isfinite(counts) & (counts > 0)
-        for name, count in zip(self._unprimed, np.where(is_counted, counts, 0), strict=True):
-            moving[name].assign(count)
-        return bool(is_counted.any())
-
-    def _stop_unless_finite(self, outcome: Outcome, local: LocalGradients) -> None:
-        if math.isfinite(outcome.loss):
-            if math.isfinite(outcome.gradient_norm):
-                return
-            # In float16, an overflow only means that the loss scale was too high.
-            if self.model.precision == "float16" and self.optimizer.loss_scale() >= 1:
-                return
-        losses = np.concatenate(self._world.gather(local.image_losses.numpy()))
-        examples = self._feed.step_examples(self.done.position)
-        worst_first = np.argsort(-np.nan_to_num(losses, nan=np.inf), kind="stable")
-        lines = [f"  {examples[i].name}: {losses[i]:.4g}" for i in worst_first[:_MOST_IMAGES_NAMED]]
-        culprit = "gradient" if math.isfinite(outcome.loss) else "loss"
-        raise RunError(
-            f"step {self.done.step + 1}: the {culprit} is not finite. "
-            "The step's images, with their losses:\n" + "\n".join(lines) + "\n"
-            "If one stands out, check its boxes. Otherwise lower optimizer.learning_rate, raise "
-            "optimizer.warmup_steps or set optimizer.clip_norm."
-        )
-
-
-class _PassSums(NamedTuple):
-    sums: list[tf.Tensor]  # the moving variables' updates, then the gradients
-    terms: dict[str, tf.Tensor]  # each [images]
-
-
-class Gradients:
-    """The forward and backward pass over a local batch, in one pass or several.
-
-    It takes batches of `rows` images. Those beyond the local batch fill the last pass, and weigh
-    nothing.
-    """
-
-    def __init__(self, model: Model, optimizer: Optimizer, plan: Plan, world: World) -> None:
-        self._model, self._optimizer, self._world = model, optimizer, world
-        self._local_batch, self._global_batch = plan.local_batches[world.rank], plan.global_batch
-        self._passes, self._pass_size = plan.passes(self._local_batch)
-        self.rows = self._passes * self._pass_size
-        self._compiled = tf.function(self._local_gradients, autograph=False)
-        self._shapes_seen: set[tuple[int, ...]] = set()
-        self._pass, xla = self._one_pass, plan.config.train.xla
-        if xla or self._passes > 1:
-            self._pass = tf.function(self._one_pass, autograph=False, jit_compile=xla)
-
-    def __call__(self, batch: Batch, unread: Collection[int]) -> LocalGradients:
-        """The local gradients. It waits for the device, so that the call can be timed."""
-        counted = [row < self._local_batch and row not in unread for row in range(self.rows)]
-        local = self._compiled(batch, tf.constant(counted))
-        local.image_losses.numpy()
-        self._shapes_seen.add(_shapes(batch))
-        return local
-
-    def must_compile(self, batch: Batch) -> bool:
-        return _shapes(batch) not in self._shapes_seen
-
-    def _local_gradients(self, batch: Batch, counted: tf.Tensor) -> LocalGradients:
-        weights = tf.cast(counted, tf.float32) / self._global_batch
-        (updates, *gradients), terms = self._all_passes(batch, weights)
-        sums = {name: tf.reduce_sum(each * weights) for name, each in terms.items()}
-        with tf.control_dependencies(gradients):
-            image_losses = tf.add_n(list(terms.values()))[: self._local_batch]
-        return LocalGradients(gradients, sums, updates, image_losses)
-
-    def _one_pass(self, batch: Batch, weights: tf.Tensor) -> _PassSums:
-        with tf.GradientTape() as tape:
-            terms, updates = self._model.training_pass(batch, self._sum_over_ranks)
-            objective = tf.reduce_sum(tf.add_n(list(terms.values())) * weights)
-            objective *= self._optimizer.loss_scale()
-        if stray := self._model.find_stray(tape):
-            raise InputError(f"{self._model.spec.title}: {stray}")
-        gradients = tape.gradient(objective, self._optimizer.weights, unconnected_gradients="zero")
-        updates = tf.reduce_sum(updates * weights[:, None], 0)
-        return _PassSums([updates, *map(tf.convert_to_tensor, gradients)], terms)
-
-    def _all_passes(self, batch: Batch, weights: tf.Tensor) -> _PassSums:
-        if self._passes == 1:
-            return self._pass(batch, weights)
-
-        def inputs(number: tf.Tensor | int) -> tuple[Batch, tf.Tensor]:
-            rows = number * self._pass_size + tf.range(self._pass_size)
-            return batch.take(rows), tf.gather(weights, rows)
-
-        def add_pass(number: tf.Tensor, total: _PassSums) -> tuple[tf.Tensor, _PassSums]:
-            sums, terms = self._pass(*inputs(number))
-            row = tf.one_hot(number, self._passes, True, False)[:, None]
-            return number + 1, _PassSums(
-                tf.nest.map_structure(tf.add, total.sums, sums),
-                tf.nest.map_structure(lambda a, b: tf.where(row, a, b), terms, total.terms),
-            )
-
-        shape = [self._passes, self._pass_size]
-        layout = self._pass.get_concrete_function(*inputs(0)).structured_outputs  # type: ignore[attr-defined]
-        nothing = _PassSums(
-            [tf.zeros(each.shape) for each in (layout.sums[0], *self._optimizer.weights)],
-            tf.nest.map_structure(lambda _: tf.zeros(shape), layout.terms),
-        )
-        # One pass at a time: the point is to hold only one pass's activations.
-        _, total = tf.while_loop(
-            lambda number, _: number < self._passes, add_pass, (0, nothing), parallel_iterations=1
-        )
-        flat = tf.nest.map_structure(lambda x: tf.reshape(x, [-1]), total.terms)
-        return _PassSums(total.sums, flat)
-
-    def _sum_over_ranks(self, tensor: tf.Tensor, name: str) -> tf.Tensor:
-        # An idle rank has only a filler.
-        return differentiable_sum(self._world, tensor * min(self._local_batch, 1), name)
-
-
-class Update:
-    """The all-reduce, and then the update of the weights, the moving variables and the EMA."""
-
+class StepGraph:
     def __init__(
-        self, model: Model, optimizer: Optimizer, ema: Ema, world: World, xla: object
-    ) -> None:
-        self._model, self._optimizer, self._ema, self._world = model, optimizer, ema, world
-        self._sum = GradientSum(world, optimizer.weights)
-        self._compiled = tf.function(self._sum_and_apply, autograph=False)
-        self._applied = self._apply
-        if xla:
-            # A few fused kernels, in place of several for each variable.
-            self._applied = tf.function(self._apply, autograph=False, jit_compile=True)
-        self._connected = False
-
-    def __call__(
-        self, local: LocalGradients, rate: float, flags: ControlFlags, seconds: float
-    ) -> Outcome:
-        world, control = self._world, np.zeros(len(flags) + self._world.size, np.float32)
-        control[: len(flags)], control[len(flags) + world.rank] = flags, seconds
-        inputs = *local[:3], tf.constant(control), tf.constant(rate, tf.float32)
-        # The first one also builds its graph, and NCCL's connections.
-        label = "the all-reduce" if self._connected else "the first all-reduce"
-        with world.doing(label, "waiting" if self._connected else "connecting"):
-            results, summing = self._compiled(*inputs)
-            ends = np.cumsum([2, len(local.terms), len(flags)])
-            (loss, norm), means, raised, times = np.split(results.numpy(), ends)
-        self._connected = True
-        terms = tf.nest.pack_sequence_as(local.terms, means.tolist())
-        flags = ControlFlags(*map(bool, raised))
-        return Outcome(float(loss), terms, float(norm), flags, times, summing)
-
-    def _sum_and_apply(
         self,
-        gradients: list[tf.Tensor],
-        terms: dict[str, tf.Tensor],
-        updates: tf.Tensor,
-        control: tf.Tensor,
-        rate: tf.Tensor,
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        parts, started = [tf.stack(tf.nest.flatten(terms)), updates, control], tf.timestamp()
-        with tf.control_dependencies([started]):
-            gradients, totals = self._sum(gradients, tf.concat(parts, 0))
-        means, updates, control = tf.split(totals, [part.shape[0] for part in parts])
-        with tf.control_dependencies([control]):
-            summing = tf.timestamp() - started
-        with tf.control_dependencies([summing]):
-            loss = tf.reduce_sum(means)
-            norm = self._applied(gradients, loss, updates, rate)
-        return tf.concat([[loss, norm], means, control], 0), summing
+        model: Model,
+        optimizer: Optimizer,
+        ema: Ema,
+        buckets: Buckets,
+        plan: Plan,
+        world: World,
+    ) -> None:
+        self._model, self._optimizer, self._ema, self._buckets = model, optimizer, ema, buckets
+        self._world, self._xla = world, bool(plan.config.train.xla)
+        self._gradients = Gradients(model, optimizer, buckets, plan, world)
+        self.rows, self._local_batch = self._gradients.rows, plan.local_batches[world.rank]
+        self._sum = GradientSum(world, len(buckets.members))
+        self._update = self._apply
+        if self._xla:
+            self._update = tf.function(self._apply, autograph=False, jit_compile=True)
+        self._staged: dict[tuple[int, ...], Staged] = {}
+        self._graphs: dict[tuple[tuple[int, ...], bool], Any] = {}
+        self._terms: list[str] = []
+
+    def encode(self, orders: Orders) -> np.ndarray:
+        """As one array, since each copy to a GPU has a cost of its own."""
+        counted = [row < self._local_batch and row not in orders.unread for row in range(self.rows)]
+        seconds = np.zeros(self._world.size)
+        seconds[self._world.rank] = orders.seconds
+        parts = [orders.rate, orders.applies], counted, orders.flags, seconds
+        return np.concatenate(parts, dtype=np.float32)
+
+    def must_compile(self, batch: Batch, timed: bool) -> bool:
+        return (_shapes(batch), timed) not in self._graphs
+
+    def launch(self, batch: Batch, orders: tf.Tensor, timed: bool) -> Launched:
+        """Starts a step. On a GPU, a `timed` one waits for the device, and overlaps nothing."""
+        fields = [field for field in batch if field is not None]
+        if self.must_compile(batch, timed):
+            self._graphs[_shapes(batch), timed] = tf.function(
+                lambda orders, *fields: self._step(Batch(*fields), orders, timed), autograph=False
+            )
+        return self._graphs[_shapes(batch), timed](orders, *fields)
+
+    def outcome(self, results: np.ndarray) -> Outcome:
+        sizes = len(self._model.store.normalisers), len(self._terms), len(ControlFlags._fields)
+        parts = np.split(results, np.cumsum([4, *sizes, self._world.size]))
+        (loss, norm, scale, overflowed), counts, means, raised = (x.tolist() for x in parts[:4])
+        terms, flags = dict(zip(self._terms, means, strict=True)), ControlFlags(*map(bool, raised))
+        return Outcome(loss, terms, norm, scale, bool(overflowed), counts, flags, *parts[4:])
+
+    def _step(self, batch: Batch, orders: tf.Tensor, timed: bool) -> Launched:
+        compute: Any = self._compute
+        if self._xla:
+            if _shapes(batch) not in self._staged:
+                self._staged[_shapes(batch)] = Staged(self._compute, batch, orders)
+            compute = self._staged[_shapes(batch)]
+        groups = compute(batch, orders)
+        buckets, totals = [group["bucket"] for group in groups], groups[-1]["totals"]
+        clocks = [_clock_after([*buckets, totals])] if timed else []
+        # A GPU's clock would include any wait for an earlier bucket, and so for other ranks.
+        sums, totals = self._sum(buckets, totals, clocks if self._world.placement.gpu else [])
+        clocks += [_clock_after([*sums, totals])] if timed else []
+        with tf.control_dependencies([*clocks, *self._world.confirm([*sums, totals])]):
+            results = self._update(sums, totals, orders, groups[0]["image_losses"])
+        return Launched(results, clocks, buckets if self._world.queues_sums else [])
+
+    def _compute(self, batch: Batch, orders: tf.Tensor) -> list[dict[str, tf.Tensor]]:
+        """Each bucket with whatever else is ready by then. The last brings the totals to sum."""
+        if batch.sizes.dtype == tf.int64:
+            batch = with_integers(batch, tf.int32)
+        sums = self._gradients(batch, orders[2 : 2 + self.rows])
+        self._terms = list(sums.terms)
+        groups = [{"bucket": each.values} for each in sums.buckets]
+        for group, bucket in zip(groups, sums.buckets, strict=True):
+            group |= {"norms": bucket.norms} if self._buckets.is_halved else {}
+        known = [tf.stack(list(sums.terms.values())), orders[2 + self.rows :], sums.updates]
+        groups[0] |= {"known": tf.concat(known, 0), "image_losses": sums.image_losses}
+        groups[-1]["totals"] = tf.concat([groups[0]["known"], *(x.norms for x in sums.buckets)], 0)
+        return groups
 
     def _apply(
-        self, gradients: list[tf.Tensor], loss: tf.Tensor, updates: tf.Tensor, rate: tf.Tensor
+        self, sums: list[tf.Tensor], totals: tf.Tensor, orders: tf.Tensor, image_losses: tf.Tensor
     ) -> tf.Tensor:
-        """Applies the summed gradients and updates, and returns the gradients' norm."""
-        is_finite = tf.math.is_finite(loss)
-        norm = self._optimizer.apply(gradients, rate, is_finite)
+        """Updates the weights, the moving variables and the EMA. Returns the step's results."""
+        model, optimizer, moving = self._model, self._optimizer, self._model.store.moving
+        sizes = [len(self._terms), len(ControlFlags._fields) + self._world.size]
+        sizes += [sum(each.shape.num_elements() for each in moving.values()), -1]
+        means, control, updates, norms = tf.split(totals, sizes)
+        loss = tf.reduce_sum(means)
+        allowed = tf.math.is_finite(loss) & (orders[1] > 0)
         # If the all-reduce breaks off halfway, no variable may have changed.
+        with tf.control_dependencies([*sums, totals]):
+            gradients = self._buckets.unpack(sums, norms)
+            norm = optimizer.apply(gradients, orders[0], allowed, self._xla)
+
+        def follow() -> None:
+            model.apply_updates(updates)
+            self._ema.update(optimizer.updates())
+
         with tf.control_dependencies([norm]):
-            self._model.apply_updates(tf.where(is_finite, updates, 0.0))
-            self._ema.update(self._optimizer.updates())
-        return norm
+            only_if(allowed, follow, [*model.following, *self._ema.variables.values()], self._xla)
+        was_finite = tf.math.is_finite(tf.reduce_sum(norms)) & self._buckets.is_halved
+        overflowed = tf.cast(was_finite & ~tf.math.is_finite(norm), tf.float32)
+        counts = [split_updates(moving, updates)[name] for name in model.store.normalisers]
+        scalars = [loss, norm, optimizer.loss_scale(), overflowed, *counts]
+        return tf.concat([tf.stack(scalars), means, control, image_losses], 0)
 
 
-def differentiable_sum(world: World, tensor: tf.Tensor, name: str) -> tf.Tensor:
-    """A sum over the ranks. Every rank's loss depends on it, so its gradient is summed too."""
+def with_integers(batch: Batch, dtype: tf.DType) -> Batch:
+    """TensorFlow keeps int32 on the host, so a batch goes to a GPU with int64."""
+    return batch._replace(sizes=tf.cast(batch.sizes, dtype), labels=tf.cast(batch.labels, dtype))
 
-    @tf.custom_gradient
-    def total(local: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
-        return world.sum(local, name), lambda gradient: world.sum(gradient, f"{name}_gradient")
 
-    return total(tensor)
+def _clock_after(tensors: list[tf.Tensor]) -> tf.Tensor:
+    """The time at which the device has finished these, as `time.time` gives it."""
+    with tf.control_dependencies(tensors):
+        marker = tf.identity(tensors[-1])
+    with tf.device("CPU"):
+        # This needs the marker on the host, and no optimiser removes it.
+        arrival = tf.raw_ops.Assert(condition=True, data=[marker])
+        with tf.control_dependencies([arrival]):
+            return tf.timestamp()
 
 
 def _shapes(batch: Batch) -> tuple[int, ...]:

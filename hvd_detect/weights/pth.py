@@ -17,7 +17,7 @@ import numpy as np
 
 _TYPES = {"Float": "<f4", "Double": "<f8", "Half": "<f2", "BFloat16": ml_dtypes.bfloat16}
 _TYPES |= {"Long": "<i8", "Int": "<i4", "Short": "<i2", "Char": "i1", "Byte": "u1", "Bool": "?"}
-_STORAGES = {f"{name}Storage": np.dtype(kind) for name, kind in _TYPES.items()}  # type: ignore[call-overload]
+_STORAGES = {f"{name}Storage": np.dtype(kind) for name, kind in _TYPES.items()}
 _OLD_MAGIC = 0x1950A86A20F9469CFC6C
 
 # From a storage's key, type and length to its values.

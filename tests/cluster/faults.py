@@ -10,6 +10,7 @@ from hvd_detect import train
 from hvd_detect.command import run_command
 from hvd_detect.distributed.launch import read_launch
 from hvd_detect.errors import InputError
+from tests import jobs
 
 RANK = read_launch().rank
 
@@ -33,16 +34,16 @@ def hang():
 def out_of_memory(_):
     import tensorflow as tf
 
-    from hvd_detect.training.step import Gradients
+    from hvd_detect.training.step import StepGraph
 
     # The first step computes twice, so this is step 8.
-    before(Gradients, "__call__", lambda: tf.ones([1 << 23, 1 << 23]), rank=1, call=9)
+    before(StepGraph, "launch", lambda: tf.ones([1 << 23, 1 << 23]), rank=1, call=9)
 
 
 def bug_on_every_rank(_):
-    from hvd_detect.training.step import Gradients
+    from hvd_detect.training.step import StepGraph
 
-    before(Gradients, "__call__", lambda: 1 / 0, RANK, call=8)
+    before(StepGraph, "launch", lambda: 1 / 0, RANK, call=8)
 
 
 def stuck_reading(_):
@@ -52,9 +53,9 @@ def stuck_reading(_):
 
 
 def endless_download(_):
-    from hvd_detect.training import step
+    from hvd_detect.training import replica
 
-    before(step, "load_first_weights", hang, rank=0)
+    before(replica, "load_first_weights", hang, rank=0)
 
 
 def first_all_reduce_hangs(world):
@@ -67,11 +68,11 @@ def first_all_reduce_hangs(world):
 
 def slow_honest_work(_):
     from hvd_detect.stored import checkpoints
-    from hvd_detect.training import plan, recorder, step
+    from hvd_detect.training import plan, recorder, replica
 
     for owner, name in (
         (plan, "CheckedData"),
-        (step, "load_first_weights"),
+        (replica, "load_first_weights"),
         (checkpoints, "write_checkpoint"),
         (recorder, "score_model"),
     ):
@@ -82,19 +83,24 @@ def killed_while_saving(_):
     from hvd_detect.stored import checkpoints
 
     # Two calls a checkpoint: the third checkpoint has its weights, and no more.
-    before(checkpoints, "save", lambda: os.kill(os.getpid(), signal.SIGKILL), rank=0, call=6)
+    before(checkpoints, "save_file", lambda: os.kill(os.getpid(), signal.SIGKILL), rank=0, call=6)
 
 
 def slow_rank(_):
-    from hvd_detect.training.step import Gradients
+    from hvd_detect.training.step import StepGraph
 
-    compute = Gradients.__call__
+    compute = StepGraph.launch
 
     def slowly(self, *arguments):
         time.sleep(0.04 * self.rows * RANK)
         return compute(self, *arguments)
 
-    Gradients.__call__ = slowly
+    StepGraph.launch = slowly
+
+
+def running_ahead(world):
+    """No fault, but the order of work on a GPU."""
+    jobs.run_ahead(world)
 
 
 def other_versions_then_settings(world):

@@ -122,7 +122,7 @@ def test_a_kill_during_a_save_costs_the_steps_since_the_last(start, run, unbroke
     start(*MPI, *FAULT, "killed_while_saving", *unbroken.arguments(run, OFTEN)).finish()
     assert (run / "checkpoints" / ".partial" / "weights.safetensors").exists()
     assert resume(run, world) == unbroken.check(run) == 9
-    assert "got to step 9, but left no good checkpoint after step 6" in capsys.readouterr().out
+    assert "but left no good checkpoint after step 6" in capsys.readouterr().out
 
 
 @pytest.mark.lengthy

@@ -84,3 +84,20 @@ def test_a_requeued_job_ends_as_an_unbroken_one(slurm, tmp_path, run, unbroken):
     assert {line["world_size"] for line in records(run)} == {2}
     assert unbroken.check(run) == 150 == len(records(run))
     wait_until(lambda: set(host.processes()) <= slurms_own, 30, host.processes)
+
+
+def test_a_crash_is_requeued_a_bounded_number_of_times_and_wrong_input_never(slurm, tmp_path):
+    _, command = slurm
+
+    def outcome(name, variable, *arguments):
+        flags = ["--ntasks=2", f"--output={tmp_path / name}", f"--chdir={tmp_path}"]
+        flags += [f"--export=ALL,RETRIES=1,{variable}", SCRIPTS / "slurm.sbatch", *arguments]
+        show = ["scontrol", "show", "job", command("sbatch", "--parsable", *flags).strip()]
+        wait_until(lambda: "JobState=FAILED" in command(*show), 120, lambda: command(*show))
+        return *re.findall(r"(?:Restarts| ExitCode)=(\d+)", command(*show)), (tmp_path / name)
+
+    restarts, status, log = outcome("crash", "WRAPPER=false")
+    assert (restarts, status) == ("1", "1") and "2 attempts have failed" in log.read_text()
+    restarts, status, log = outcome("typo", "NIC=lo", "train.step=3")
+    assert (restarts, status) == ("0", "2") and "Did you mean" in log.read_text()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["crash", "typo"]

@@ -3,9 +3,11 @@
 import re
 import signal
 
+import numpy as np
 import pytest
 
-from tests.cluster.launchers import GLOO, MPI, SCRIPTS, UNDER_WAY
+from hvd_detect.stored import checkpoints
+from tests.cluster.launchers import FAULT, GLOO, MPI, SCRIPTS, UNDER_WAY
 from tests.launching import TRAIN, records
 
 
@@ -28,6 +30,17 @@ def test_a_signal_at_one_rank(launcher, number, rank, cause, start, cluster, run
     (step,) = re.findall(rf"stopped by {cause}\. Step (\d+) is saved", job.finish(status=1))
     assert int(step) == records(run)[-1]["step"]
     assert_saved_its_last_step(run, unbroken)
+
+
+def test_a_host_that_runs_ahead_saves_a_whole_step_too(start, cluster, run, unbroken):
+    arguments = unbroken.arguments(run, "train.checkpoint_seconds=0.5")
+    job = start(*MPI, *FAULT, "running_ahead", *arguments)
+    job.wait_for(r"step +40/")
+    cluster.rank(1).send_signal(signal.SIGTERM)
+    (step,) = re.findall(r"Step (\d+) is saved", job.finish(status=1))
+    assert unbroken.check(run) == records(run)[-1]["step"] == int(step)
+    # The clock's request is raised for several steps, and met once.
+    assert np.diff(checkpoints.saved_steps(run)[:-1]).min(initial=9) > 2
 
 
 def test_ctrl_c_at_the_mpi_script(start, hostfile, run, unbroken):

@@ -1,6 +1,7 @@
 """Every format gives the same examples, however its files were saved or laid out."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pycocotools import mask as coco_mask
 
+from hvd_detect.data import record_files
 from hvd_detect.data.formats import records as record_reader
 from hvd_detect.data.formats.label_map import label_map_text, read_label_map
 from hvd_detect.data.formats.layouts import find_splits
@@ -171,7 +173,10 @@ def test_records_are_read_through_gfile(tmp_path):
     for file in tmp_path.iterdir():
         tf.io.gfile.copy(file, f"ram://bucket/{file.name}")
     assert_clean("ram://bucket/train.record")
-    assert "gcs-filesystem" in look("nowhere://bucket/train.record").errors[0].message
+    # Each opening of a file in a bucket would fetch 64 MB.
+    local = record_files.local_file("ram://bucket/train.record", False)
+    assert Path(local).read_bytes() == (tmp_path / "train.record").read_bytes()
+    assert "Copy the files" in look("nowhere://bucket/train.record").errors[0].message
 
 
 @pytest.mark.parametrize("form", ["png", "floats"])

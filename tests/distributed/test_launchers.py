@@ -73,7 +73,8 @@ def sabotaged(tmp_path_factory, dataset):
     )
     jobs = [
         ["train", *train_arguments(dataset, folder / "sound", *SCALED)],
-        ["train_until_it_fails", *diverging],
+        ["run_ahead"],
+        ["train_until_it_fails", *diverging, "train.checkpoint_every=0"],
         ["remove_all_reduce"],
         ["train", *train_arguments(dataset, folder / "apart", *SMALL_GRAPH)],
     ]

@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from hvd_detect.config.keys import updated
 from hvd_detect.config.schema import ModelConfig
+from hvd_detect.distributed.gpu_software import GpuSoftware
 from hvd_detect.distributed.launch import Launch, read_launch, ring_variables
 from hvd_detect.distributed.placement import (
     Gpu,
@@ -69,8 +70,31 @@ def test_a_host_without_a_gpu_among_gpu_hosts_is_refused():
         review(host(1, 1) + host(1, 0, "node2"), with_nccl=True)
 
 
-def test_a_gpu_that_tensorflow_cannot_use_is_pointed_out():
-    assert "cuda extra" in review([Placement(0, "node1", 4, unusable_gpu=True)], False)[0]
+def test_a_gpu_that_tensorflow_cannot_use_is_an_error():
+    with pytest.raises(InputError, match="cannot use: no driver"):
+        review([Placement(0, "node1", 4, unusable_gpu="no driver")], False)
+
+
+@pytest.mark.parametrize(
+    ("capability", "driver", "cudnn", "ptxas", "fixes"),
+    [
+        ((9, 0), (12, 5), (9, 12), (12, 9), []),
+        ((8, 0), (12, 2), (9, 12), (13, 0), []),
+        ((7, 5), (12, 2), (9, 12), None, []),
+        ((9, 0), (12, 4), (9, 12), (12, 9), ["release 555"]),
+        ((8, 0), (11, 8), (9, 12), (11, 8), ["release 525", "nvidia-cuda-nvcc-cu12"]),
+        ((7, 0), (12, 9), (9, 10), (12, 9), []),
+        ((7, 0), (12, 9), (9, 11), (13, 0), ["cudnn-cu12==9.10.2.21", "nvidia-cuda-nvcc-cu12"]),
+        ((10, 0), (13, 0), (9, 12), (12, 9), ["H100"]),
+    ],
+)
+def test_each_mismatch_of_gpu_and_software_has_its_fix(capability, driver, cudnn, ptxas, fixes):
+    faults = GpuSoftware("a GPU", capability, driver, cudnn, ptxas).faults()
+    assert all(fix in fault for fix, fault in zip(fixes, faults, strict=True))
+
+
+def test_under_a_container_a_task_keeps_the_cores_that_slurm_gave_it():
+    assert share_cores(8, 8, 8, granted=8) == 8
 
 
 def test_the_summary_lists_each_hosts_gpus():

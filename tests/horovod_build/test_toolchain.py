@@ -40,16 +40,15 @@ def test_horovodrun_cannot_start_open_mpi_5(version, starts):
     assert toolchain.Mpi("mpicxx", version).starts_under_horovodrun == starts
 
 
-def test_nvcc_must_match_tensorflows_cuda(tmp_path, monkeypatch):
+def test_a_sites_cuda_must_be_tensorflows_and_needs_no_nvcc(tmp_path, monkeypatch):
+    monkeypatch.setattr(cuda, "_packaged", lambda _: None)
     monkeypatch.setenv("HOROVOD_CUDA_HOME", str(tmp_path))
     monkeypatch.setenv("HOROVOD_NCCL_HOME", str(tmp_path))
-    with pytest.raises(InputError, match="no nvcc was found"):
+    program(tmp_path / "lib64" / "libcudart.so.13", "")
+    with pytest.raises(InputError, match=r"libcudart\.so\.12 is not installed"):
         cuda.find_cuda()
-    program(tmp_path / "bin" / "nvcc", "Cuda compilation tools, release 13.0, V13.0.88")
-    with pytest.raises(InputError, match=r"needs the nvcc of CUDA 12.*nvcc is CUDA 13\.0"):
-        cuda.find_cuda()
-    program(tmp_path / "bin" / "nvcc", "Cuda compilation tools, release 12.9, V12.9.86")
-    assert cuda.find_cuda() == cuda.Cuda(tmp_path, "12.9", tmp_path)
+    program(runtime := tmp_path / "lib64" / "libcudart.so.12", "")
+    assert cuda.find_cuda() == cuda.Cuda(runtime, tmp_path)
 
 
 def test_the_build_is_of_the_version_that_the_extra_pins():

@@ -56,15 +56,17 @@ def runs(tmp_path_factory, dataset, finished, world):
     for model in MODELS:
         here(model, "one")
         here(model, "micro", "train.micro_batch=2")
-    here("retinanet", "xla", "train.xla=true", "optimizer.ema_decay=0.9")
 
     two = [["seed_each_rank_differently"], *jobs("two", "train.batch_per_rank=3")]
+    two += jobs("xla", "train.xla=true", "optimizer.ema_decay=0.9")[:1]
+    two += jobs("halved", "train.allreduce_precision=float16")[:1]
     two.append(["drift_by_rounding", str(folder / "drift.json")])
     printed = run([*gloo(2), *JOBS, json.dumps(two)])
 
     # The ranks trace different graphs: one loops over two passes, with a place to fill.
     three = jobs("three", UNEQUAL, "train.micro_batch=2")
     three[0].append("--profile")
+    three.insert(1, ["run_ahead"])
     three.append(["evaluate", str(finished), str(folder / "scores.json")])
     run([*horovodrun(3), *JOBS, json.dumps(three)])
 
@@ -101,6 +103,19 @@ def test_every_way_learns_what_one_rank_learns(runs, model, way):
     assert losses == pytest.approx(expected, rel=5e-6)
     assert max(error(1), error(10)) < 3e-5
     assert distance(start, weights(reference, 10)) > 0.02
+
+
+def test_a_float16_all_reduce_changes_only_the_rounding(runs):
+    one, halved = (runs.folder / "retinanet" / way for way in ("one", "halved"))
+    start = values_of(build_model(tiny_config(*MODELS["retinanet"]).model, 2).variables)
+    errors = [
+        distance(weights(halved, n), weights(one, n)) / distance(start, weights(one, n))
+        for n in (1, 10)
+    ]
+    expected, losses = ([line["loss"] for line in records(each)] for each in (one, halved))
+    print(f"worst loss {abs(np.divide(losses, expected) - 1).max():.1e}, weights {errors}")
+    assert 1e-5 < errors[0] < 2**-10 and errors[1] < 5e-3
+    assert losses == pytest.approx(expected, rel=2e-3)
 
 
 def test_the_first_step_divides_by_its_own_matches(runs, dataset, world, tmp_path):

@@ -1,5 +1,6 @@
 """The promise, for the features that hold state or make decisions of their own."""
 
+import itertools
 import json
 import shutil
 
@@ -66,6 +67,9 @@ def runs(tmp_path_factory, dataset, world):
     unequal = "train.batch_per_rank=[4,2]"
     jobs = [["train", *train_arguments(*arguments(x, "two"), unequal)] for x in FEATURES]
     jobs += [["train", *train_arguments(dataset, folder / "patient", *PATIENT)]]
+    # Only without a checkpoint after each step does the host get ahead.
+    sparse = "train.checkpoint_every=0", "train.xla=true", unequal
+    jobs += [["run_ahead"], ["train", *train_arguments(*arguments("mixed", "ahead"), *sparse)]]
     jobs += [["sync_norm_on_three_and_one", str(folder / "norm.npz")]]
     run([*launcher(2), *JOBS, json.dumps([["seed_each_rank_differently"], *jobs])])
     for feature in FEATURES:
@@ -86,8 +90,9 @@ def kind_of(name):
     return kinds.get(name.rpartition("/")[2], "weights")
 
 
-@pytest.mark.parametrize("way", ["two", "resumed"])
-@pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.parametrize(
+    ("feature", "way"), [*itertools.product(FEATURES, ["two", "resumed"]), ("mixed", "ahead")]
+)
 def test_every_way_learns_what_one_rank_learns(runs, feature, way):
     reference, other = runs / feature / "one", runs / feature / way
     expected, losses = ([line["loss"] for line in records(each)] for each in (reference, other))

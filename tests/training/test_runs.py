@@ -16,8 +16,8 @@ from hvd_detect.stored.run_folder import RunFolder, json_line, save_checkpoint
 from hvd_detect.training.feed import Feed
 from hvd_detect.training.job import train
 from hvd_detect.training.plan import make_plan
+from hvd_detect.training.replica import Replica
 from hvd_detect.training.request import make_request
-from hvd_detect.training.step import Replica
 from tests.launching import EVALUATE, LEARN, SMALL_GRAPH, records, run, tiny_request, weights
 from tests.sample_data import write_coco
 

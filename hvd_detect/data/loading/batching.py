@@ -39,10 +39,12 @@ def load_batches(
     masks: bool,
     threads: int,
     transforms: Transforms | None = None,
+    on_host: bool = False,
 ) -> Iterator[Loaded]:
     """A batch for each of `requests(0)` to `requests(count - 1)`, which are all of one length.
 
     Where the `transforms` take several examples, so many consecutive requests make a row.
+    Unless `on_host`, the batches come on the GPU, if there is one.
     """
     if not count:
         return
@@ -72,7 +74,7 @@ def load_batches(
         rows = rows.batch(examples).map(transform, threads, deterministic=True)
     size = len(requests(0)) // examples
     dataset = rows.batch(size, drop_remainder=True).prefetch(2).with_options(options)
-    for gpu in tf.config.list_logical_devices("GPU")[:1]:
+    for gpu in [] if on_host else tf.config.list_logical_devices("GPU")[:1]:
         dataset = dataset.apply(tf.data.experimental.prefetch_to_device(gpu.name, 1))
     batches = iter(dataset)
     while done < count:

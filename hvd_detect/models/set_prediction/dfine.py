@@ -93,8 +93,8 @@ class DFine(Model):
             positions = tf.clip_by_value(
                 self._positions(boxes), -_LARGEST_POSITION, _LARGEST_POSITION
             )
-            narrow = (tf.cast(each, self.precision) for each in (x, positions))
-            x = tf.cast(layer(*narrow, boxes, memory, mask), tf.float32)
+            x, positions = (tf.cast(each, self.precision) for each in (x, positions))
+            x = tf.cast(layer(x, positions, boxes, memory, mask), tf.float32)
             logits = layer.logits(x)
             if layer is self._layers[0]:
                 found.logits.append(logits)

@@ -1,0 +1,98 @@
+"""Packs the gradients into a few flat tensors, the buckets, which the all-reduce sums in turn.
+
+Which gradient lies where follows from the model alone. So the order of every sum is fixed, however
+the ranks' timing varies.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+# Where buckets end, as fractions of the bytes. The first is small so that the network starts
+# early, and the last because nothing hides it.
+_CUTS = (0.2, 0.6, 0.92)
+# TensorFlow slices a tensor without a copy, at multiples of this many values.
+_ALIGNMENT = 16
+# In float16, a gradient's recent norm is scaled to this. It can then grow 256-fold from one step to
+# the next without overflow, and values down to 2^-32 of it do not vanish.
+_SCALED_NORM = 2.0**8
+_NORM_DECAY = 0.9
+# A gradient that has been next to nothing may wake up. It is scaled as if it had this fraction of
+# the largest norm.
+_LEAST_NORM = 2.0**-10
+
+
+class Bucket(NamedTuple):
+    values: tf.Tensor  # flat
+    norms: tf.Tensor  # of each gradient in it, in float32; empty unless the values are float16
+
+
+class Buckets:
+    def __init__(self, weights: Sequence[tf.Variable], ranks: int, precision: str) -> None:
+        """One rank sends nothing, so it has one bucket in float32."""
+        self._shapes = [weight.shape for weight in weights]
+        self._sizes = [shape.num_elements() for shape in self._shapes]
+        self.members = divide(self._sizes, _CUTS if ranks > 1 else ())
+        self.is_halved = precision == "float16" and ranks > 1
+        # For each gradient, a slowly falling maximum of its norms' sum over the ranks. That sum
+        # bounds every value of every partial sum, and all ranks know it.
+        self._recent_norms = tf.Variable(tf.zeros(len(weights)), trainable=False)
+
+    @property
+    def bytes(self) -> int:
+        return sum(self._sizes) * (2 if self.is_halved else 4)
+
+    def pack(self, gradients: Sequence[tf.Tensor]) -> list[Bucket]:
+        flat = [tf.reshape(gradient, [-1]) for gradient in gradients]
+        if not self.is_halved:
+            return [Bucket(tf.concat([flat[i] for i in x], 0), tf.zeros(0)) for x in self.members]
+        norms = [tf.sqrt(2 * tf.nn.l2_loss(each)) for each in flat]
+        pairs = zip(flat, tf.unstack(self._scales()), strict=True)
+        halves = [tf.cast(each * scale, tf.float16) for each, scale in pairs]
+        return [
+            Bucket(tf.concat([halves[i] for i in x], 0), tf.stack([norms[i] for i in x]))
+            for x in self.members
+        ]
+
+    def unpack(self, sums: Sequence[tf.Tensor], norms: tf.Tensor) -> list[tf.Tensor]:
+        """The gradients, from the sums of the buckets' values and of their joined norms.
+
+        Those norms decide the next step's scales.
+        """
+        flat = {}
+        for values, members in zip(sums, self.members, strict=True):
+            starts = np.cumsum([0, *(self._sizes[i] for i in members)]).tolist()
+            for index, start in zip(members, starts, strict=False):
+                flat[index] = tf.slice(values, [start], [self._sizes[index]])
+        if self.is_halved:
+            factors = tf.unstack(1 / self._scales())
+            flat = {i: tf.cast(each, tf.float32) * factors[i] for i, each in flat.items()}
+            norms = tf.gather(norms, np.argsort(np.concatenate(self.members)))
+            recent = tf.maximum(norms, _NORM_DECAY * self._recent_norms)
+            self._recent_norms.assign(
+                tf.where(tf.math.is_finite(norms), recent, self._recent_norms)
+            )
+        return [tf.reshape(flat[index], shape) for index, shape in enumerate(self._shapes)]
+
+    def _scales(self) -> tf.Tensor:
+        """Powers of two, which round nothing. So a resumed run needs no record of them."""
+        recent = self._recent_norms.read_value()
+        largest = tf.reduce_max(recent)
+        norms = tf.where(recent > 0, tf.maximum(recent, _LEAST_NORM * largest), largest)
+        wanted = tf.where(norms > 0, _SCALED_NORM / tf.maximum(norms, 1e-30), 1.0)
+        # Only the exponent's bits stay. A logarithm might round differently on unlike devices.
+        exponent = tf.bitwise.bitwise_and(tf.bitcast(wanted, tf.uint32), 0x7F800000)
+        return tf.bitcast(exponent, tf.float32)
+
+
+def divide(sizes: Sequence[int], cuts: Sequence[float]) -> list[list[int]]:
+    """The indices in each bucket. The last weights come first, as in the backward pass."""
+    order = np.arange(len(sizes))[::-1]
+    before = np.cumsum([0, *(sizes[i] for i in order)])[:-1] / max(sum(sizes), 1)
+    bucket_of = np.searchsorted(cuts, before, side="right")
+    return [
+        sorted(order[bucket_of == number].tolist(), key=lambda i: sizes[i] % _ALIGNMENT > 0)
+        for number in np.unique(bucket_of)
+    ]

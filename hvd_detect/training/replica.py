@@ -1,0 +1,321 @@
+"""One rank's copy of the model and the optimizer, and the host's part of each step.
+
+On a GPU the host runs ahead. It launches a step before it reads the outcome of the last, and
+threads make the copies in both directions, so the device always has work queued. Every rank reads
+the same outcomes at the same points.
+"""
+
+import math
+import time
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from hvd_detect import console
+from hvd_detect.data.batch import Batch
+from hvd_detect.distributed.devices import keep_float32_exact
+from hvd_detect.distributed.optimizer import connect
+from hvd_detect.distributed.preemption import stop_cause, stops_held
+from hvd_detect.distributed.stalls import Kind
+from hvd_detect.distributed.world import World
+from hvd_detect.errors import RankError, RunError
+from hvd_detect.models.model import build_model, require_layers
+from hvd_detect.models.registry import ghost_group_size, has_norm
+from hvd_detect.stored import checkpoints
+from hvd_detect.stored.checkpoints import Progress
+from hvd_detect.stored.weights import restore, split_weights
+from hvd_detect.training.buckets import Buckets
+from hvd_detect.training.feed import Feed
+from hvd_detect.training.optimizer import Ema, Optimizer
+from hvd_detect.training.plan import Plan
+from hvd_detect.training.schedule import learning_rate
+from hvd_detect.training.step import ControlFlags, Orders, Outcome, StepGraph, with_integers
+from hvd_detect.weights.loading import load_first_weights
+
+_MOST_IMAGES_NAMED = 64
+# A copy to a GPU waits for all work that is queued there, which can be two steps.
+_STEPS_PREPARED = 2
+# A normaliser that has counted nothing by then starts by itself, a step after its first count.
+_PRIMING_STEPS = 10
+# To time a step on a GPU costs a wait, so only the first steps are timed, and then one in so many.
+_FIRST_TIMED, _TIMED_EVERY = 10, 50
+
+
+class Step(NamedTuple):
+    done: Progress
+    outcome: Outcome
+    rate: float
+    seconds: float
+    data_seconds: float
+    all_reduce_seconds: float  # what the pass did not hide of it; zero unless the step was timed
+    compiled: bool
+    unread: list[str]  # the faults of this rank's images that counted for nothing
+
+
+class _Prepared(NamedTuple):
+    inputs: Future[tuple[Batch, tf.Tensor]]  # on the device
+    orders: Orders
+    unread: list[str]
+
+
+class _Queued(NamedTuple):
+    done: Progress
+    results: Future[np.ndarray]
+    prepared: _Prepared
+    all_reduce_seconds: float
+    compiled: bool
+
+
+def runs_ahead(world: World) -> bool:
+    """An elastic job must know that a step is whole before it starts the next."""
+    return bool(world.placement.gpu) and not world.elastic_job
+
+
+class Replica:
+    """Takes the steps of a plan. `done` counts those that have been launched."""
+
+    def __init__(self, plan: Plan, world: World, times_steps: bool = True) -> None:
+        self._world, self.plan, self.done = world, plan, plan.start
+        config, classes = plan.config, len(plan.dataset.train.classes)
+        keep_float32_exact(config.train.precision)
+        self.model = build_model(config.model, classes, config.train.precision, config.train.seed)
+        require_layers(
+            "optimizer.rate_factors", config.optimizer.rate_factors, self.model.variables
+        )
+        require_layers(
+            "optimizer.weight_decays", config.optimizer.weight_decays, self.model.variables
+        )
+        scale_loss = self.model.precision == "float16"
+        self.optimizer = Optimizer(config.optimizer, self.model.store, scale_loss)
+        self.ema = Ema(self.model, config.optimizer.ema_decay)
+        self.buckets = Buckets(self.optimizer.weights, world.size, config.train.allreduce_precision)
+        self.weights = self.model.variables | self.ema.variables
+        self.variables = self.weights | self.optimizer.variables
+        # How many steps a control flag takes from its raising to its step.
+        self.flag_delay = _STEPS_PREPARED if runs_ahead(world) else 0
+        on_gpu = bool(world.placement.gpu)
+        self._copier = ThreadPoolExecutor(_STEPS_PREPARED + 3, "copier")
+        self._to_gpu = tf.function(_to_gpu, autograph=False)
+        self._to_host: Any = tf.function(_to_host, autograph=False) if on_gpu else _to_host
+        self._queued: deque[_Queued] = deque()
+        self._unprimed = list(self.model.store.normalisers)
+        self._times_steps = times_steps and world.size > 1 and _has_clock()
+        self._first_step = plan.start.step + 1
+        self._seconds = self._data_seconds = 0.0
+        self.divide(plan.local_batches, plan.micro_batch)
+
+    def load_weights(self) -> None:
+        """Loads the checkpoint that the plan resumes from, or else a new run's first weights."""
+        plan = self.plan
+        if not plan.start.step:
+            state = plan.state_at(plan.start)
+            load_first_weights(self.model, state.classes, state.class_ids, plan.published)
+            self.ema.restart()
+            return
+        checkpoint = checkpoints.checkpoint_path(plan.output, plan.start.step)
+        trained, averages = split_weights(checkpoints.read_tensors(checkpoint, "weights"))
+        restore(self.model.variables, trained, checkpoint)
+        slots = checkpoints.read_tensors(checkpoint, "optimizer")
+        restore(self.optimizer.variables, slots, checkpoint)
+        # A resumed run may turn its EMA on or off.
+        if averages and self.ema.variables:
+            restore(self.ema.variables, averages, checkpoint)
+        else:
+            self.ema.restart()
+
+    def values(self) -> dict[str, np.ndarray]:
+        """The variables as they are now. TensorFlow copies a buffer before it next changes it."""
+        return {name: np.asarray(x) for name, x in self._to_host(self.variables).items()}
+
+    def divide(self, local_batches: tuple[int, ...], micro_batch: int | None) -> None:
+        """From the next step on, slices the same stream this way."""
+        self.plan = plan = replace(self.plan, local_batches=local_batches, micro_batch=micro_batch)
+        world = self._world
+        self._graph = StepGraph(self.model, self.optimizer, self.ema, self.buckets, plan, world)
+        self._feed = Feed(replace(plan, start=self.done), world.rank)
+        self.batches = self._feed.batches(self._graph.rows, world.placement.threads)
+        self._prepared: deque[_Prepared] = deque()
+        self._warm, self._busy = False, 0.0
+
+    def step(self) -> Step:
+        """Takes one step, and waits for it."""
+        return [*self.advance(), *self.finish()][-1]
+
+    def advance(self, wants_save: bool = False) -> list[Step]:
+        """Launches the next step. Returns those that have finished, at most one step behind."""
+        started, number = time.perf_counter(), self.done.step + 1
+        is_first, on_gpu = number == self._first_step, bool(self._world.placement.gpu)
+        is_due = number < self._first_step + _FIRST_TIMED or number % _TIMED_EVERY == 0
+        timed = self._times_steps and (is_due or not on_gpu)
+        finished = self._read(0) if timed else []
+        # Before the first update there is nothing to save, and compiling can take minutes.
+        with stops_held(not is_first):
+            prepared = self._next_prepared(wants_save)
+            batch, orders = prepared.inputs.result()
+            if is_first:
+                connect(self._world)
+            compiles = self._graph.must_compile(batch, timed)
+            self._rehearse(batch, prepared.orders, timed, is_first)
+        launched_at = time.time()
+        results, clocks, _ = self._launch(batch, orders, timed)
+        computed, summed = map(float, clocks) if timed else (0.0, 0.0)
+        if timed and not compiles:
+            self._busy = computed - launched_at + self._data_seconds
+        self.done = Progress(number, self.done.position + self.plan.global_batch)
+        reading = self._copy(lambda: np.asarray(self._to_host(results)))
+        self._queued.append(_Queued(self.done, reading, prepared, summed - computed, compiles))
+        return self._timed(finished + self._read(min(self.flag_delay, 1)), started)
+
+    def finish(self) -> list[Step]:
+        """Waits for the steps that are under way, and returns them."""
+        started = time.perf_counter()
+        return self._timed(self._read(0), started)
+
+    def _timed(self, steps: list[Step], started: float) -> list[Step]:
+        """Shares the host's time since the last finished step between these."""
+        self._seconds += time.perf_counter() - started
+        if not steps:
+            return []
+        seconds, waiting = self._seconds / len(steps), self._data_seconds / len(steps)
+        self._seconds = self._data_seconds = 0.0
+        return [step._replace(seconds=seconds, data_seconds=waiting) for step in steps]
+
+    def _next_prepared(self, wants_save: bool) -> _Prepared:
+        plan, world = self.plan, self._world
+        while (ahead := len(self._prepared)) <= self.flag_delay:
+            done = Progress(self.done.step + ahead, self.done.position + ahead * plan.global_batch)
+            if done.step >= plan.last_step:
+                break
+            started = time.perf_counter()
+            kind: Kind = "quick" if self._warm else "slow"
+            with world.doing(f"reading images for step {done.step + 1}", kind):
+                batch, faults = next(self.batches)
+            self._data_seconds += time.perf_counter() - started
+            unread = [x for row, x in faults.items() if row < plan.local_batches[world.rank]]
+            stop = stop_cause() is not None
+            flags = ControlFlags(stop, wants_save, world.hosts_changed, bool(unread))
+            rate = learning_rate(plan.config.optimizer, plan.global_batch, done, plan.last_step)
+            orders, self._busy, self._warm = Orders(rate, flags, self._busy, faults), 0.0, True
+            inputs = self._copy(self._to_device, batch, self._graph.encode(orders))
+            self._prepared.append(_Prepared(inputs, orders, unread))
+        return self._prepared.popleft()
+
+    def _to_device(self, batch: Batch, orders: np.ndarray) -> tuple[Batch, tf.Tensor]:
+        with tf.device("CPU"):
+            inputs = batch, tf.constant(orders)
+        return self._to_gpu(*inputs) if self._world.placement.gpu else inputs
+
+    def _copy(self, work: Any, *arguments: object) -> Future[Any]:
+        """Does the work on another thread, if the host runs ahead."""
+        if self.flag_delay:
+            return self._copier.submit(work, *arguments)
+        future: Future[Any] = Future()
+        future.set_result(work(*arguments))
+        return future
+
+    def _launch(self, batch: Batch, orders: tf.Tensor, timed: bool) -> Any:
+        config, number = self.plan.config.model, self.done.step + 1
+        compiling = self._graph.must_compile(batch, timed)
+        label = f"compiling step {number}" if compiling else f"step {number}"
+        with self._world.doing(label, "slow" if compiling else "waiting"):
+            try:
+                return self._graph.launch(batch, orders, timed)
+            except tf.errors.ResourceExhaustedError as error:
+                fix = (
+                    "Start more ranks at the same train.global_batch"
+                    if has_norm(config, "sync")
+                    else f"Set train.micro_batch={ghost_group_size(config)}, which leaves the "
+                    "result as it is"
+                )
+                raise RankError(
+                    f"step {number}: out of memory. {fix}, or lower data.size."
+                ) from error
+
+    def _rehearse(self, batch: Batch, orders: Orders, timed: bool, is_first: bool) -> None:
+        """Takes the step without its update, to measure what later steps know from earlier ones.
+
+        A moving normaliser starts at this step's own mean count. A float16 all-reduce needs the
+        gradients' norms, which change with that count. And the first step must be compiled while
+        a stop can still end the job at once.
+        """
+
+        def rehearsal() -> Outcome:
+            encoded = tf.constant(self._graph.encode(orders._replace(applies=False)))
+            results = self._launch(batch, encoded, timed).results
+            with self._world.doing(f"step {self.done.step + 1}", "waiting"):
+                return self._graph.outcome(results.numpy())
+
+        moving, names = self.model.store.moving, self.model.store.normalisers
+        if self.done.step >= _PRIMING_STEPS:
+            self._unprimed = []
+        self._unprimed = [name for name in self._unprimed if not moving[name].numpy() > 0]
+        if self._unprimed:
+            for name, count in zip(names, rehearsal().counts, strict=True):
+                if name in self._unprimed and 0 < count < math.inf:
+                    moving[name].assign(count)
+        if is_first and (self.buckets.is_halved or not self._unprimed):
+            rehearsal()
+
+    def _read(self, leaving: int) -> list[Step]:
+        """The outcomes of the queued steps, but for the last `leaving`."""
+        steps = []
+        while len(self._queued) > leaving:
+            done, results, (_, orders, unread), summing, compiled = self._queued.popleft()
+            with self._world.doing(f"step {done.step}", "waiting"):
+                outcome = self._graph.outcome(results.result())
+            self._stop_unless_finite(outcome, done)
+            steps.append(Step(done, outcome, orders.rate, 0.0, 0.0, summing, compiled, unread))
+        return steps
+
+    def _stop_unless_finite(self, outcome: Outcome, done: Progress) -> None:
+        if math.isfinite(outcome.loss):
+            if math.isfinite(outcome.gradient_norm):
+                return
+            if outcome.overflowed and self._world.is_chief:
+                console.warn(
+                    f"step {done.step}: a gradient grew too fast for the float16 all-reduce, so "
+                    "this update is skipped. If that recurs, set train.allreduce_precision=float32."
+                )
+            # In float16, an overflow only means that the loss scale was too high.
+            is_scaled = self.model.precision == "float16" and outcome.loss_scale >= 1
+            if outcome.overflowed or is_scaled:
+                return
+        losses = np.concatenate(self._world.gather(outcome.image_losses))
+        examples = self._feed.step_examples(done.position - self.plan.global_batch)
+        worst_first = np.argsort(-np.nan_to_num(losses, nan=np.inf), kind="stable")
+        lines = [f"  {examples[i].name}: {losses[i]:.4g}" for i in worst_first[:_MOST_IMAGES_NAMED]]
+        culprit = "gradient" if math.isfinite(outcome.loss) else "loss"
+        raise RunError(
+            f"step {done.step}: the {culprit} is not finite. "
+            "The step's images, with their losses:\n" + "\n".join(lines) + "\n"
+            "If one stands out, check its boxes. Otherwise lower optimizer.learning_rate, raise "
+            "optimizer.warmup_steps or set optimizer.clip_norm."
+        )
+
+
+def _to_gpu(batch: Batch, orders: tf.Tensor) -> tuple[Batch, tf.Tensor]:
+    """In one graph the copies go side by side. One by one, each would wait for the device."""
+    with tf.device("CPU"):
+        inputs = with_integers(batch, tf.int64), orders
+    with tf.device("GPU"):
+        return tf.nest.map_structure(lambda x: x if x is None else tf.identity(x), inputs)
+
+
+def _to_host(tensors: Any) -> Any:
+    """In a graph, this waits for a GPU once. `numpy` would wait twice for each tensor."""
+    values = tf.nest.map_structure(tf.convert_to_tensor, tensors)
+    with tf.device("CPU"):
+        return tf.nest.map_structure(tf.identity, values)
+
+
+def _has_clock() -> bool:
+    """A graph may not read the time under TF_DETERMINISTIC_OPS."""
+    try:
+        tf.timestamp()
+    except tf.errors.FailedPreconditionError:
+        return False
+    return True

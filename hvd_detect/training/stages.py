@@ -1,0 +1,150 @@
+"""Compiles a computation with XLA in several stages, so that early results need not wait.
+
+An XLA program hands over all of its results at its end. To send some gradients while others are
+still being computed, the traced pass is cut where each group of results is complete. No model
+needs to know of the cuts.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+# XLA needs their results as constants, so each stage has its own.
+_SHAPE_OPS = ("Shape", "ShapeN", "Size", "Rank")
+_DETOUR_OPS = 8
+
+
+class Stage(NamedTuple):
+    takes: list[tf.Tensor]  # of the traced graph
+    gives: list[str]  # by their names there
+    run: Callable[..., list[tf.Tensor]]
+
+
+class Staged:
+    """`function`, which returns a list of groups of tensors, with a stage for each group.
+
+    It is for arguments of these shapes. It may read variables, but not change them.
+    """
+
+    def __init__(self, function: Callable[..., Sequence[Any]], *arguments: Any) -> None:
+        compiled = tf.function(function, autograph=False, jit_compile=True)
+        traced = compiled.get_concrete_function(*arguments)
+        graph, self._layout = traced.graph, traced.structured_outputs
+        self._captured = {inner.name: outer for outer, inner in graph.captures}
+        self._inputs = [x.name for x in graph.inputs if x.name not in self._captured]
+        self._outputs = [x.name for x in graph.outputs]
+        ends = np.cumsum([len(_tensors(group)) for group in self._layout])
+        groups = [graph.outputs[a:b] for a, b in zip([0, *ends], ends, strict=False)]
+        self._graph, self._repeatable = graph, self._find_repeatable(graph)
+        self.stages = self._cut(groups)
+
+    def __call__(self, *arguments: Any) -> Any:
+        values = dict(zip(self._inputs, _tensors(arguments), strict=True))
+        handed: dict[str, tf.Tensor] = {}
+        for stage in self.stages:
+            with tf.control_dependencies(self._detour(list(handed.values()))):
+                results = stage.run(*(values[x.name] for x in stage.takes))
+            values |= zip(stage.gives, results, strict=True)
+            # The detour starts from the same op as the all-reduce, so one thread runs both.
+            for name in (x for x in stage.gives if x in self._outputs and x not in handed):
+                handed[name] = tf.ensure_shape(values[name], values[name].shape)
+        outputs = iter(handed[name] for name in self._outputs)
+        return tf.nest.map_structure(lambda x: x if x is None else next(outputs), self._layout)
+
+    def _detour(self, after: list[tf.Tensor]) -> list[tf.Tensor]:
+        """A chain of ops that follows those tensors, costs nothing and is never optimised away.
+
+        TensorFlow runs ready ops breadth first. So the last stage's all-reduce is queued before the
+        next stage, whose kernels it would otherwise wait for too.
+        """
+        handles = [x for x in self._captured.values() if x.dtype == tf.resource]
+        for _ in range(_DETOUR_OPS if after and handles else 0):
+            with tf.control_dependencies(after):
+                after = [tf.raw_ops.VarIsInitializedOp(resource=handles[0])]
+        return after
+
+    def _find_repeatable(self, graph: tf.Graph) -> set[tf.Operation]:
+        """What follows from variables and shapes alone. To repeat it is cheaper than to keep it."""
+        found = set()
+        for op in graph.get_operations():
+            if op.type in _SHAPE_OPS or all(x.op in found for x in op.inputs):
+                found.add(op)
+            if op.outputs and op.outputs[0].name in self._inputs:
+                found.remove(op)
+        return found
+
+    def _cut(self, groups: list[list[tf.Tensor]]) -> list[Stage]:
+        done = {self._graph.get_tensor_by_name(name).op for name in self._inputs}
+        parts = []
+        for group in groups:
+            ops = _ancestors(group, done)
+            taken = {x.name: x for op in ops for x in _needed(op) if x.op in done}
+            done |= ops - self._repeatable
+            parts.append((ops, taken, group))
+        # The lists that a loop keeps for its gradient cannot leave an XLA program.
+        if any(x.dtype == tf.variant for _, taken, _ in parts for x in taken.values()):
+            return self._cut([[x for group in groups for x in group]])
+        crossing = {name: x for _, taken, _ in parts for name, x in taken.items()}
+        stages = []
+        for ops, taken, group in parts:
+            gives = [x.name for x in group] + sorted(
+                name for name, x in crossing.items() if x.op in ops
+            )
+            takes = [taken[name] for name in sorted(taken)]
+            stages.append(self._stage(ops, takes, list(dict.fromkeys(gives))))
+        return stages
+
+    def _stage(self, ops: set[tf.Operation], takes: list[tf.Tensor], gives: list[str]) -> Stage:
+        whole, nodes = self._graph.as_graph_def(), []
+        part = tf.compat.v1.GraphDef(library=whole.library, versions=whole.versions)
+        captured = {}
+        for op in (x for x in self._graph.get_operations() if x in ops):
+            if op.type == "Placeholder":
+                captured[op.outputs[0].name] = self._captured[op.outputs[0].name]
+            else:
+                nodes.append(op)
+        used = {x.name for op in nodes for x in op.inputs}
+        shapes: dict[str, tuple[list[int], tf.DType]] = {}
+        for op in nodes:
+            if _is_known_shape(op):
+                pairs = zip(op.inputs, op.outputs, strict=True)
+                shapes |= {y.name: (x.shape.as_list(), y.dtype) for x, y in pairs if y.name in used}
+                continue
+            node = part.node.add()
+            node.CopyFrom(op.node_def)
+            # Without its control inputs, which in a pass without side effects only save memory.
+            node.input[:] = [x.name for x in op.inputs]
+            node.attr.pop("_class", None)
+
+        def stage(*values: tf.Tensor) -> list[tf.Tensor]:
+            inputs = {x.name: value for x, value in zip(takes, values, strict=True)}
+            inputs |= {name: tf.convert_to_tensor(x) for name, x in captured.items()}
+            inputs |= {name: tf.constant(*shape) for name, shape in shapes.items()}
+            return tf.graph_util.import_graph_def(part, inputs, gives, name="stage")
+
+        return Stage(takes, gives, tf.function(stage, autograph=False, jit_compile=True))
+
+
+def _tensors(structure: Any) -> list[tf.Tensor]:
+    return [x for x in tf.nest.flatten(structure) if x is not None]
+
+
+def _is_known_shape(op: tf.Operation) -> bool:
+    return op.type in ("Shape", "ShapeN") and all(x.shape.is_fully_defined() for x in op.inputs)
+
+
+def _needed(op: tf.Operation) -> Sequence[tf.Tensor]:
+    return () if _is_known_shape(op) else op.inputs
+
+
+def _ancestors(tensors: Iterable[tf.Tensor], done: set[tf.Operation]) -> set[tf.Operation]:
+    """The ops that these tensors need, beyond those that are `done`."""
+    found: set[tf.Operation] = set()
+    waiting = [x.op for x in tensors]
+    while waiting:
+        if (op := waiting.pop()) not in found and op not in done:
+            found.add(op)
+            waiting += [x.op for x in _needed(op)]
+    return found

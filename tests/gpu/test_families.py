@@ -1,0 +1,34 @@
+"""Each family of models, under XLA in mixed precision, on the stand-in for CUDA."""
+
+import pytest
+
+from hvd_detect.stored import checkpoints
+from tests.gpu.launching import on_gpus, run_jobs
+from tests.launching import SMALL_GRAPH, records, train_arguments
+from tests.sample_data import write_class_folders
+
+pytestmark = pytest.mark.gpu
+FAMILIES = {
+    "ssd": ["model.ssd.form=lite", "model.ssd.norm=ghost", "model.ghost_size=2"],
+    "mask_rcnn": ["train.micro_batch=4"],
+    "gfl": ["optimizer.type=muon", "optimizer.ema_decay=0.9"],
+    "detr": ["model.detr.decoder_layers=1"],
+    "dfine": ["model.dfine.decoder_layers=1"],
+    "classifier": ["model.classifier.dropout=0.5"],
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_it_trains_scores_saves_and_resumes(family, dataset, tmp_path):
+    if family == "classifier":
+        write_class_folders(dataset := tmp_path / "classes", 30)
+    folder, settings = tmp_path / "run", [f"model.type={family}", *FAMILIES[family], *SMALL_GRAPH]
+    settings += ["train.precision=auto", "train.checkpoint_every=0", "data.buckets=1"]
+    train = ["train", *train_arguments(dataset, folder, *settings)]
+    jobs = [[*train, "train.steps=2", "train.eval_every=2"], [*train, "train.steps=3"]]
+    # The classifier has a V100, and so float16 and its loss scale.
+    printed = run_jobs(on_gpus(STAND_IN_CAPABILITY=70 if family == "classifier" else 90), jobs)
+    assert printed.count("float16 under XLA") == 2 and "GPU 0" in printed
+    assert [line["step"] for line in records(folder)] == [1, 2, 3]
+    assert [line["step"] for line in records(folder, "val")] == [2]
+    assert checkpoints.saved_steps(folder) == [2, 3]
