@@ -35,7 +35,7 @@ test-lengthy: install
 # The GPU path, on a stand-in for CUDA. The first run builds Horovod with NCCL, for these tests alone.
 test-gpu: install
 	"$(BIN)/python" -m tests.gpu.stand_in >/dev/null
-	$(PYTEST) tests/gpu
+	$(PYTEST) --dist loadgroup tests/gpu
 
 # As root, with the packages that .ci/run installs.
 test-cluster: install

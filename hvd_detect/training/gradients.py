@@ -71,12 +71,11 @@ class Gradients:
         one_pass = tf.function(self._one_pass, autograph=False)
 
         def inputs(number: tf.Tensor | int) -> Any:
-            # A gather of uint8 has no GPU kernel, so it would take the images to the host.
+            # For uint8, neither tf.gather nor tf.slice has a GPU kernel, but indexing has.
             def rows(x: tf.Tensor | None) -> tf.Tensor | None:
                 if x is None:
                     return None
-                start = [number * self._pass_size] + [0] * (x.shape.rank - 1)
-                return tf.slice(x, start, [self._pass_size, *x.shape[1:]])
+                return tf.reshape(x, [self._passes, self._pass_size, *x.shape[1:]])[number]
 
             return tf.nest.map_structure(rows, (batch, weights))
 

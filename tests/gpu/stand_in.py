@@ -17,6 +17,7 @@ import zipfile
 from importlib import metadata
 from pathlib import Path
 
+import pytest
 from filelock import FileLock
 
 from hvd_detect.horovod_build import cuda, toolchain, wheel
@@ -100,11 +101,10 @@ def _build_libraries():
 
 def _build_horovod():
     """With NCCL, by the same route as `build_horovod`, and beside the environment's own."""
-    sys.path.append(str(FOLDER / "packages"))
-    try:
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(FOLDER / "packages")
+        patch.setenv("XDG_CACHE_HOME", str(FOLDER / "cache"))
         built = wheel.obtain_wheel(wheel.Recipe(toolchain.find_mpi(), cuda.find_cuda()), False)
-    finally:
-        sys.path.pop()
     if not (marker := FOLDER / "horovod" / built.parent.name).exists():
         shutil.rmtree(marker.parent, ignore_errors=True)
         zipfile.ZipFile(built).extractall(marker.parent)

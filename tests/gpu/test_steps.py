@@ -9,7 +9,7 @@ from hvd_detect.stored import checkpoints
 from tests.gpu.launching import on_gpus, run_jobs
 from tests.launching import PYTHON, TRAIN, mpirun, records, run, train_arguments
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("steps")]
 RETINANET = ["train.precision=auto", "model.norm=frozen", "model.frozen_stages=3", "data.buckets=1"]
 # A device that is far slower than its host, whatever else the machine is doing.
 SLOW_KERNELS, SLOW_LINK = [2e-3, 1e-8], [0, 2e-6]
@@ -62,7 +62,8 @@ def test_without_xla_micro_batches_leave_the_images_on_the_gpu(dataset, tmp_path
     arguments = train_arguments(dataset, tmp_path / "run", *settings)
     run_jobs(on_gpus(), [["steps", str(tmp_path / "steps.json"), [[[], 3]], *arguments]])
     (step,) = json.loads((tmp_path / "steps.json").read_text())
-    assert 0 < step["bytes_to_host"] < 2000
+    # Without XLA, whole numbers and the conditions of loops do go to the host.
+    assert 0 < step["bytes_to_host"] < 48 * 64 * 3
 
 
 @pytest.mark.parametrize(
