@@ -1,11 +1,12 @@
 """What training costs beyond its arithmetic, each against its limit, on two cores.
 
-python -m benchmarks.overheads DATA [ROUNDS] [scaling] [hosts] [start] [memory]
+python -m benchmarks.overheads DATA [ROUNDS] [scaling] [hosts] [start] [memory] [checkpoint]
 
 hosts needs what the cluster tests need.
 """
 
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -13,6 +14,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 from benchmarks.in_turn import (
@@ -23,6 +25,7 @@ from benchmarks.in_turn import (
     compare,
     last_json,
     output_of,
+    spread,
 )
 from tests.cluster.hosts import Cluster
 from tests.cluster.launchers import MPI
@@ -101,8 +104,21 @@ def memory(data: str, _: int, scratch: Path) -> None:
     )
 
 
+def checkpoint(data: str, rounds: int, scratch: Path) -> None:
+    """One rank, which leaves a core for the writer, as a GPU's host does."""
+    every, flags = 10, [*LARGE[:2], "data.size=64", "data.short_side=64", "data.buckets=1"]
+    flags += [f"train.steps={every * (rounds + 1)}", f"train.checkpoint_every={every}"]
+    flags += ["train.log_every=1", "train.eval_every=0", "data.stretch=true", f"--data={data}"]
+    command, variables = [*TRAIN, f"--output={scratch}", *flags], {"HVD_DETECT_THREADS": "1"}
+    with subprocess.Popen(command, env=ENVIRONMENT | variables, stdout=subprocess.PIPE) as job:
+        steps = np.diff([time.monotonic() for x in job.stdout if re.match(rb"step +\d+/", x)])
+    usual = statistics.median(steps)
+    lost = [sum(steps[n * every - 1 :][:6] - usual) for n in range(1, rounds + 1)]
+    print(f"a checkpoint costs {spread(lost)} s, between steps of {usual:.2f} s")
+
+
 if __name__ == "__main__":
-    parts = {each.__name__: each for each in (scaling, hosts, start, memory)}
+    parts = {each.__name__: each for each in (scaling, hosts, start, memory, checkpoint)}
     repeats = next((int(word) for word in sys.argv[2:] if word.isdigit()), 3)
     for name in [word for word in sys.argv[2:] if not word.isdigit()] or parts:
         with tempfile.TemporaryDirectory() as folder:

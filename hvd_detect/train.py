@@ -10,6 +10,7 @@ It also takes the flags of model_main.py, model_main_tf2.py, legacy/train.py and
 train_image_classifier.py (docs/migrating.md).
 """
 
+import argparse
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -40,7 +41,8 @@ def parser() -> Parser:
     add("--val", metavar="PATH", action="append", help="validation data, where --data holds none")
     add("--output", metavar="RUN", help="the run's folder (default: runs/DATA-CONFIG)")
     add("--profile", action="store_true", help="record five steps, for TensorBoard and Horovod")
-    add("--dry-run", metavar="RANKS", type=int, help="print the plan for so many ranks, and stop")
+    meaning = "print the plan for so many ranks, and stop"
+    add("--dry-run", metavar="RANKS", type=int, default=argparse.SUPPRESS, help=meaning)
     arguments.add_allow_import()
     add("overrides", nargs="*", metavar="key=value", help="settings, such as train.epochs=20")
     return arguments
@@ -48,10 +50,7 @@ def parser() -> Parser:
 
 def read_arguments(words: Sequence[str]) -> dict[str, Any]:
     flags, ours = split_flags(words, TRAINING)
-    arguments = vars(parser().parse_intermixed_args(ours)) | {"flags": flags}
-    if arguments["dry_run"] is None:
-        del arguments["dry_run"]
-    return arguments
+    return vars(parser().parse_intermixed_args(ours)) | {"flags": flags}
 
 
 def main() -> None:
