@@ -49,9 +49,8 @@ def main(data: str) -> None:
         started, count, in_python[0] = time.perf_counter(), 0, 0.0
         while (seconds := time.perf_counter() - started) < SECONDS:
             count += len(next(batches).batch.images)
-        print(
-            f"{title}: {count / seconds:.0f} images/s, {in_python[0] / count * 1000:.1f} ms each in Python"
-        )
+        python = 1000 * in_python[0] / count
+        print(f"{title}: {count / seconds:.0f} images/s, {python:.1f} ms each in Python")
 
 
 if __name__ == "__main__":
