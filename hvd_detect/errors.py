@@ -8,12 +8,15 @@ class ExplainedError(Exception):
     """A failure whose message names the cause and the fix."""
 
     exit_status = 1
+    # For a batch script, which requeues a job only if this is empty.
+    ending = ""
 
 
 class InputError(ExplainedError):
     """The user's config, data, files or command line are wrong."""
 
     exit_status = 2
+    ending = "refused"
 
 
 class RunError(ExplainedError):
@@ -22,6 +25,18 @@ class RunError(ExplainedError):
 
 class RankError(RunError):
     """Something befell this one rank, so the message names it and its host."""
+
+
+class SavedAndStoppedError(RunError):
+    """A signal has ended the run, after a checkpoint."""
+
+    ending = "saved"
+
+
+class StoppedError(RankError):
+    """A signal has ended the job, at a time when it had nothing to save."""
+
+    ending = "stopped"
 
 
 def suggestion(word: str, known: Iterable[str], closeness: float = 0.6) -> str:

@@ -9,7 +9,7 @@
 # Arguments go to hvd_detect.train, or with COMMAND=doctor to that.
 #
 #   NIC            the interface between the hosts
-#   RETRIES        how often it requeues after a failure, within one time limit's work (3)
+#   RETRIES        how often it requeues after a failure, unless it saves and stops in between (3)
 #   SAVE_SECONDS   how long after the warning it requeues even if nothing is saved yet (270)
 #   WRAPPER        what starts Python in a container, such as "apptainer exec --nv IMAGE"
 #   SRUN_FLAGS     more flags for srun, such as Pyxis's --container-image=IMAGE
@@ -40,9 +40,10 @@ fi
 
 # An attempt counts as failed until it ends well, since a lost node may take this script with it.
 tally=$PWD/.slurm-$SLURM_JOB_ID-failures
-export HVD_DETECT_REFUSAL_FILE=$PWD/.slurm-$SLURM_JOB_ID-refused
+export HVD_DETECT_ENDING_FILE=$PWD/.slurm-$SLURM_JOB_ID-ending
+rm -f "$HVD_DETECT_ENDING_FILE"
 finish() {
-    rm -f "$tally" "$HVD_DETECT_REFUSAL_FILE"
+    rm -f "$tally"
     exit "$1"
 }
 give_up() {
@@ -57,34 +58,42 @@ if ! echo $((failures + 1)) >"$tally"; then
     retries=0
 fi
 
-ending=
+signal= timer=
 on_warning() {
-    ending=time_limit
+    signal=time_limit
     kill -USR1 "$step"
     # A rank that is compiling cannot save. The last checkpoint is better than no requeue.
     (sleep "${SAVE_SECONDS:-270}" && scontrol requeue "$SLURM_JOB_ID") &
+    timer=$!
 }
 trap on_warning USR1
 # On scancel, requeue or preemption, SLURM signals the tasks itself. Wait while they save.
-trap 'ending=told' TERM
+trap 'signal=slurm; kill $timer 2>/dev/null' TERM
 
 srun --mpi="${SLURM_MPI_TYPE:-pmix}" --kill-on-bad-exit=1 "${flags[@]}" \
     "${wrapper[@]}" python -m "hvd_detect.$command" "$@" &
 step=$!
 # A trap cuts a wait short.
 while wait "$step"; status=$?; kill -0 "$step" 2>/dev/null; do :; done
-kill $(jobs -p) 2>/dev/null
+kill $timer 2>/dev/null
+# It is "refused", "saved" or "stopped", or nothing after a crash.
+ending=$(cat "$HVD_DETECT_ENDING_FILE" 2>/dev/null)
+rm -f "$HVD_DETECT_ENDING_FILE"
 
-if [[ -e $HVD_DETECT_REFUSAL_FILE ]]; then finish 2; fi
-if [[ $status == 0 || $ending == told || $command != train ]]; then finish "$status"; fi
-# With a time limit under five minutes, the warning comes at once, and nothing is ever trained.
-if [[ $ending == time_limit ]] && ((SECONDS > 90)); then
-    rm -f "$tally"
+if [[ $ending == refused ]]; then finish 2; fi
+if [[ $status == 0 || $command != train ]]; then finish "$status"; fi
+if [[ $ending == saved ]]; then rm -f "$tally"; fi
+if [[ $signal == slurm ]]; then exit "$status"; fi
+if [[ -n $ending && -z $signal ]]; then finish "$status"; fi
+if [[ $ending == saved ]]; then
     echo "The time limit is near: requeueing job $SLURM_JOB_ID."
 elif ((failures >= retries)); then
     give_up $((failures + 1))
 else
-    echo "The job has stopped early: requeueing job $SLURM_JOB_ID, retry $((failures + 1)) of $retries."
+    echo "The job has failed, or had no time to train: requeueing it, retry $((failures + 1))."
 fi
-scontrol requeue "$SLURM_JOB_ID"
+# A job that has been cancelled meanwhile must stay so.
+if [[ $(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T) == RUNNING ]]; then
+    scontrol requeue "$SLURM_JOB_ID"
+fi
 exit "$status"

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from hvd_detect import console
 from hvd_detect.distributed.launch import read_launch
-from hvd_detect.errors import ExplainedError, InputError, RankError
+from hvd_detect.errors import ExplainedError, RankError
 
 # Time for the rank that should speak to do so, and for the launcher to end the rest.
 GRACE_SECONDS = 10
@@ -23,11 +23,18 @@ Reporter = Callable[[str, int], None]
 _ending = threading.Lock()
 _aborts: list[Callable[[int], None]] = []
 _reporter: Reporter | None = None
+_last_duty: Callable[[float], object] | None = None
 
 
 def abort_with(abort: Callable[[int], None]) -> None:
     """Registers a way to end ranks that cannot be told to."""
     _aborts.append(abort)
+
+
+def before_ending(duty: Callable[[float], object]) -> None:
+    """Registers what a failure waits for, which is told how many seconds it has."""
+    global _last_duty
+    _last_duty = duty
 
 
 def report_through(reporter: Reporter | None) -> None:
@@ -45,6 +52,10 @@ def fail(error: BaseException) -> NoReturn:
     where = f"rank {launch.rank} on {socket.gethostname()}: " if launch.size > 1 else ""
     status = error.exit_status if isinstance(error, ExplainedError) else 1
     if isinstance(error, ExplainedError):
+        # srun's own status is the highest of its tasks', and so tells a batch script nothing.
+        if error.ending and (path := os.environ.get("HVD_DETECT_ENDING_FILE")):
+            with suppress(OSError):
+                Path(path).write_text(error.ending)
         is_local = isinstance(error, RankError)
         text = f"{where if is_local or launch.rank else ''}{error}"
         # Other explained errors are mostly rank 0's too, and it is the one to tell them.
@@ -73,12 +84,10 @@ def end(
     # A log on dead storage, or an abort over a cut link, must not keep the process.
     signal.alarm(GRACE_SECONDS)
     try:
-        # srun's own status is the highest of its tasks', and so tells a batch script nothing.
-        if status == InputError.exit_status and (path := os.environ.get("HVD_DETECT_REFUSAL_FILE")):
-            with suppress(OSError):
-                Path(path).touch()
         if text:
             console.error(text)
+        if _last_duty:
+            _last_duty(GRACE_SECONDS / 2)
         if tell_others:
             tell_others()
         for abort in _aborts if force else ():

@@ -54,17 +54,13 @@ def share_cores(own_cores: int, launcher_cores: int, local_size: int, granted: i
 
 def review(placements: Sequence[Placement], with_nccl: bool) -> list[str]:
     """Reviews the ranks' devices. Returns warnings, and raises where training cannot work."""
-    warnings = []
+    warnings = _unusable_gpus(placements)
     for each in placements:
-        if each.unusable_gpu:
-            raise InputError(
-                f"{each.host} has an NVIDIA GPU that TensorFlow cannot use: {each.unusable_gpu}\n"
-                "To go on without it, set CUDA_VISIBLE_DEVICES= (empty)."
-            )
         if each.software and (faults := each.software.faults()):
             raise InputError(f"{each.host} has {each.software.describe()}.\n" + "\n".join(faults))
     on_cpu = [each for each in placements if each.gpu is None]
     if on_cpu and len(on_cpu) < len(placements):
+        require_usable_gpus(placements)
         raise InputError(
             f"rank {on_cpu[0].rank} on {on_cpu[0].host} sees no GPU, while other ranks do. Give "
             "each rank a GPU, or hide them all with CUDA_VISIBLE_DEVICES= to train on CPUs."
@@ -94,6 +90,19 @@ def review(placements: Sequence[Placement], with_nccl: bool) -> list[str]:
             "Run: python -m hvd_detect.build_horovod --nccl"
         )
     return warnings
+
+
+def require_usable_gpus(placements: Sequence[Placement]) -> None:
+    """For a new run, which would take days on the CPUs. Scoring and resuming are only warned."""
+    for fault in _unusable_gpus(placements):
+        raise InputError(f"{fault}\nTo train without it, set CUDA_VISIBLE_DEVICES= (empty).")
+
+
+def _unusable_gpus(placements: Sequence[Placement]) -> list[str]:
+    causes = {each.host: each.unusable_gpu for each in placements if each.unusable_gpu}
+    return [
+        f"{host} has an NVIDIA GPU that TensorFlow cannot use: {x}" for host, x in causes.items()
+    ]
 
 
 def automatic_settings(

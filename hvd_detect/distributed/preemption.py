@@ -8,21 +8,20 @@ import os
 import select
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import psutil
 
 from hvd_detect.distributed.failure import fail
 from hvd_detect.distributed.launch import read_launch
-from hvd_detect.errors import RankError
+from hvd_detect.errors import StoppedError
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 _STDOUT = 1
 
 _cause: str | None = None
 _held = False
-_last_duty: Callable[[], object] | None = None
 
 
 def listen() -> None:
@@ -42,12 +41,6 @@ def _stop_listening() -> None:
     signal.set_wakeup_fd(-1)
     for number in _SIGNALS:
         signal.signal(number, signal.SIG_DFL)
-
-
-def before_stopping(duty: Callable[[], object]) -> None:
-    """Even a stop that is not held waits for this, unless Ctrl-C comes twice."""
-    global _last_duty
-    _last_duty = duty
 
 
 def stop_cause() -> str | None:
@@ -89,17 +82,8 @@ def _watch(heard: int) -> None:
             continue
         insisting = _cause == cause == "Ctrl-C"
         _cause = _cause or cause
-        if insisting:
+        if insisting or not _held:
             fail(_stopped())
-        if not _held:
-            # On another thread, since this one must hear a second Ctrl-C.
-            threading.Thread(target=_stop, daemon=True).start()
-
-
-def _stop() -> None:
-    if _last_duty:
-        _last_duty()
-    fail(_stopped())
 
 
 def _horovodrun_shell() -> psutil.Process | None:
@@ -117,5 +101,5 @@ def _has_ended(process: psutil.Process) -> bool:
     return True
 
 
-def _stopped() -> RankError:
-    return RankError(f"stopped by {_cause}. Run the same command to resume.")
+def _stopped() -> StoppedError:
+    return StoppedError(f"stopped by {_cause}. Run the same command to resume.")

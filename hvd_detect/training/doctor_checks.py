@@ -12,7 +12,7 @@ from hvd_detect.data.dataset import Dataset
 from hvd_detect.data.formats.shapes import generate_shapes
 from hvd_detect.distributed.agreement import require_same_software, versions
 from hvd_detect.distributed.optimizer import GradientSum
-from hvd_detect.distributed.placement import automatic_settings, describe
+from hvd_detect.distributed.placement import automatic_settings, describe, require_usable_gpus
 from hvd_detect.distributed.replicas import ReplicaCheck
 from hvd_detect.distributed.stalls import name_ranks
 from hvd_detect.distributed.world import World
@@ -50,6 +50,7 @@ def run_checks(world: World) -> None:
 
     say(_table_of_ranks(world))
     require_same_software(world)
+    require_usable_gpus(world.placements)
     world.check_devices()
     nccl = "in use" if world.backend.startswith("NCCL") else "not in use"
     say(f"\n{describe(world.placements, world.backend)}")

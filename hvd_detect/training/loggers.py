@@ -31,7 +31,10 @@ class Logger:
         """Called before the first step, and whenever an elastic job's ranks have changed."""
 
     def step(self, record: Record) -> None:
-        """Called after the first step, the last, and every `train.log_every`."""
+        """Called after the first step, the last, and every `train.log_every`.
+
+        On a GPU, the weights may be a step further by then.
+        """
 
     def scores(self, record: Record) -> None:
         """Called after each evaluation."""

@@ -14,7 +14,7 @@ from hvd_detect.distributed.preemption import stop_cause, stops_held
 from hvd_detect.distributed.replicas import ReplicaCheck
 from hvd_detect.distributed.stalls import name_ranks
 from hvd_detect.distributed.world import World
-from hvd_detect.errors import RunError
+from hvd_detect.errors import SavedAndStoppedError
 from hvd_detect.evaluation.inference import Inference
 from hvd_detect.models.registry import ghost_group_size, has_norm
 from hvd_detect.nn.scope import assign, values_of
@@ -72,10 +72,7 @@ class Run:
         finished = False
         try:
             self._start()
-            is_over = self._stops_early() or self._take_steps()
-            if is_over:
-                self._world.from_chief(self._finish_writing, "saving the last step")
-            finished = is_over
+            finished = self._stops_early() or self._take_steps()
         finally:
             if self._recorder:
                 with self._world.doing("closing the loggers"):
@@ -104,18 +101,19 @@ class Run:
                     self._saved_step, self._saved_at = number, time.monotonic()
                 unfinished = number < self._plan.last_step
                 if flags.stop and (unfinished or evaluating):
-                    world.from_chief(self._finish_writing, f"saving step {number}")
+                    self._finish_writing()
                     raise self._stopped()
                 if evaluating:
                     self._evaluate()
                     if self._stops_early():
                         return True
                 if flags.regroup and unfinished:
-                    world.from_chief(self._finish_writing, f"saving step {number}")
+                    self._finish_writing(with_scores=True)
                     self._say("saved, since the list of hosts has changed")
                     return False
                 if self._better_batches:
                     self._balance(self._better_batches)
+            self._finish_writing(with_scores=True)
         return True
 
     def _wants_save(self) -> bool:
@@ -212,25 +210,33 @@ class Run:
         assert snapshot and self._recorder
         self._recorder.save(snapshot.state, snapshot.weights, snapshot.optimizer)
 
-    def _finish_writing(self) -> None:
-        assert self._recorder
-        self._recorder.finish_writing()
+    def _finish_writing(self, with_scores: bool = False) -> None:
+        """Until this returns, a stop on any rank must be held, or it would cut the write short."""
+
+        def finish() -> None:
+            assert self._recorder
+            self._recorder.finish_writing(with_scores)
+
+        self._world.from_chief(finish, f"saving step {self._replica.done.step}")
 
     def _evaluate(self) -> None:
         assert self._inference
-        # A checkpoint comes before each evaluation, so a stop need not wait for its end.
-        with stops_held(False), self._world.doing("scoring"):
+        done = self._replica.done
+        is_awaited = bool(self._config.patience) or done.step >= self._plan.last_step
+        with self._world.doing("scoring"):
             split, predictions = self._inference.predict()
-            done = self._replica.done
-            is_awaited = bool(self._config.patience) or done.step >= self._plan.last_step
+        if is_awaited:
+            self._finish_writing()
+        # With the checkpoint on the disk, a stop need not wait for the scores.
+        with stops_held(not is_awaited), self._world.doing("scoring"):
             if self._recorder:
                 self._recorder.score(done, split, predictions, is_awaited)
 
-    def _stopped(self) -> RunError:
+    def _stopped(self) -> SavedAndStoppedError:
         causes = self._world.gather(stop_cause())
         ranks = [rank for rank, cause in enumerate(causes) if cause]
         where = f" at {name_ranks(ranks, self._hosts)}" if len(ranks) < len(causes) else ""
-        return RunError(
+        return SavedAndStoppedError(
             f"stopped by {causes[ranks[0]]}{where}. Step {self._replica.done.step} is saved; "
             "run the same command to resume."
         )

@@ -14,7 +14,7 @@ from hvd_detect.data.example import Split
 from hvd_detect.data.formats.layouts import SHAPES
 from hvd_detect.data.loading.canvas import usual_canvas
 from hvd_detect.distributed.launch import read_launch
-from hvd_detect.distributed.placement import Placement
+from hvd_detect.distributed.placement import Placement, require_usable_gpus
 from hvd_detect.errors import InputError
 from hvd_detect.models.registry import ghost_group_size, spec_of
 from hvd_detect.stored import checkpoints
@@ -96,6 +96,8 @@ def make_plan(
         console.warn(f"{damage} Going back to step {old.progress.step}.")
     if old:
         allow_released_backbone(old)
+    else:
+        require_usable_gpus(placements)
     settings = _all_settings(request, old, placements)
     asked, data, published = settle_recipe(settings, old, dataset, request.read_pipeline)
     spec, source = spec_of(asked.model), asked.model.init_from

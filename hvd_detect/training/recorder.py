@@ -7,7 +7,6 @@ import copy
 import math
 import traceback
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 from PIL.Image import Image
@@ -17,7 +16,7 @@ from hvd_detect.config import extensions
 from hvd_detect.config.keys import flatten
 from hvd_detect.data.example import Split
 from hvd_detect.data.formats.layouts import SHAPES
-from hvd_detect.distributed.preemption import before_stopping
+from hvd_detect.distributed.failure import before_ending
 from hvd_detect.errors import InputError
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.evaluation.scores import score_model, warn_of_limits
@@ -78,8 +77,11 @@ class Recorder:
                 logger.start(run)
         self._writer, self._scorer = Background[None]("writer"), Background[_Scored]("scorer")
         self._scored_step: int | None = None
+        # Such a logger may read the weights, and expects those that were scored.
+        own = [*loggers, *self._users_loggers.values()]
+        self._awaits_scores = any(type(each).scores is not Logger.scores for each in own)
         self._starvation = reporting.Starvation(threads)
-        before_stopping(partial(self._writer.ends_within, None))
+        before_ending(self._writer.ends_within)
         self._failing: set[tuple[str, str]] = set()
         for name, logger in self._users_loggers.items():
             try:
@@ -129,13 +131,16 @@ class Recorder:
     def has_failed(self) -> bool:
         return self._writer.has_failed or self._scorer.has_failed
 
-    def finish_writing(self) -> None:
+    def finish_writing(self, with_scores: bool = False) -> None:
         self._writer.result()
+        if with_scores:
+            self._log_scores(self._scorer.result())
 
     def score(
         self, done: Progress, split: Split, predictions: list[Prediction], is_awaited: bool
     ) -> None:
         """Unless the scores are awaited, `log_finished_scores` logs them later."""
+        is_awaited |= self._awaits_scores
 
         def work() -> _Scored:
             scores = score_model(self._plan.state_at(done), split, predictions, not is_awaited)

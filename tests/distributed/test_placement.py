@@ -16,6 +16,8 @@ from hvd_detect.distributed.placement import (
     share_cores,
 )
 from hvd_detect.errors import InputError
+from hvd_detect.training.plan import make_plan
+from tests.launching import LEARN, tiny_request
 
 
 @pytest.mark.parametrize(
@@ -70,9 +72,12 @@ def test_a_host_without_a_gpu_among_gpu_hosts_is_refused():
         review(host(1, 1) + host(1, 0, "node2"), with_nccl=True)
 
 
-def test_a_gpu_that_tensorflow_cannot_use_is_an_error():
+def test_a_gpu_that_tensorflow_cannot_use_stops_a_new_run_only(finished, dataset, tmp_path):
+    placements = [Placement(0, "node1", 4, unusable_gpu="no driver")]
     with pytest.raises(InputError, match="cannot use: no driver"):
-        review([Placement(0, "node1", 4, unusable_gpu="no driver")], False)
+        make_plan(tiny_request(dataset, tmp_path), placements)
+    assert make_plan(tiny_request(dataset, finished, *LEARN), placements).start.step
+    assert "no driver" in review(placements, False)[0]
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,14 @@
 import json
 import os
 import threading
+import time
 from dataclasses import replace
 
 import pytest
 
+from hvd_detect.distributed import preemption
 from hvd_detect.errors import RunError
+from hvd_detect.evaluation.inference import Inference
 from hvd_detect.stored import checkpoints
 from hvd_detect.training import recorder
 from hvd_detect.training.job import train
@@ -51,6 +54,26 @@ def test_steps_go_on_during_a_write_and_a_scoring_and_change_neither(
     assert all((saved[name] == value).all() for name, value in expected.items())
     modes = {path.stat().st_mode for path in tmp_path.glob("run/checkpoints/*/*")}
     assert len(modes) == 1
+
+
+def test_a_stop_during_an_evaluation_waits_for_its_checkpoint(
+    dataset, world, tmp_path, monkeypatch
+):
+    write, predict = checkpoints.write_checkpoint, Inference.predict
+
+    def signalled(self):
+        monkeypatch.setattr(preemption, "_cause", "SIGTERM")
+        held.append(preemption._held)
+        return predict(self)
+
+    held = []
+    monkeypatch.setattr(checkpoints, "write_checkpoint", lambda *x: (time.sleep(1), write(*x)))
+    monkeypatch.setattr(Inference, "predict", signalled)
+    settings = [*SMALL_GRAPH, "train.eval_every=2", "train.checkpoint_every=0"]
+    with pytest.raises(RunError, match="Step 3 is saved"):
+        train(tiny_request(dataset, tmp_path, *settings), world)
+    assert held == [True] and checkpoints.saved_steps(tmp_path) == [2, 3]
+    assert [line["step"] for line in records(tmp_path, "val")] == [2]
 
 
 def test_a_write_that_fails_ends_the_run_soon(dataset, world, tmp_path, monkeypatch):
