@@ -52,12 +52,13 @@ class Comparison(Table):
             "ours": self._once(title, lambda: self._train(title, *flags)),
         }
 
-    def dfine_step(self, name: str) -> dict[str, dict]:
-        model, title = self._options.dfine, f"{name}-dfine-step"
-        flags = f"--data={self._data(name)}", f"model.init_from={model}", "train.steps=15"
-        flags += "train.batch_per_rank=4", "data.augment.mosaic=0"
+    def speeds(self, name: str, title: str, ours: str, theirs: str, size: int) -> dict[str, dict]:
+        """Ten steps of each, after their warm-up, with the same images and no EMA."""
+        title = f"{name}-{title}-speed"
+        flags = f"--data={self._data(name)}", f"model.init_from={ours}", "train.steps=15"
+        flags += f"data.size={size}", "train.batch_per_rank=4", "data.augment.mosaic=0"
         flags += "train.eval_every=0", "train.log_every=5", "optimizer.ema_decay=0"
-        their_flags = f"--model={model}", "--size=640", "--epochs=1", "--steps=10"
+        their_flags = f"--model={theirs}", f"--size={size}", "--epochs=1", "--steps=10"
         return {
             "transformers": self.theirs(f"{title}-transformers", name, *their_flags),
             "ours": self._once(title, lambda: self._train(title, *flags)),
@@ -95,8 +96,10 @@ def main() -> None:
     for name in names:
         show(f"DETR on {name}", table.detr(name))
         show(f"DINOv2 on {name}", {"ours": table.ours(name, "gfl_dinov2_small", SCORED_ONCE)})
-    if options.dfine:
-        show("D-FINE's step", table.dfine_step(next(iter(names))))
+    for name in list(names)[:1]:
+        show("DETR's speed", table.speeds(name, "detr", DETR, "facebook/detr-resnet-50", SIZE))
+        if folder := options.dfine:
+            show("D-FINE's speed", table.speeds(name, "dfine", folder, folder, 640))
 
 
 if __name__ == "__main__":
