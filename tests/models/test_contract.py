@@ -51,7 +51,12 @@ def batch(dataset):
     ],
 )
 def model(request):
-    return build_model(tiny_config("model.norm=frozen", *MODELS[request.param]).model, 2)
+    built = build_model(tiny_config("model.norm=frozen", *MODELS[request.param]).model, 2)
+    # A new D-FINE samples exactly at cells' centres, where rounding decides the gradient.
+    for name, variable in built.variables.items():
+        if name.endswith("offsets/bias"):
+            variable.assign_add(np.random.default_rng(0).uniform(0.1, 0.3, variable.shape))
+    return built
 
 
 def losses_and_gradients(model, batch, **options):

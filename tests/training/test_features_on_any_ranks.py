@@ -114,7 +114,7 @@ def test_every_way_learns_what_one_rank_learns(runs, feature, way):
         feature in ("ghost", "sync", "quantised", "dfine"),
         feature == "quantised",
     )
-    assert [line["world_size"] for line in records(other)] == [2] * 3 + [2 - (way != "two")] * 3
+    assert [line["world_size"] for line in records(other)] == [2] * 3 + [2 - (way == "resumed")] * 3
 
 
 @pytest.mark.parametrize("feature", FEATURES)
