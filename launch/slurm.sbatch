@@ -63,7 +63,11 @@ on_warning() {
     signal=time_limit
     kill -USR1 "$step"
     # A rank that is compiling cannot save. The last checkpoint is better than no requeue.
-    (sleep "${SAVE_SECONDS:-270}" && scontrol requeue "$SLURM_JOB_ID") &
+    (
+        sleep "${SAVE_SECONDS:-270}" &
+        trap 'kill $!; exit' TERM
+        wait $! && scontrol requeue "$SLURM_JOB_ID"
+    ) &
     timer=$!
 }
 trap on_warning USR1

@@ -58,6 +58,7 @@ class GradientSum:
 def connect(world: World) -> None:
     """Makes NCCL's connections with a tiny sum, so that a hang there is not taken for compiling."""
     if world.size > 1:
-        add_up, zeros = GradientSum(world, 1), tf.zeros(1)
+        # Two tensors, since TensorFlow would merge two sums of one.
+        add_up, inputs = GradientSum(world, 1), ([tf.zeros(1)], tf.zeros(2))
         with world.doing("the first all-reduce", "connecting"):
-            tf.function(lambda x: add_up([x], x), autograph=False)(zeros)[1].numpy()
+            tf.function(add_up, autograph=False)(*inputs)[1].numpy()
