@@ -58,6 +58,8 @@ class Comparison(Table):
         flags = f"--data={self._data(name)}", f"model.init_from={ours}", "train.steps=15"
         flags += f"data.size={size}", "train.batch_per_rank=4", "data.augment.mosaic=0"
         flags += "train.eval_every=0", "train.log_every=5", "optimizer.ema_decay=0"
+        # Each further canvas would be compiled within the timed steps.
+        flags += ("data.buckets=1",)
         their_flags = f"--model={theirs}", f"--size={size}", "--epochs=1", "--steps=10"
         return {
             "transformers": self.theirs(f"{title}-transformers", name, *their_flags),

@@ -117,7 +117,10 @@ def train(model: torch.nn.Module, data: Instances, args: argparse.Namespace) -> 
         data, args.batch_per_rank, sampler=sampler, drop_last=True, collate_fn=list
     )
     parallel = torch.nn.parallel.DistributedDataParallel(
-        model, broadcast_buffers=False, gradient_as_bucket_view=True
+        model,
+        broadcast_buffers=False,
+        gradient_as_bucket_view=True,
+        find_unused_parameters=args.has_unused_weights,
     )
     if args.float16_allreduce:
         parallel.register_comm_hook(None, fp16_compress_hook)
@@ -209,7 +212,7 @@ def main() -> None:
     parser.add_argument("--float16-allreduce", action="store_true")
     parser.add_argument("--steps", type=int, default=0, help="time this many, and score nothing")
     parser.add_argument("--input-only", action="store_true")
-    parser.set_defaults(backbone_factor=1.0, clip=10.0)
+    parser.set_defaults(backbone_factor=1.0, clip=10.0, has_unused_weights=False)
     args = parser.parse_args()
 
     started = time.perf_counter()

@@ -75,6 +75,7 @@ def main() -> None:
     with contextlib.redirect_stdout(sys.stderr):
         val, report = Instances(args.folder, "val", masks=False, flip=False), {}
         model = Detector(args, val.categories).to(memory_format=torch.channels_last)
+        args.has_unused_weights = model.model.config.model_type == "d_fine"
         if args.epochs:
             data = Instances(args.folder, "train", masks=False, flip=True)
             report["images_per_second"] = train(model.train(), data, args)
