@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.in_turn import BENCHMARK, HOROVODRUN, compare, last_json, output_of
+from benchmarks.in_turn import BENCHMARK, HOROVODRUN, MPIRUN, compare, last_json, output_of
 from hvd_detect.config.schema import DataConfig
 from hvd_detect.data.conversion import convert
 
@@ -43,7 +43,9 @@ class Contest:
 
     def speed(self, model: str) -> None:
         steps = f"--steps={self._options.steps}"
-        ours = [*self._link(), *HOROVODRUN, *BENCHMARK, steps, *self._our_flags(model)]
+        # horovodrun would have MPI go round the link, through shared memory.
+        launcher = [*self._link(), *MPIRUN] if self._options.link else HOROVODRUN
+        ours = [*launcher, *BENCHMARK, steps, *self._our_flags(model)]
         their_flags = [steps, "--float16-allreduce"] if self._options.float16_allreduce else [steps]
 
         def our_speed() -> float:

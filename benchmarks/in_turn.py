@@ -14,6 +14,7 @@ ENVIRONMENT = os.environ | {
     "TF_CPP_MIN_LOG_LEVEL": "3",
 }
 HOROVODRUN = ["horovodrun", "-np", "2"]
+MPIRUN = ["mpirun", "--allow-run-as-root", "--bind-to", "none", "-np", "2"]
 BENCHMARK = [sys.executable, "-m", "hvd_detect.benchmark", "--json"]
 TRAIN = [sys.executable, "-m", "hvd_detect.train"]
 

@@ -12,12 +12,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.in_turn import output_of
+from benchmarks.in_turn import MPIRUN, output_of
 from tests.gpu import stand_in
 
 MODEL = ["--config=retinanet_r50_coco", "--data=shapes", "model.weights=none", "model.norm=frozen"]
 MODEL += ["model.frozen_stages=2", "data.stretch=true", "data.size=128", "data.short_side=128"]
-MPIRUN = ["mpirun", "--allow-run-as-root", "--bind-to", "none", "-np"]
 
 
 def measure(ranks: int, folder: Path) -> None:
@@ -25,7 +24,7 @@ def measure(ranks: int, folder: Path) -> None:
     jobs = [["steps", str(output), speeds, *MODEL, f"--output={folder / 'run'}"]]
     variables = stand_in.variables(ranks) | {"HVD_DETECT_THREADS": "1"}
     variables["PYTHONPATH"] += os.pathsep + str(Path.cwd())
-    launcher = [*MPIRUN, ranks] if ranks > 1 else []
+    launcher = [*MPIRUN[:-1], ranks] if ranks > 1 else []
     output_of([*launcher, sys.executable, "-m", "tests.gpu.jobs", json.dumps(jobs)], **variables)
     free, slow = json.loads(output.read_text())
     print(
