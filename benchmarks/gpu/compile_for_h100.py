@@ -2,8 +2,8 @@
 
     python benchmarks/gpu/compile_for_h100.py FOLDER ...
 
-For the whole pass, and for its stages if export_step wrote them, it prints the memory, the bytes
-that the kernels move, the launches, and the loops whose length the host must ask the GPU for.
+For the whole pass, and for its stages if export_step wrote them, it prints the memory, the
+launches, and the loops whose length the host must ask the GPU for.
 """
 
 import lzma
@@ -37,7 +37,6 @@ gpu_device_info {
 class Cost(NamedTuple):
     memory: int
     results: int  # bytes
-    moved: float  # bytes
     launches: int
     open_loops: int
 
@@ -55,7 +54,6 @@ def cost_of(path: Path) -> Cost:
     return Cost(
         memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes,
         memory.output_size_in_bytes,
-        program.cost_analysis()["bytes accessed"],
         len(re.findall(kinds, text[text.index("\nENTRY") :])),
         sum("known_trip_count" not in line for line in loops),
     )
@@ -64,10 +62,10 @@ def cost_of(path: Path) -> Cost:
 def show(title: str, costs: list[Cost]) -> None:
     # At worst, the results of all earlier stages are still held.
     memory = max(x.memory + sum(y.results for y in costs[:n]) for n, x in enumerate(costs))
-    _, _, moved, launches, loops = map(sum, zip(*costs, strict=True))
+    _, _, launches, loops = map(sum, zip(*costs, strict=True))
     bound = "at most " if len(costs) > 1 else ""
     print(
-        f"{title}: {bound}{memory / 1e9:.2f} GB of memory, {moved / 1e9:.1f} GB moved, "
+        f"{title}: {bound}{memory / 1e9:.2f} GB of memory, "
         f"{launches} launches, {loops} loops of unknown length",
         flush=True,
     )
