@@ -8,7 +8,7 @@ class ExplainedError(Exception):
     """A failure whose message names the cause and the fix."""
 
     exit_status = 1
-    # For a batch script, which requeues a job only if this is empty.
+    # Tells launch/slurm.sbatch how the job ended. A crash leaves it empty.
     ending = ""
 
 

@@ -1,10 +1,15 @@
 """Loss functions that several detectors share. None of them reduces over images."""
 
+import math
+
 import tensorflow as tf
 
 from hvd_detect.config import extensions
 from hvd_detect.errors import InputError
 from hvd_detect.geometry import boxes as box_ops
+
+# A new class layer starts at a score of 0.01, or the many negatives would swamp the first steps.
+FIRST_CLASS_BIAS = -math.log(1 / 0.01 - 1)
 
 
 def binary_loss(logits: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:

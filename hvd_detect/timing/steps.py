@@ -19,11 +19,11 @@ from hvd_detect.training import reporting
 from hvd_detect.training.feed import Feed
 from hvd_detect.training.plan import Plan, make_plan
 from hvd_detect.training.preflight import check_ranks
-from hvd_detect.training.replica import Replica, Step
+from hvd_detect.training.replica import FIRST_TIMED, Replica, Step
 from hvd_detect.training.request import Request
 
 # On CPUs, and on GPUs, whose first steps wait for the device.
-_WARM_UP_STEPS = 3, 10
+_WARM_UP_STEPS = 3, FIRST_TIMED
 _GENERATED_IMAGES = 16
 _LOADER_SECONDS = 1.0
 _ENDLESS = 10**9  # steps

@@ -42,7 +42,7 @@ _STEPS_PREPARED = 2
 # A normaliser that has counted nothing by then starts by itself, a step after its first count.
 _PRIMING_STEPS = 10
 # To time a step on a GPU costs a wait, so only the first steps are timed, and then one in so many.
-_FIRST_TIMED, _TIMED_EVERY = 10, 50
+FIRST_TIMED, _TIMED_EVERY = 10, 50
 
 
 class Step(NamedTuple):
@@ -149,7 +149,7 @@ class Replica:
         """Launches the next step. Returns those that have finished, at most one step behind."""
         started, number = time.perf_counter(), self.done.step + 1
         is_first, on_gpu = number == self._first_step, bool(self._world.placement.gpu)
-        is_due = number < self._first_step + _FIRST_TIMED or number % _TIMED_EVERY == 0
+        is_due = number < self._first_step + FIRST_TIMED or number % _TIMED_EVERY == 0
         timed = self._times_steps and (is_due or not on_gpu)
         finished = self._read(0) if timed else []
         # Before the first update there is nothing to save, and compiling can take minutes.

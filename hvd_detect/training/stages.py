@@ -38,6 +38,7 @@ class Staged:
         ends = np.cumsum([len(_tensors(group)) for group in self._layout])
         groups = [graph.outputs[a:b] for a, b in zip([0, *ends], ends, strict=False)]
         self._graph, self._repeatable = graph, self._find_repeatable(graph)
+        self._graph_def = graph.as_graph_def()
         self.stages = self._cut(groups)
 
     def __call__(self, *arguments: Any) -> Any:
@@ -97,7 +98,7 @@ class Staged:
         return stages
 
     def _stage(self, ops: set[tf.Operation], takes: list[tf.Tensor], gives: list[str]) -> Stage:
-        whole, nodes = self._graph.as_graph_def(), []
+        whole, nodes = self._graph_def, []
         part = tf.compat.v1.GraphDef(library=whole.library, versions=whole.versions)
         captured = {}
         for op in (x for x in self._graph.get_operations() if x in ops):

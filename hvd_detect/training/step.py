@@ -165,7 +165,8 @@ class StepGraph:
             only_if(allowed, follow, [*model.following, *self._ema.variables.values()], self._xla)
         was_finite = tf.math.is_finite(tf.reduce_sum(norms)) & self._buckets.is_halved
         overflowed = tf.cast(was_finite & ~tf.math.is_finite(norm), tf.float32)
-        counts = [split_updates(moving, updates)[name] for name in model.store.normalisers]
+        changes = split_updates(moving, updates)
+        counts = [changes[name] for name in model.store.normalisers]
         scalars = [loss, norm, optimizer.loss_scale(), overflowed, *counts]
         return tf.concat([tf.stack(scalars), means, control, image_losses], 0)
 

@@ -15,7 +15,7 @@ from hvd_detect.errors import InputError
 from hvd_detect.models.backbones.keras_network import KerasLayer, Network
 from hvd_detect.nn.convolution import padded
 from hvd_detect.nn.dropout import Dropout
-from hvd_detect.nn.layers import Layer, gelu, gelu_tanh, sequential
+from hvd_detect.nn.layers import Layer, gelu, gelu_tanh, sequential, silu
 
 CONVOLUTIONS = ("Conv2D", "DepthwiseConv2D", "SeparableConv2D")
 POOLS = {"MaxPooling2D": tf.nn.max_pool2d, "AveragePooling2D": tf.nn.avg_pool2d}
@@ -33,7 +33,7 @@ ACTIVATIONS: dict[str, Layer | None] = {
     "linear": None,
     "relu": tf.nn.relu,
     "relu6": tf.nn.relu6,
-    "silu": lambda x: x * tf.sigmoid(x),
+    "silu": silu,
     "sigmoid": tf.sigmoid,
     "hard_silu": lambda x: x * tf.nn.relu6(x + 3) * (1 / 6),
     "hard_sigmoid": lambda x: tf.nn.relu6(x + 3) * (1 / 6),

@@ -1,6 +1,5 @@
 """What RetinaNet and SSD share: each anchor gets a class and a box, in one pass."""
 
-import math
 from abc import abstractmethod
 from typing import NamedTuple
 
@@ -12,13 +11,18 @@ from hvd_detect.data.batch import Batch
 from hvd_detect.geometry import boxes as box_ops
 from hvd_detect.geometry.matching import Matches, match
 from hvd_detect.models.detections import Detections, select_detections
-from hvd_detect.models.losses import box_loss, count, custom_loss, focal_loss, sum_where
+from hvd_detect.models.losses import (
+    FIRST_CLASS_BIAS,
+    box_loss,
+    count,
+    custom_loss,
+    focal_loss,
+    sum_where,
+)
 from hvd_detect.models.model import ClassAxis, Model
 from hvd_detect.nn.context import ForwardContext
 from hvd_detect.nn.normaliser import MovingNormaliser
 from hvd_detect.nn.scope import Scope
-
-_FIRST_SCORE = 0.01
 
 
 class AnchorOutput(NamedTuple):
@@ -42,7 +46,7 @@ class OneStage(Model):
         super().__init__(scope, config, classes)
         self._head, self._softmax = head, softmax
         self.logits_per_anchor = classes + softmax
-        self.first_class_bias = 0.0 if softmax else -math.log(1 / _FIRST_SCORE - 1)
+        self.first_class_bias = 0.0 if softmax else FIRST_CLASS_BIAS
         self._normaliser = MovingNormaliser(scope, "head/mean_matches")
 
     def class_axis(self, name: str) -> ClassAxis:

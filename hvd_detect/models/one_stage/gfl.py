@@ -4,7 +4,6 @@ Each cell of the pyramid gives a score for each class, and for each edge of its 
 over distances.
 """
 
-import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -17,7 +16,7 @@ from hvd_detect.geometry import boxes as box_ops
 from hvd_detect.geometry.alignment import assign, lie_in
 from hvd_detect.geometry.anchors import cell_centres
 from hvd_detect.models.detections import Detections, select_detections
-from hvd_detect.models.losses import custom_loss, focal_loss, sum_where
+from hvd_detect.models.losses import FIRST_CLASS_BIAS, custom_loss, focal_loss, sum_where
 from hvd_detect.models.model import Model
 from hvd_detect.models.necks.pyramid import Pyramid
 from hvd_detect.models.two_stage.box_head import regions_of_ground_truth
@@ -27,7 +26,6 @@ from hvd_detect.nn.layers import Conv, Tower, per_anchor
 from hvd_detect.nn.normaliser import MovingNormaliser
 from hvd_detect.nn.scope import Scope, normal
 
-_FIRST_SCORE = 0.01
 # In strides. Each level starts with boxes of its own size, and so finds the objects that suit it.
 _FIRST_DISTANCE = 2.5
 _MASK_JITTER = 0.1
@@ -58,7 +56,7 @@ class Gfl(Model):
             Tower(head.child(name), (width, width), gfl.convolutions, normed=True)
             for name in ("class_tower", "box_tower")
         )
-        prior, small = -math.log(1 / _FIRST_SCORE - 1), normal(0.01)
+        prior, small = FIRST_CLASS_BIAS, normal(0.01)
         self._logits = Conv(
             head.child("classes"), (width, classes), initial=small, initial_bias=prior
         )

@@ -3,15 +3,13 @@
 Its boxes are fractions of the canvas.
 """
 
-import math
-
 import numpy as np
 import tensorflow as tf
 
 from hvd_detect.config.schema import DFineConfig, ModelConfig
 from hvd_detect.data.batch import Batch
 from hvd_detect.models.detections import Detections, best_detections
-from hvd_detect.models.losses import count
+from hvd_detect.models.losses import FIRST_CLASS_BIAS, count
 from hvd_detect.models.model import Model
 from hvd_detect.models.necks.hybrid import HybridEncoder
 from hvd_detect.models.set_prediction.denoising import Denoising, disturb
@@ -31,7 +29,6 @@ from hvd_detect.nn.normaliser import MovingNormaliser
 from hvd_detect.nn.norms import LayerNorm
 from hvd_detect.nn.scope import ZEROS, Scope, by_fan_in, normal
 
-_FIRST_SCORE = 0.01
 # Of the canvas: an anchor's side on the finest map, and the border that no anchor may lie in.
 _ANCHOR_SIDE, _BORDER = 0.05, 0.01
 _CERTAIN = 1e4  # a logit
@@ -156,8 +153,7 @@ class _DecoderLayer:
 
 
 def _class_layer(scope: Scope, width: int, classes: int) -> Dense:
-    prior = -math.log(1 / _FIRST_SCORE - 1)
-    return Dense(scope.child("classes"), (width, classes), by_fan_in(1 / 3), prior)
+    return Dense(scope.child("classes"), (width, classes), by_fan_in(1 / 3), FIRST_CLASS_BIAS)
 
 
 def _anchors(shapes: list[tuple[int, int]]) -> np.ndarray:
