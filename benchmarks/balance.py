@@ -23,10 +23,10 @@ def main(folder: Path) -> None:
 
     launch, computed_for = StepGraph.launch, [0.0]
 
-    def at_half_speed(self: StepGraph, batch: Any, orders: Any, timed: bool) -> Any:
+    def at_half_speed(self: StepGraph, inputs: Any, timed: bool) -> Any:
         time.sleep(computed_for[0])
-        compiling, started = self.must_compile(batch, timed), time.time()
-        result = launch(self, batch, orders, timed)
+        compiling, started = self.must_compile(inputs, timed), time.time()
+        result = launch(self, inputs, timed)
         computed_for[0] = 0 if compiling else float(result.clocks[0]) - started
         return result
 

@@ -70,7 +70,7 @@ def export(model: Model, batch: Batch, folder: Path, in_stages: bool) -> None:
     compiled = tf.function(step, jit_compile=True, autograph=False)
     write_program(compiled, fields.values(), folder / "step.mlir.xz")
     if in_stages:
-        buckets = Buckets(trainable, ranks=2, precision="float32")
+        buckets = Buckets(model.store, ranks=2, precision="float32")
 
         def packed(*values: tf.Tensor) -> list[Any]:
             loss, *gradients = step(*values)

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from hvd_detect.nn.scope import VariableStore
+
 # Where buckets end, as fractions of the bytes. The first is small so that the network starts
 # early, and the last because nothing hides it.
 _CUTS = (0.2, 0.6, 0.92)
@@ -30,11 +32,14 @@ class Bucket(NamedTuple):
 
 
 class Buckets:
-    def __init__(self, weights: Sequence[tf.Variable], ranks: int, precision: str) -> None:
+    def __init__(self, store: VariableStore, ranks: int, precision: str) -> None:
         """One rank sends nothing, so it has one bucket in float32."""
-        self._shapes = [weight.shape for weight in weights]
+        weights = {name: each for name, each in store.variables.items() if each.trainable}
+        self._shapes = [weight.shape for weight in weights.values()]
         self._sizes = [shape.num_elements() for shape in self._shapes]
-        self.members = divide(self._sizes, _CUTS if ranks > 1 else ())
+        # A neck's or a head's convolution goes over large maps, and so takes long for its bytes.
+        slow = [x.shape.rank == 4 and not store.roles[n].in_backbone for n, x in weights.items()]
+        self.members = divide(self._sizes, slow, _CUTS if ranks > 1 else ())
         self.is_halved = precision == "float16" and ranks > 1
         # For each gradient, a slowly falling maximum of its norms' sum over the ranks. That sum
         # bounds every value of every partial sum, and all ranks know it.
@@ -87,10 +92,18 @@ class Buckets:
         return tf.bitcast(exponent, tf.float32)
 
 
-def divide(sizes: Sequence[int], cuts: Sequence[float]) -> list[list[int]]:
-    """The indices in each bucket. The last weights come first, as in the backward pass."""
-    order = np.arange(len(sizes))[::-1]
-    before = np.cumsum([0, *(sizes[i] for i in order)])[:-1] / max(sum(sizes), 1)
+def divide(sizes: Sequence[int], slow: Sequence[bool], cuts: Sequence[float]) -> list[list[int]]:
+    """The indices in each bucket. The last weights come first, as in the backward pass.
+
+    No other gradient depends on a kernel's. So the `slow` ones wait until the network has work, and
+    come just before the last cut.
+    """
+    backwards, total = np.arange(len(sizes))[::-1], max(sum(sizes), 1)
+    quick, waiting = ([i for i in backwards if slow[i] == kind] for kind in (False, True))
+    ends = np.cumsum([sizes[i] for i in quick]) + sum(sizes[i] for i in waiting)
+    place = np.searchsorted(ends, total * max(cuts, default=1), side="right")
+    order = np.array([*quick[:place], *waiting, *quick[place:]], int)
+    before = np.cumsum([0, *(sizes[i] for i in order)])[:-1] / total
     bucket_of = np.searchsorted(cuts, before, side="right")
     return [
         sorted(order[bucket_of == number].tolist(), key=lambda i: sizes[i] % _ALIGNMENT > 0)

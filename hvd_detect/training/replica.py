@@ -29,11 +29,20 @@ from hvd_detect.stored import checkpoints
 from hvd_detect.stored.checkpoints import Progress
 from hvd_detect.stored.weights import restore, split_weights
 from hvd_detect.training.buckets import Buckets
+from hvd_detect.training.direct_calls import DirectCall
 from hvd_detect.training.feed import Feed
 from hvd_detect.training.optimizer import Ema, Optimizer
 from hvd_detect.training.plan import Plan
 from hvd_detect.training.schedule import learning_rate
-from hvd_detect.training.step import ControlFlags, Orders, Outcome, StepGraph, with_integers
+from hvd_detect.training.step import (
+    ControlFlags,
+    Inputs,
+    Launched,
+    Orders,
+    Outcome,
+    StepGraph,
+    with_integers,
+)
 from hvd_detect.weights.loading import load_first_weights
 
 _MOST_IMAGES_NAMED = 64
@@ -57,7 +66,7 @@ class Step(NamedTuple):
 
 
 class _Prepared(NamedTuple):
-    inputs: Future[tuple[Batch, tf.Tensor]]  # on the device
+    inputs: Future[Inputs]  # on the device
     orders: Orders
     unread: list[str]
 
@@ -92,15 +101,16 @@ class Replica:
         scale_loss = self.model.precision == "float16"
         self.optimizer = Optimizer(config.optimizer, self.model.store, scale_loss)
         self.ema = Ema(self.model, config.optimizer.ema_decay)
-        self.buckets = Buckets(self.optimizer.weights, world.size, config.train.allreduce_precision)
+        self.buckets = Buckets(self.model.store, world.size, config.train.allreduce_precision)
         self.weights = self.model.variables | self.ema.variables
         self.variables = self.weights | self.optimizer.variables
         # How many steps a control flag takes from its raising to its step.
         self.flag_delay = _STEPS_PREPARED if runs_ahead(world) else 0
         on_gpu = bool(world.placement.gpu)
         self._copier = ThreadPoolExecutor(_STEPS_PREPARED + 3, "copier")
-        self._to_gpu = tf.function(_to_gpu, autograph=False)
-        self._to_host: Any = tf.function(_to_host, autograph=False) if on_gpu else _to_host
+        self._to_gpu = DirectCall(_to_gpu)
+        self._to_host = DirectCall(_to_host) if on_gpu else _to_host
+        self._read_variables = DirectCall(lambda: _to_host(*self.variables.values()))
         self._queued: deque[_Queued] = deque()
         self._unprimed = list(self.model.store.normalisers)
         self._times_steps = times_steps and world.size > 1 and _has_clock()
@@ -129,7 +139,9 @@ class Replica:
 
     def values(self) -> dict[str, np.ndarray]:
         """The variables as they are now. TensorFlow copies a buffer before it next changes it."""
-        return {name: np.asarray(x) for name, x in self._to_host(self.variables).items()}
+        on_gpu = self._world.placement.gpu
+        values = self._read_variables() if on_gpu else _to_host(*self.variables.values())
+        return dict(zip(self.variables, map(np.asarray, values), strict=True))
 
     def divide(self, local_batches: tuple[int, ...], micro_batch: int | None) -> None:
         """From the next step on, slices the same stream this way."""
@@ -155,18 +167,18 @@ class Replica:
         # Before the first update there is nothing to save, and compiling can take minutes.
         with stops_held(not is_first):
             prepared = self._next_prepared(wants_save)
-            batch, orders = prepared.inputs.result()
+            inputs = prepared.inputs.result()
             if is_first:
                 connect(self._world)
-            compiles = self._graph.must_compile(batch, timed)
-            self._rehearse(batch, prepared.orders, timed, is_first)
+            compiles = self._graph.must_compile(inputs, timed)
+            self._rehearse(inputs, prepared.orders, timed, is_first)
         launched_at = time.time()
-        results, clocks, _ = self._launch(batch, orders, timed)
+        results, clocks, _ = self._launch(inputs, timed)
         computed, summed = map(float, clocks) if timed else (0.0, 0.0)
         if timed and not compiles:
             self._busy = computed - launched_at + self._data_seconds
         self.done = Progress(number, self.done.position + self.plan.global_batch)
-        reading = self._copy(lambda: np.asarray(self._to_host(results)))
+        reading = self._copy(lambda: np.asarray(self._to_host(results)[0]))
         self._queued.append(_Queued(self.done, reading, prepared, summed - computed, compiles))
         return self._timed(finished + self._read(min(self.flag_delay, 1)), started)
 
@@ -204,9 +216,9 @@ class Replica:
             self._prepared.append(_Prepared(inputs, orders, unread))
         return self._prepared.popleft()
 
-    def _to_device(self, batch: Batch, orders: np.ndarray) -> tuple[Batch, tf.Tensor]:
+    def _to_device(self, batch: Batch, orders: np.ndarray) -> Inputs:
         with tf.device("CPU"):
-            inputs = batch, tf.constant(orders)
+            inputs = tf.constant(orders), *(field for field in batch if field is not None)
         return self._to_gpu(*inputs) if self._world.placement.gpu else inputs
 
     def _copy(self, work: Any, *arguments: object) -> Future[Any]:
@@ -217,13 +229,13 @@ class Replica:
         future.set_result(work(*arguments))
         return future
 
-    def _launch(self, batch: Batch, orders: tf.Tensor, timed: bool) -> Any:
+    def _launch(self, inputs: Inputs, timed: bool) -> Launched:
         config, number = self.plan.config.model, self.done.step + 1
-        compiling = self._graph.must_compile(batch, timed)
+        compiling = self._graph.must_compile(inputs, timed)
         label = f"compiling step {number}" if compiling else f"step {number}"
         with self._world.doing(label, "slow" if compiling else "waiting"):
             try:
-                return self._graph.launch(batch, orders, timed)
+                return self._graph.launch(inputs, timed)
             except tf.errors.ResourceExhaustedError as error:
                 fix = (
                     "Start more ranks at the same train.global_batch"
@@ -235,7 +247,7 @@ class Replica:
                     f"step {number}: out of memory. {fix}, or lower data.size."
                 ) from error
 
-    def _rehearse(self, batch: Batch, orders: Orders, timed: bool, is_first: bool) -> None:
+    def _rehearse(self, inputs: Inputs, orders: Orders, timed: bool, is_first: bool) -> None:
         """Takes the step without its update, to measure what later steps know from earlier ones.
 
         A moving normaliser starts at this step's own mean count. A float16 all-reduce needs the
@@ -245,7 +257,7 @@ class Replica:
 
         def rehearsal() -> Outcome:
             encoded = tf.constant(self._graph.encode(orders._replace(applies=False)))
-            results = self._launch(batch, encoded, timed).results
+            results = self._launch((encoded, *inputs[1:]), timed).results
             with self._world.doing(f"step {self.done.step + 1}", "waiting"):
                 return self._graph.outcome(results.numpy())
 
@@ -297,19 +309,19 @@ class Replica:
         )
 
 
-def _to_gpu(batch: Batch, orders: tf.Tensor) -> tuple[Batch, tf.Tensor]:
+def _to_gpu(orders: tf.Tensor, *fields: tf.Tensor) -> Inputs:
     """In one graph the copies go side by side. One by one, each would wait for the device."""
     with tf.device("CPU"):
-        inputs = with_integers(batch, tf.int64), orders
+        batch = with_integers(Batch(*fields), tf.int64)
     with tf.device("GPU"):
-        return tf.nest.map_structure(lambda x: x if x is None else tf.identity(x), inputs)
+        return tuple(tf.identity(x) for x in (orders, *batch) if x is not None)
 
 
-def _to_host(tensors: Any) -> Any:
+def _to_host(*tensors: tf.Tensor | tf.Variable) -> list[tf.Tensor]:
     """In a graph, this waits for a GPU once. `numpy` would wait twice for each tensor."""
-    values = tf.nest.map_structure(tf.convert_to_tensor, tensors)
+    values = list(map(tf.convert_to_tensor, tensors))
     with tf.device("CPU"):
-        return tf.nest.map_structure(tf.identity, values)
+        return list(map(tf.identity, values))
 
 
 def _has_clock() -> bool:

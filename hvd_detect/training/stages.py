@@ -1,8 +1,7 @@
-"""Compiles a computation with XLA in several stages, so that early results need not wait.
+"""Runs a traced pass in stages, so that some gradients are sent while others are being computed.
 
-An XLA program hands over all of its results at its end. To send some gradients while others are
-still being computed, the traced pass is cut where each group of results is complete. No model
-needs to know of the cuts.
+An XLA program hands over all of its results at its end, so the pass is cut where each group of
+results is complete. Without XLA, it is enough to put the ops in order. No model needs to know.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -14,6 +13,7 @@ import tensorflow as tf
 # XLA needs their results as constants, so each stage has its own.
 _SHAPE_OPS = ("Shape", "ShapeN", "Size", "Rank")
 _DETOUR_OPS = 8
+_PRODUCTS = ("Conv2DBackprop", "DepthwiseConv2dNativeBackprop", "MatMul", "BatchMatMul")
 
 
 class Stage(NamedTuple):
@@ -126,6 +126,24 @@ class Staged:
             return tf.graph_util.import_graph_def(part, inputs, gives, name="stage")
 
         return Stage(takes, gives, tf.function(stage, autograph=False, jit_compile=True))
+
+
+def hold_back_products(groups: Sequence[Any]) -> None:
+    """Has the backward pass finish each group of tensors before it multiplies for a later one."""
+    done: set[tf.Operation] = set()
+    held = []
+    for number, group in enumerate(groups):
+        ops = _ancestors(_tensors(group), done)
+        done |= ops
+        if not number:
+            continue
+        # TensorFlow keeps ops with effects in the order of their making: that could close a circle.
+        if any(op.op_def.is_stateful and op.type != "ReadVariableOp" for op in ops):
+            return
+        earlier = [x.op for x in _tensors(groups[number - 1])]
+        held += [(op, earlier) for op in ops if op.type.startswith(_PRODUCTS)]
+    for op, earlier in held:
+        op._add_control_inputs(earlier)
 
 
 def _tensors(structure: Any) -> list[tf.Tensor]:

@@ -4,7 +4,8 @@ Nothing in it waits for a GPU. `replica.py` feeds it, and reads what it returns.
 """
 
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import tensorflow as tf
@@ -15,10 +16,11 @@ from hvd_detect.distributed.world import World
 from hvd_detect.models.model import Model
 from hvd_detect.nn.context import split_updates
 from hvd_detect.training.buckets import Buckets
+from hvd_detect.training.direct_calls import DirectCall
 from hvd_detect.training.gradients import Gradients
 from hvd_detect.training.optimizer import Ema, Optimizer, only_if
 from hvd_detect.training.plan import Plan
-from hvd_detect.training.stages import Staged
+from hvd_detect.training.stages import Staged, hold_back_products
 
 
 class ControlFlags(NamedTuple):
@@ -31,6 +33,8 @@ class ControlFlags(NamedTuple):
 
 
 NO_FLAGS = ControlFlags()
+# The encoded `Orders`, and then the fields that the batch has.
+Inputs = tuple[tf.Tensor, ...]
 
 
 class Orders(NamedTuple):
@@ -82,7 +86,7 @@ class StepGraph:
         if self._xla:
             self._update = tf.function(self._apply, autograph=False, jit_compile=True)
         self._staged: dict[tuple[int, ...], Staged] = {}
-        self._graphs: dict[tuple[tuple[int, ...], bool], Any] = {}
+        self._graphs = {timed: DirectCall(partial(self._step, timed)) for timed in (False, True)}
         self._terms: list[str] = []
 
     def encode(self, orders: Orders) -> np.ndarray:
@@ -93,17 +97,12 @@ class StepGraph:
         parts = [orders.rate, orders.applies], counted, orders.flags, seconds
         return np.concatenate(parts, dtype=np.float32)
 
-    def must_compile(self, batch: Batch, timed: bool) -> bool:
-        return (_shapes(batch), timed) not in self._graphs
+    def must_compile(self, inputs: Inputs, timed: bool) -> bool:
+        return not self._graphs[timed].is_traced(*inputs)
 
-    def launch(self, batch: Batch, orders: tf.Tensor, timed: bool) -> Launched:
+    def launch(self, inputs: Inputs, timed: bool) -> Launched:
         """Starts a step. On a GPU, a `timed` one waits for the device, and overlaps nothing."""
-        fields = [field for field in batch if field is not None]
-        if self.must_compile(batch, timed):
-            self._graphs[_shapes(batch), timed] = tf.function(
-                lambda orders, *fields: self._step(Batch(*fields), orders, timed), autograph=False
-            )
-        return self._graphs[_shapes(batch), timed](orders, *fields)
+        return self._graphs[timed](*inputs)
 
     def outcome(self, results: np.ndarray) -> Outcome:
         sizes = len(self._model.store.normalisers), len(self._terms), len(ControlFlags._fields)
@@ -112,14 +111,16 @@ class StepGraph:
         terms, flags = dict(zip(self._terms, means, strict=True)), ControlFlags(*map(bool, raised))
         return Outcome(loss, terms, norm, scale, bool(overflowed), counts, flags, *parts[4:])
 
-    def _step(self, batch: Batch, orders: tf.Tensor, timed: bool) -> Launched:
-        compute: Any = self._compute
+    def _step(self, timed: bool, orders: tf.Tensor, *fields: tf.Tensor) -> Launched:
+        batch, compute = Batch(*fields), cast(Any, self._compute)
         if self._xla:
             if _shapes(batch) not in self._staged:
                 self._staged[_shapes(batch)] = Staged(self._compute, batch, orders)
             compute = self._staged[_shapes(batch)]
         groups = compute(batch, orders)
         buckets, totals = [group["bucket"] for group in groups], groups[-1]["totals"]
+        if not (self._xla or tf.executing_eagerly()):
+            hold_back_products(groups)
         clocks = [_clock_after([*buckets, totals])] if timed else []
         # A GPU's clock would include any wait for an earlier bucket, and so for other ranks.
         sums, totals = self._sum(buckets, totals, clocks if self._world.placement.gpu else [])

@@ -6,17 +6,34 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hvd_detect.nn.scope import Scope
 from hvd_detect.training.buckets import Buckets, divide
-from hvd_detect.training.stages import Staged
+from hvd_detect.training.stages import Staged, hold_back_products
 
 SHAPES = [(3, 3, 4, 8), (8,), (5,), (16, 16), (), (40, 7)]
 
 
-@given(st.lists(st.integers(1, 5000), min_size=1, max_size=30))
-def test_each_gradient_is_in_one_bucket_and_later_weights_go_first(sizes):
-    members = divide(sizes, (0.2, 0.6, 0.92))
-    assert [i for bucket in members for i in sorted(bucket)[::-1]] == list(range(len(sizes)))[::-1]
+@given(st.lists(st.tuples(st.integers(1, 5000), st.booleans()), min_size=1, max_size=30))
+def test_each_gradient_is_in_one_bucket_and_later_weights_go_first(weights):
+    sizes, slow = zip(*weights, strict=True)
+    members = divide(sizes, slow, (0.2, 0.6, 0.92))
+    sent = [i for bucket in members for i in sorted(bucket)[::-1]]
+    for kind in (False, True):
+        expected = [i for i in range(len(sizes))[::-1] if slow[i] == kind]
+        assert [i for i in sent if slow[i] == kind] == expected
     assert 1 <= len(members) <= 4 and all(members)
+
+
+def test_a_heads_convolutions_are_sent_after_the_bulk_of_the_backbone():
+    sizes, slow = [5, 30, 30, 25, 5, 5], [False] * 4 + [True] * 2
+    assert divide(sizes, slow, (0.2, 0.5, 0.95)) == [[3], [2], [1, 4, 5], [0]]
+
+
+def buckets_for(ranks, precision):
+    scope = Scope()
+    for number, shape in enumerate(SHAPES):
+        scope.add(str(number), shape, 0.0)
+    return Buckets(scope.store, ranks, precision)
 
 
 def summed(buckets, by_rank):
@@ -38,7 +55,7 @@ def gradients_of(ranks, sizes, seed):
 )
 @pytest.mark.filterwarnings("ignore:overflow", "ignore:invalid")
 def test_in_float16_no_gradient_overflows_or_vanishes_though_it_grows(exponent, below, ranks):
-    buckets = Buckets([tf.Variable(tf.zeros(shape)) for shape in SHAPES], ranks, "float16")
+    buckets = buckets_for(ranks, "float16")
     sizes = 10.0 ** (exponent + np.array(below))
     first = gradients_of(range(ranks), sizes, seed=0)
     summed(buckets, first)
@@ -50,7 +67,7 @@ def test_in_float16_no_gradient_overflows_or_vanishes_though_it_grows(exponent, 
 
 
 def test_in_float32_the_sum_is_exact():
-    buckets = Buckets([tf.Variable(tf.zeros(shape)) for shape in SHAPES], 2, "float32")
+    buckets = buckets_for(2, "float32")
     first, second = gradients_of(range(2), [1.0] * 6, seed=1)
     for found, a, b in zip(summed(buckets, [first, second]), first, second, strict=True):
         np.testing.assert_array_equal(found, a + b)
@@ -81,3 +98,21 @@ def test_stages_give_the_gradients_of_the_whole_and_compute_each_product_once(wi
     ]
     products = [sum(op.type == "MatMul" for op in x.graph.get_operations()) for x in graphs]
     assert products == ([8] if with_loop else [4, 2, 2])
+
+
+def test_without_xla_a_later_groups_products_wait_for_the_earlier_group():
+    weights = [tf.Variable(np.float32([[1, n], [-1, 0.5]])) for n in range(3)]
+
+    def gradients(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.tanh(tf.tanh(x @ weights[0]) @ weights[1]) @ weights[2])
+        first, second, third = tape.gradient(loss, weights)
+        # Against the backward pass, which would give the third at once.
+        groups = [second, third, first]
+        if not tf.executing_eagerly():
+            hold_back_products(groups)
+            assert third.op.control_inputs == [second.op] and first.op.control_inputs == [third.op]
+        return groups
+
+    x = tf.constant([[0.1, 0.2]])
+    np.testing.assert_allclose(tf.function(gradients, autograph=False)(x), gradients(x), 1e-6)

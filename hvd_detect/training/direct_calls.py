@@ -1,0 +1,34 @@
+"""Calls a graph at the least cost to the host."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+
+class DirectCall:
+    """A function of tensors as a graph, traced once for each set of shapes.
+
+    At each call, `tf.function` hashes and compares the type of every variable that the graph uses.
+    For a ResNet-50, that takes as long as launching all of its kernels.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._graphs: dict[tuple[Any, ...], tuple[Any, list[tf.Tensor]]] = {}
+
+    def is_traced(self, *tensors: tf.Tensor) -> bool:
+        return _shapes(tensors) in self._graphs
+
+    def __call__(self, *tensors: tf.Tensor) -> Any:
+        if tf.config.functions_run_eagerly():
+            return self._function(*tensors)
+        if (shapes := _shapes(tensors)) not in self._graphs:
+            traced = tf.function(self._function, autograph=False).get_concrete_function(*tensors)
+            self._graphs[shapes] = traced, traced.captured_inputs
+        traced, captured = self._graphs[shapes]
+        return traced.inference_fn.call_preflattened([*tensors, *captured])
+
+
+def _shapes(tensors: tuple[tf.Tensor, ...]) -> tuple[Any, ...]:
+    return tuple(tuple(x.shape) for x in tensors)
