@@ -27,7 +27,7 @@ setup(
         "ml_dtypes",
         "mpi4py>=4.1",
         "numpy>=2",
-        "pillow>=10.1",
+        "pillow>=11.3",
         "platformdirs",
         "protobuf",
         "psutil",

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING
 
 from hvd_detect import console
 from hvd_detect.command import Parser, run_command
-from hvd_detect.config.loading import Settings
+from hvd_detect.config.loading import Settings, parse_overrides
+from hvd_detect.data.formats.reading import READING_KEYS
 from hvd_detect.entry import request_for
 from hvd_detect.errors import InputError
 from hvd_detect.quiet_tensorflow import tensorflow
@@ -30,7 +31,12 @@ def parser() -> Parser:
     add("--json", action="store_true", help="print one JSON object")
     add("--report", metavar="FILE.html", type=Path, help="write a page with counts and pictures")
     add("--config", metavar="NAME|FILE", help="the report also shows this config's augmentation")
-    add("overrides", nargs="*", metavar="key=value", help="such as data.augment.mosaic=1")
+    add(
+        "overrides",
+        nargs="*",
+        metavar="key=value",
+        help="such as data.format=csv or data.augment.mosaic=1",
+    )
     return arguments
 
 
@@ -41,8 +47,10 @@ def main() -> None:
     settings = _training_settings(arguments)
     # The imports are late so that --help is quick.
     from hvd_detect.data.checks.survey import survey
-    from hvd_detect.serving.data_report import write_report
+    from hvd_detect.serving.data_report import refuse_other_page, write_report
 
+    if arguments.report:
+        refuse_other_page(arguments.report)
     found = survey(Parser.dataset(arguments))
     errors, count = found.errors, len(found.problems)
     tally = f"errors: {len(errors)}, warnings: {count - len(errors)}"
@@ -64,10 +72,10 @@ def main() -> None:
 
 def _training_settings(arguments: argparse.Namespace) -> Settings | None:
     """What `train` would make of the same config and overrides, if there are any."""
-    if not (arguments.config or arguments.overrides):
+    if not (arguments.config or parse_overrides(arguments.overrides).keys() - READING_KEYS):
         return None
     if not arguments.report or arguments.json:
-        parser().error("--config and key=value go with --report, and not with --json.")
+        parser().error("--config and its settings go with --report, and not with --json.")
     request = request_for(
         arguments.config, arguments.data, arguments.val, None, arguments.overrides
     )

@@ -7,10 +7,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
+from hvd_detect import console
 from hvd_detect.config import extensions
+from hvd_detect.config.loading import parse_overrides
 from hvd_detect.config.schema import DataConfig
+from hvd_detect.data.formats.reading import READING_KEYS
 from hvd_detect.distributed.failure import fail
-from hvd_detect.errors import InputError
+from hvd_detect.errors import InputError, RunError
 
 
 class _AllowImport(argparse.Action):
@@ -47,13 +50,18 @@ class Parser(argparse.ArgumentParser):
     def add_dataset(self) -> None:
         self.add_argument("data", metavar="PATH", help="a dataset's folder or annotation file")
         self.add_argument("--val", metavar="PATH", help="validation data, where PATH holds none")
-        self.add_argument("--label-map", metavar="FILE", help="for TFRecords with none near them")
+        self.add_argument(
+            "--label-map", metavar="FILE", help="the classes' names, if not near the labels"
+        )
 
     @staticmethod
     def dataset(arguments: argparse.Namespace) -> DataConfig:
         if "" in (arguments.data, arguments.val, arguments.label_map):
             raise InputError("a path is empty. Is a shell variable unset?")
-        return DataConfig(path=arguments.data, val=arguments.val, label_map=arguments.label_map)
+        given = parse_overrides(arguments.overrides)
+        chosen = {key.removeprefix("data."): given[key] for key in READING_KEYS if key in given}
+        chosen |= {"label_map": arguments.label_map} if arguments.label_map else {}
+        return DataConfig(path=arguments.data, val=arguments.val, **chosen)
 
     def error(self, message: str) -> NoReturn:
         """Raises the error, since argparse would print it once for each rank."""
@@ -67,5 +75,7 @@ def run_command(main: Callable[[], None]) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         main()
+        if lost := console.lost_output():
+            raise RunError(f"the output could not be written: {lost.strerror}. Make room for it.")
     except (Exception, KeyboardInterrupt) as error:
         fail(error)

@@ -1,8 +1,9 @@
 """Console output: whole lines, so that they read well under a launcher's tags and in a log."""
 
 import sys
-from contextlib import suppress
 from typing import TextIO
+
+_lost: OSError | None = None
 
 
 def say(text: str = "") -> None:
@@ -17,6 +18,16 @@ def error(text: str) -> None:
     _write(sys.stderr, _labelled("error", text))
 
 
+def lost_output() -> OSError | None:
+    """Why something that was said could not be written. A reader that has left is no fault."""
+    return _lost
+
+
+def forget_lost_output() -> None:
+    global _lost
+    _lost = None
+
+
 def counted(count: int, noun: str, ending: str = "s") -> str:
     return f"{count} {noun}{'' if count == 1 else ending}"
 
@@ -26,8 +37,12 @@ def _labelled(label: str, text: str) -> str:
 
 
 def _write(stream: TextIO, text: str) -> None:
-    # A launcher that has gone, or a full disk under the log, must not stop a checkpoint.
-    with suppress(OSError):
+    global _lost
+    try:
         # horovodrun tags each write, and print() writes the line's end separately.
         stream.write(text + "\n")
         stream.flush()
+    except OSError as error:
+        # A launcher that has gone, or a full disk under the log, must not stop a checkpoint.
+        if stream is sys.stdout and not isinstance(error, BrokenPipeError):
+            _lost = error

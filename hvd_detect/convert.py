@@ -11,6 +11,8 @@ It also writes a pipeline config as one of ours, with a report on each of its fi
 from pathlib import Path
 
 from hvd_detect.command import Parser, run_command
+from hvd_detect.config.loading import parse_overrides
+from hvd_detect.data.formats.reading import READING_KEYS
 from hvd_detect.legacy.flags import is_pipeline
 
 
@@ -26,6 +28,7 @@ def parser() -> Parser:
         type=int,
         help="record files per split (default: 1 per 1000 images)",
     )
+    add("overrides", nargs="*", metavar="key=value", help="how to read it, such as data.format=csv")
     return arguments
 
 
@@ -35,6 +38,8 @@ def main() -> None:
         parser().error("--shards takes a number from 1, and goes with --to tfrecord.")
     if is_pipeline(arguments.data) and arguments.to != "yaml":
         parser().error("a pipeline config goes with --to yaml.")
+    if others := sorted(parse_overrides(arguments.overrides).keys() - READING_KEYS):
+        parser().error(f"{others[0]} has no effect here. These have: {', '.join(READING_KEYS)}")
     # Late, so that --help is quick.
     from hvd_detect.data.conversion import convert
     from hvd_detect.legacy.conversion import convert_pipeline

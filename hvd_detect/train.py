@@ -24,6 +24,7 @@ from hvd_detect.distributed.startup import imagined_world, start_world_for
 from hvd_detect.entry import fit_to_ranks, request_for
 from hvd_detect.errors import InputError
 from hvd_detect.legacy.flags import TRAINING, split_flags
+from hvd_detect.quiet_tensorflow import tensorflow
 
 
 def parser() -> Parser:
@@ -43,6 +44,8 @@ def parser() -> Parser:
     add("--profile", action="store_true", help="record five steps, for TensorBoard and Horovod")
     meaning = "print the plan for so many ranks, and stop"
     add("--dry-run", metavar="RANKS", type=int, default=argparse.SUPPRESS, help=meaning)
+    meaning = "set aside the checkpoints of --output after this step, and stop"
+    add("--rewind", metavar="STEP", type=int, default=argparse.SUPPRESS, help=meaning)
     arguments.add_allow_import()
     add("overrides", nargs="*", metavar="key=value", help="settings, such as train.epochs=20")
     return arguments
@@ -55,6 +58,8 @@ def read_arguments(words: Sequence[str]) -> dict[str, Any]:
 
 def main() -> None:
     arguments = read_arguments(sys.argv[1:])
+    if "rewind" in arguments:
+        return _rewind(arguments.pop("rewind"), arguments)
     if "dry_run" in arguments:
         return _dry_run(arguments.pop("dry_run"), arguments)
     if flags := arguments["flags"]:
@@ -70,6 +75,20 @@ def main() -> None:
     from hvd_detect.training.job import train  # imports TensorFlow
 
     train(fit_to_ranks(request, world), world)
+    # Its results are in its folder.
+    console.forget_lost_output()
+
+
+def _rewind(step: int, arguments: dict[str, Any]) -> None:
+    """Trains nothing: in a command that is requeued, it would undo each job's work."""
+    if arguments.pop("dry_run", None) is not None:
+        parser().error("--rewind does not go with --dry-run.")
+    if read_launch().rank == 0:
+        output = request_for(**arguments).output
+        tensorflow()
+        from hvd_detect.training.rewinding import rewind
+
+        rewind(output, step)
 
 
 def _dry_run(ranks: int, arguments: dict[str, Any]) -> None:

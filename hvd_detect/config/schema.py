@@ -408,13 +408,27 @@ class ResizeConfig:
     square: bool = setting(False, "every canvas is data.size wide and high")
 
 
+DataFormat = Literal[
+    "auto", "coco", "voc", "yolo", "tfrecord", "csv", "makesense", "open_images", "cvat", "labelme",
+    "supervisely", "kitti", "visdrone", "dota", "folders",
+]  # fmt: skip
+
+
 @dataclass(frozen=True)
 class DataConfig:
     path: str | None = setting(None, "a dataset folder, an annotation file or shapes (--data)")
     more: tuple[str, ...] | None = setting(None, "further datasets (a repeated --data)")
     val: str | None = setting(None, "validation data, if not found in those (--val)")
     more_val: tuple[str, ...] | None = setting(None, "further validation data (a repeated --val)")
-    label_map: str | None = setting(None, "the .pbtxt of TFRecords, if it is not near them")
+    label_map: str | None = setting(None, "TFRecords' .pbtxt or YOLO's names, if not near them")
+    format: DataFormat = setting("auto", "which labels to read, where a folder has several kinds")
+    exif: Literal["auto", "apply", "ignore"] = setting(
+        "auto", "whether the labeller saw photographs turned as their EXIF says"
+    )
+    yolo_points: Literal["auto", "polygon", "landmarks"] = setting(
+        "auto", "what a YOLO line with more than four coordinates holds"
+    )
+    crowds: Literal["ignore", "learn"] = setting("ignore", "learn takes each crowd for one object")
     holdout: float = setting(0.1, "fraction held out when there is no such data", least=0, most=0.9)
     max_unreadable: float = fraction(0.05, "fraction of images that may fail in mid-run; 0: none")
     rename: dict[str, str] = open_section("a class's new name; classes with one name are merged")
@@ -488,7 +502,7 @@ class OptimizerConfig:
     )
     decay_start: float = setting(0.0, "steps at reference_batch before the decay begins", least=0)
     decay_end: float | None = setting(None, "the same for its end; none: the run's", above=0)
-    decay_to: float = fraction(0.0, "the least fraction of the rate that it falls to")
+    decay_to: float = setting(0.0, "the least fraction of the rate that it falls to", least=0)
     factor_steps: tuple[float, ...] | None = setting(
         None, "steps at reference_batch from which each of factors holds", least=0
     )
@@ -496,8 +510,8 @@ class OptimizerConfig:
     decay_at: tuple[float, ...] = fraction((0.667, 0.889), "step decay: fractions of the run")
     decay_steps: float = setting(1e4, "exponential decay: its period at reference_batch", above=0)
     staircase: bool = setting(True, "exponential decay: only after each whole period")
-    decay_factor: float = fraction(
-        0.1, "the factor at each of those fractions, or over each period"
+    decay_factor: float = setting(
+        0.1, "the factor at each of those fractions, or over each period", least=0
     )
     momentum: float = setting(0.9, "the momentum, or Adam's first beta", least=0, most=0.999)
     beta2: float = setting(0.999, "Adam's second beta", least=0, most=0.99999)

@@ -7,6 +7,7 @@ import numpy as np
 
 from hvd_detect.config.schema import DataConfig
 from hvd_detect.data.example import Split
+from hvd_detect.data.formats.coco import BRUSHED
 from hvd_detect.errors import InputError, suggestion
 
 
@@ -21,6 +22,18 @@ def with_classes(split: Split, classes: Sequence[str]) -> Split:
     ids = {key: int(new_label[old]) for key, old in split.label_of_id.items()}
     known_ids = {key: label for key, label in ids.items() if label >= 0}
     return replace(split, examples=examples, classes=tuple(classes), label_of_id=known_ids)
+
+
+def as_learnt(split: Split, config: DataConfig, kept: Sequence[str] = ()) -> Split:
+    """The split with `data.crowds` applied, and without its parents, but for those `kept`."""
+    if config.crowds == "learn":
+        objects = split.examples.objects
+        examples = split.examples.with_objects(objects._replace(crowd=np.zeros_like(objects.crowd)))
+        problems = tuple(each for each in split.problems if each.kind != BRUSHED)
+        split = replace(split, examples=examples, problems=problems)
+    # A setting may name one.
+    dropped = set(split.parents).difference(kept, config.leave_out or (), config.rename)
+    return with_classes(split, [name for name in split.classes if name not in dropped])
 
 
 def renamed(split: Split, config: DataConfig) -> Split:

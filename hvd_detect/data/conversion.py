@@ -1,7 +1,6 @@
 """Converts a whole dataset. The output folder appears whole, or not at all."""
 
 import shlex
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from hvd_detect.data.example import Split
 from hvd_detect.data.formats.writers import write_coco, write_records
 from hvd_detect.data.problems import stop_at_errors, warn_briefly
 from hvd_detect.errors import InputError, RunError
+from hvd_detect.own_files import scratch_folder
 
 
 def convert(config: DataConfig, format: str, output: Path, shards: int | None = None) -> None:
@@ -30,9 +30,7 @@ def convert(config: DataConfig, format: str, output: Path, shards: int | None = 
     splits = _with_all_classes(found.splits, found.all_classes)
     try:
         output.resolve().parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(
-            prefix=".partial-", dir=output.resolve().parent
-        ) as scratch:
+        with scratch_folder(output.resolve().parent) as scratch:
             (folder := Path(scratch, "data")).mkdir()
             if format == "coco":
                 write_coco(splits, folder)
@@ -43,7 +41,8 @@ def convert(config: DataConfig, format: str, output: Path, shards: int | None = 
         raise RunError(
             f"cannot write {output}: {error.strerror or error}. Make room or allow writing there."
         ) from error
-    console.say(f"{found.as_table()}\n\nwritten to {output}; train on it with --data {output}")
+    flag = f"--data {shlex.quote(str(output))}"
+    console.say(f"{found.as_table()}\n\nwritten to {output}; train on it with {flag}")
 
 
 def _with_all_classes(splits: dict[str, Split], classes: list[str]) -> dict[str, Split]:

@@ -1,47 +1,85 @@
 """The checked training and validation splits of a run, with one list of classes."""
 
 import shlex
-import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from hvd_detect import console
 from hvd_detect.config.schema import DataConfig, Targets
+from hvd_detect.data import holdout
 from hvd_detect.data.checks.faults import UNREADABLE, find_problems, unknown_classes
-from hvd_detect.data.classes import check_names, renamed, with_classes
+from hvd_detect.data.checks.left_out import left_out
+from hvd_detect.data.classes import as_learnt, check_names, renamed, with_classes
 from hvd_detect.data.example import Split
-from hvd_detect.data.formats.layouts import find_splits, scored_source
+from hvd_detect.data.file_keys import checksum, content_checksum
+from hvd_detect.data.formats import exif
+from hvd_detect.data.formats.layouts import SHAPES, find_splits, require_format, scored_source
+from hvd_detect.data.formats.reading import Reading, reading_settings
 from hvd_detect.data.formats.sources import Source, Sources
+from hvd_detect.data.holdout import Holdout
 from hvd_detect.data.joining import join
 from hvd_detect.data.loading.unreadable import most_allowed
 from hvd_detect.data.problems import Problem, stop_at_errors, warn_briefly
 from hvd_detect.errors import InputError
+
+# For each dataset, the keys of the images that are held out, or None where they are not known.
+HeldOut = tuple[tuple[str, ...] | None, ...]
+
+
+class Past(NamedTuple):
+    """What a run remembers of its data."""
+
+    classes: Sequence[str]
+    holdout: float = 0.0
+    held_out: HeldOut = ()
+    first_rules: bool = False  # as in `Reading`
 
 
 @dataclass(frozen=True)
 class Dataset:
     train: Split
     val: Split | None
+    held_out: HeldOut = ()
 
     @cached_property
     def order_checksum(self) -> int:
         """A checksum of the training images' ids, which the stream's positions stand for."""
-        return zlib.crc32("\0".join(self.train.examples.ids).encode(errors="surrogatepass"))
+        return checksum("\0".join(self.train.examples.ids))
+
+    @cached_property
+    def train_checksum(self) -> int:
+        return content_checksum(self.train)
 
 
 class CheckedData:
     """A config's datasets, read and checked as far as is possible before the model is known."""
 
-    def __init__(self, config: DataConfig, resuming: bool = False) -> None:
-        self._config, self._sets = config, _find_sets(config)
-        trains = [sources["train"].read() for sources in self._sets]
-        vals = [source.read() for source in _val_sources(config, self._sets)]
+    def __init__(
+        self,
+        config: DataConfig,
+        resuming: bool = False,
+        past: Past | None = None,
+        wants_classes: bool = False,
+    ) -> None:
+        reading = Reading.of(config, wants_classes, bool(past and past.first_rules))
+        self._config, self._past, self._sets = config, past, _find_sets(config, reading)
+        sources = [each["train"] for each in self._sets], _val_sources(config, self._sets, reading)
+        if config.val and len(self._sets) == 1:
+            train, *others = exif.decided_together([*sources[0], *sources[1]])
+            sources = [train], others
+        kept = past.classes if past else ()
+        trains, vals = ([as_learnt(x.read(), config, kept) for x in each] for each in sources)
         check_names(config, [*trains, *vals])
         self._trains, self._vals = ([renamed(x, config) for x in each] for each in (trains, vals))
         self.train = join(self._trains)  # with the images that will be held out
+        if sorted(self.train.classes) == sorted(kept):
+            # A new export may number them differently.
+            self.train = with_classes(self.train, kept)
         self._val = join(self._vals) if vals else None
         splits = {"train": self.train} | ({"val": self._val} if self._val else {})
         is_val_whole = bool(config.val) or len(vals) == len(trains)
@@ -52,8 +90,9 @@ class CheckedData:
             problems = [
                 x._replace(severity="warning") if x.kind == UNREADABLE else x for x in problems
             ]
-        self._problems = problems
+        self._problems = problems + ([] if past else self._left_out([*trains, *vals], reading))
         self._arguments = [str(config.path), *(["--val", config.val] if config.val else [])]
+        self._arguments += reading_settings(config)
         if config.more:
             self._arguments = ["EACH_DATASET"]
 
@@ -69,77 +108,88 @@ class CheckedData:
         train = _for_targets(self.train, targets)
         vals = [_for_targets(self._val, targets)] if self._val else []
         warn_briefly(self._problems, train.source if self._config.more else self._arguments[0])
-        held = np.concatenate(list(map(self._held_out, self._trains, self._sets)))
+        holdouts = [self._holdout(number) for number in range(len(self._sets))]
+        if (held := np.concatenate([each.chosen for each in holdouts])).all():
+            raise InputError(f"{train.source} has only the images that the run holds out.")
         if held.any():
             train, vals = train.where(~held), [*vals, train.where(held)]
-        return Dataset(train, with_classes(join(vals), train.classes) if vals else None)
+        val = with_classes(join(vals), train.classes) if vals else None
+        return Dataset(train, val, tuple(each.keys for each in holdouts))
 
-    def _held_out(self, split: Split, sources: Sources) -> np.ndarray:
-        """Which of a set's training images are scored instead, if it has no validation split."""
-        ids, test = split.examples.ids, sources.get("test")
-        held = np.zeros(len(ids), bool)
+    def _left_out(self, splits: list[Split], reading: Reading) -> list[Problem]:
+        config = self._config
+        # What belongs to another split is not left out.
+        others = ("val", "test") if config.val else ("test",)
+        for source in (each[name] for each in self._sets for name in others if name in each):
+            with suppress(InputError):
+                splits.append(source.read())
+        paths = [x for x in (str(config.path), *(config.more or ())) if x != SHAPES]
+        return left_out(paths, splits, [each["train"].format for each in self._sets], reading)
+
+    def _holdout(self, number: int) -> Holdout:
+        split, sources, past = self._trains[number], self._sets[number], self._past
         if "val" in sources or self._config.val:
-            return held
-        count = min(round(self._config.holdout * len(ids)), len(ids) - 1)
-        fix = (
-            f"To score on the test split, add --val {test.name}" if test else "Name one with --val."
-        )
-        if count < 1:
-            console.warn(f"{split.source} has no validation split, so it is not scored. {fix}")
-            return held
-        # By id and not by the run's seed, so that runs can be compared.
-        draws = [zlib.crc32(id.encode(errors="surrogatepass")) for id in ids]
-        held[np.argsort(draws, kind="stable")[:count]] = True
-        console.warn(
-            f"{split.source} has no validation split, so {count} of its images are held out "
-            f"(data.holdout). {fix}"
-        )
-        return held
+            return Holdout(np.zeros(len(split.examples), bool), ())
+        kept = None
+        if past and past.holdout == self._config.holdout and number < len(past.held_out):
+            kept = past.held_out[number]
+        if kept is None:
+            found = holdout.draw(split, self._config.holdout, by_id=bool(past and past.first_rules))
+        else:
+            found = holdout.recall(split, kept)
+        holdout.announce(split, found, sources.get("test"))
+        return found
 
 
-def load_dataset(config: DataConfig, targets: Targets, resuming: bool = False) -> Dataset:
-    return CheckedData(config, resuming).for_targets(targets)
+def load_dataset(
+    config: DataConfig, targets: Targets, resuming: bool = False, past: Past | None = None
+) -> Dataset:
+    return CheckedData(config, resuming, past, targets == "classes").for_targets(targets)
 
 
-def load_for_scoring(
-    config: DataConfig, data: str | None, classes: Sequence[str], targets: Targets
-) -> Split:
+def load_for_scoring(config: DataConfig, data: str | None, past: Past, targets: Targets) -> Split:
     """The split at `data`, or else the one that a run with this config is scored on."""
+    reading = Reading.of(config, targets == "classes", past.first_rules)
     config = replace(config, val=data, more_val=None) if data else config
     if not (config.val or config.path):
         raise InputError("this model has no data of its own. Name some to score on, with --data.")
     # With validation data of its own, a run is scored without its training data.
-    sets = [] if config.val else _find_sets(config)
+    sets = [] if config.val else _find_sets(config, reading)
     if all("val" in sources for sources in sets):
-        split = join([renamed(source.read(), config) for source in _val_sources(config, sets)])
+        parts = (as_learnt(x.read(), config) for x in _val_sources(config, sets, reading))
+        split = join([renamed(part, config) for part in parts])
         problems = find_problems({"val": split}, thorough=False)
-    elif held_out := load_dataset(config, targets).val:
+    elif held_out := load_dataset(config, targets, past=past).val:
         split, problems = held_out, []
     else:
-        raise InputError(f"{config.path} has no validation split. Name one with --data.")
-    problems += unknown_classes(split, classes)
+        raise InputError(
+            f"{config.path} has no validation split, and no image that the run held out. Name "
+            "one with --data."
+        )
+    problems += unknown_classes(split, past.classes)
     path = config.val or str(config.path)
-    _stop_at_errors([split], problems, [path], targets)
+    _stop_at_errors([split], problems, [path, *reading_settings(config)], targets)
     warn_briefly(split.problems, split.source)
     warn_briefly(problems, path)
-    return with_classes(_for_targets(split, targets), classes)
+    return with_classes(_for_targets(split, targets), past.classes)
 
 
-def _find_sets(config: DataConfig) -> list[Sources]:
+def _find_sets(config: DataConfig, reading: Reading) -> list[Sources]:
     assert config.path is not None
     paths, sets = [config.path, *(config.more or ())], []
     for path in paths:
         if paths.count(path) > 1:
             raise InputError(f"{path} is given twice as training data. Give it once.")
-        sets.append(find_splits(path, config.label_map))
+        sets.append(find_splits(path, reading))
         if "train" not in sets[-1]:
             raise InputError(f"{path} has {' and '.join(sets[-1])} data, but no train split.")
+    require_format(reading, sets, config.path)
     return sets
 
 
-def _val_sources(config: DataConfig, sets: Sequence[Sources]) -> list[Source]:
+def _val_sources(config: DataConfig, sets: Sequence[Sources], reading: Reading) -> list[Source]:
     if config.val:
-        return [scored_source(x, config.label_map) for x in (config.val, *(config.more_val or ()))]
+        return [scored_source(x, reading) for x in (config.val, *(config.more_val or ()))]
     return [sources["val"] for sources in sets if "val" in sources]
 
 

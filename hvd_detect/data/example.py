@@ -30,6 +30,8 @@ class Example:
     difficult: np.ndarray  # [objects]
     outline_keys: np.ndarray  # [objects, 2]
     outline_store: OutlineStore
+    # Whether an EXIF rotation is ignored, where the size does not show if the labeller saw it.
+    as_stored: bool = False
 
     @property
     def place(self) -> tuple[str, str]:
@@ -78,10 +80,11 @@ class Examples:
         sizes: np.ndarray,
         objects: Objects,
         outline_store: OutlineStore,
+        as_stored: np.ndarray,
     ) -> None:
         """In `images`, a path is a `str`, which takes a third of the memory."""
         self.ids, self.images, self.sizes = ids, images, sizes
-        self.objects, self.outline_store = objects, outline_store
+        self.objects, self.outline_store, self.as_stored = objects, outline_store, as_stored
         self._starts = np.searchsorted(objects.image, np.arange(len(ids) + 1))
 
     def __len__(self) -> int:
@@ -93,7 +96,8 @@ class Examples:
         picture = Path(image) if isinstance(image, str) else image
         height, width = self.sizes[index].tolist()
         columns = boxes, labels, areas, crowd, difficult, keys
-        return Example(self.ids[index], picture, (height, width), *columns, self.outline_store)
+        rest = self.outline_store, bool(self.as_stored[index])
+        return Example(self.ids[index], picture, (height, width), *columns, *rest)
 
     def __iter__(self) -> Iterator[Example]:
         return map(self.__getitem__, range(len(self)))
@@ -108,14 +112,32 @@ class Examples:
         objects = objects._replace(image=(chosen.cumsum() - 1)[objects.image])
         indices = np.flatnonzero(chosen).tolist()
         ids, images = [self.ids[i] for i in indices], [self.images[i] for i in indices]
-        return Examples(ids, images, self.sizes[chosen], objects, self.outline_store)
+        return Examples(
+            ids, images, self.sizes[chosen], objects, self.outline_store, self.as_stored[chosen]
+        )
 
     def with_objects(self, objects: Objects) -> "Examples":
-        return Examples(self.ids, self.images, self.sizes, objects, self.outline_store)
+        return Examples(
+            self.ids, self.images, self.sizes, objects, self.outline_store, self.as_stored
+        )
+
+    def with_exif_ignored(self) -> "Examples":
+        as_stored = np.ones(len(self), bool)
+        return Examples(
+            self.ids, self.images, self.sizes, self.objects, self.outline_store, as_stored
+        )
 
     def without_outlines(self) -> "Examples":
         objects = self.objects._replace(outline_keys=np.zeros_like(self.objects.outline_keys))
-        return Examples(self.ids, self.images, self.sizes, objects, OutlineStore())
+        return Examples(self.ids, self.images, self.sizes, objects, OutlineStore(), self.as_stored)
+
+
+class ExifSigns(NamedTuple):
+    """The first image with an EXIF rotation of each kind, by what its annotated size shows."""
+
+    ignored: str = ""
+    applied: str = ""
+    unclear: str = ""
 
 
 @dataclass(frozen=True)
@@ -131,10 +153,16 @@ class Split:
     made_from: tuple[str, ...] = ()
     # Whether each image has a class in place of boxes: one object, which covers it.
     whole_images: bool = False
+    # Classes without a box, which only stand above others.
+    parents: tuple[str, ...] = ()
+    exif_signs: ExifSigns = ExifSigns()
 
     @property
     def class_counts(self) -> np.ndarray:
         return np.bincount(self.examples.objects.labels, minlength=len(self.classes))
+
+    def noting(self, problems: Sequence[Problem]) -> "Split":
+        return replace(self, problems=(*self.problems, *problems))
 
     def where(self, chosen: np.ndarray) -> "Split":
         return replace(self, examples=self.examples.where(chosen))

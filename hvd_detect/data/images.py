@@ -13,6 +13,7 @@ from PIL import ExifTags, Image, ImageOps
 from hvd_detect.data.example import Example
 from hvd_detect.data.problems import DataError
 from hvd_detect.data.record_files import Record, read_record
+from hvd_detect.data.text_files import refuse_lfs_pointer, start_of
 from hvd_detect.errors import InputError
 from hvd_detect.limits import MOST_PIXELS
 
@@ -44,9 +45,29 @@ def stored_size(content: bytes, place: tuple[str, str]) -> tuple[int, int]:
         return _size(image, UPRIGHT)
 
 
+def header_size(image: str | Record, is_turned: bool) -> tuple[int, int]:
+    source = Path(image) if isinstance(image, str) else _in_record(image)
+    with _opened(source, (str(image), "")) as opened:
+        return _size(opened, _orientation(opened) if is_turned else UPRIGHT)
+
+
+def exif_sign(example: Example) -> str | None:
+    """For an image with an EXIF rotation, its field of `ExifSigns`."""
+    source = example.image if isinstance(example.image, Path) else stored_bytes(example)
+    with _opened(source, example.place) as image:
+        if (orientation := _orientation(image)) == UPRIGHT:
+            return None
+        fits = _size(image, UPRIGHT) == example.size, _size(image, orientation) == example.size
+    return {(True, True): "unclear", (True, False): "ignored", (False, True): "applied"}.get(fits)
+
+
+def _in_record(record: Record) -> bytes:
+    return read_record(record)["image/encoded"].bytes_list.value[0]
+
+
 def stored_bytes(example: Example) -> bytes:
     if isinstance(example.image, Record):
-        return read_record(example.image)["image/encoded"].bytes_list.value[0]
+        return _in_record(example.image)
     with _reading(example.place):
         return example.image.read_bytes() if isinstance(example.image, Path) else example.image
 
@@ -124,24 +145,28 @@ def _reading(place: tuple[str, str]) -> Iterator[None]:
     except FileNotFoundError as error:
         raise DataError(*place, "is missing. Put it there, or correct its name.") from error
     except Image.UnidentifiedImageError as error:
-        raise DataError(*place, f"is not an image of any known kind. {_FIX}") from error
+        raise DataError(*place, f"is not an image of a kind that can be decoded. {_FIX}") from error
     except Image.DecompressionBombError as error:
         text = f"is above the limit of {MOST_PIXELS // 10**6} megapixels. Cut it into tiles."
         raise DataError(*place, text) from error
-    except (OSError, ValueError, SyntaxError) as error:
+    except (OSError, ValueError, SyntaxError, RuntimeError) as error:
         cause = getattr(error, "strerror", None) or error
         raise DataError(*place, f"cannot be read as an image: {cause}. {_FIX}") from error
 
 
 @contextmanager
 def _opened(source: Path | bytes, place: tuple[str, str]) -> Iterator[Image.Image]:
-    with (
-        _reading(place),
-        Image.open(source if isinstance(source, Path) else io.BytesIO(source)) as image,
-    ):
-        if image.height * image.width > MOST_PIXELS:
-            raise Image.DecompressionBombError
-        yield image
+    with _reading(place):
+        try:
+            image = Image.open(source if isinstance(source, Path) else io.BytesIO(source))
+        except Image.UnidentifiedImageError:
+            start = start_of(source).encode() if isinstance(source, Path) else source
+            refuse_lfs_pointer(start, place[0])
+            raise
+        with image:
+            if image.height * image.width > MOST_PIXELS:
+                raise Image.DecompressionBombError
+            yield image
 
 
 def _orientation(image: Image.Image) -> int:
@@ -166,7 +191,8 @@ def _require_known_range(image: Image.Image, place: tuple[str, str]) -> None:
 def _check(image: Image.Image, example: Example) -> int:
     """Returns the orientation to apply: the annotated size shows if the labeller saw EXIF's."""
     _require_known_range(image, example.place)
-    for orientation in (_orientation(image), UPRIGHT):
+    choices = [_orientation(image), UPRIGHT]
+    for orientation in choices[::-1] if example.as_stored else choices:
         if _size(image, orientation) == example.size:
             return orientation
     raise DataError(

@@ -37,6 +37,7 @@ def join(splits: Sequence[Split]) -> Split:
         np.concatenate([part.sizes for part in parts]),
         Objects(*map(np.concatenate, zip(*columns, strict=True))),
         store,
+        np.concatenate([part.as_stored for part in parts]),
     )
     # So they do their classes, and only the first one's ids are kept.
     return Split(

@@ -9,9 +9,10 @@ import numpy as np
 from PIL import Image
 from pycocotools import mask as coco_mask
 
-from hvd_detect.data.outlines import Outline
+from hvd_detect.data.outlines import Outline, outline_length
 from hvd_detect.data.problems import DataError
 from hvd_detect.data.record_files import Record, read_record
+from hvd_detect.limits import MOST_OUTLINE
 
 # The first polygon and how many there are; or an index, and one of the two kinds below.
 Key = tuple[int, int]
@@ -76,13 +77,21 @@ class OutlineStore:
                 return
         self._points, self._scale = hundredths, 100
 
-    def largest_coordinates(self, keys: np.ndarray) -> np.ndarray:
-        """The largest coordinates of each object's first polygon, or NaN where it has none."""
-        result, has_polygon = np.full(len(keys), np.nan), keys[:, 1] > 0
-        if has_polygon.any():
-            largest = np.maximum.reduceat(self._points, np.asarray(self._ends)[:-1])
-            result[has_polygon] = largest[keys[has_polygon, 0]] / self._scale
-        return result
+    def extents(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """How far each object's polygons reach from zero, or NaN; and their length, if great."""
+        reach, length = np.full(len(keys), np.nan), np.zeros(len(keys))
+        if len(rows := np.flatnonzero(keys[:, 1] > 0)):
+            ends, (first, count) = np.asarray(self._ends), keys[rows].T
+            high, low = (x.reduceat(self._points, ends[:-1]) for x in (np.maximum, np.minimum))
+            by_polygon = np.maximum(high, -low) / self._scale
+            owners = np.repeat(rows, count)
+            numbers = np.arange(len(owners)) + np.repeat(first - count.cumsum() + count, count)
+            np.fmax.at(reach, owners, by_polygon[numbers])
+            # No step is longer than twice the reach, and a point has two numbers.
+            bound = (ends[first + count] - ends[first]) * reach[rows].clip(max=MOST_OUTLINE)
+            for row in rows[(bound > MOST_OUTLINE) & (reach[rows] < 1e100)]:
+                length[row] = sum(map(outline_length, self._polygons(*keys[row])))
+        return reach, length
 
     def get(self, keys: np.ndarray, size: tuple[int, int], image: object) -> list[Outline | None]:
         if isinstance(image, Record) and keys.any():
@@ -92,9 +101,12 @@ class OutlineStore:
     def _one(self, first: int, count: int, size: tuple[int, int]) -> Outline | None:
         if count == _RLE:
             return {"size": list(size), "counts": self._rles[first]}
+        return self._polygons(first, count) or None
+
+    def _polygons(self, first: int, count: int) -> list[np.ndarray]:
         ends = self._ends
         polygons = (self._points[ends[n] : ends[n + 1]] for n in range(first, first + count))
-        return [points / self._scale for points in polygons] or None
+        return [points / self._scale for points in polygons]
 
 
 def _from_record(record: Record, numbers: list[int], size: tuple[int, int]) -> list[Outline | None]:

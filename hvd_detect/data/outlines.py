@@ -6,11 +6,14 @@ import numpy as np
 from PIL import Image
 from pycocotools import mask as coco_mask
 
+from hvd_detect.limits import MOST_OUTLINE, MOST_REACH
+
 # Polygons as [x, y, x, y, ...] arrays, or a compressed COCO RLE.
 Outline = list[np.ndarray] | dict[str, Any]
 
 # Over twice the 28 px that a mask head learns; 4 KB an object, however large the image.
 BITMAP_SIZE = 64
+TOO_LONG = f"its outline is longer than the limit of {MOST_OUTLINE:,} px"
 
 
 def read_outline(segmentation: Any, size: tuple[int, int]) -> Outline | None:
@@ -22,16 +25,30 @@ def read_outline(segmentation: Any, size: tuple[int, int]) -> Outline | None:
         if tuple(segmentation["size"]) != size:
             raise ValueError(f"the mask's size is {segmentation['size']}, its image's {list(size)}")
         runs = _run_lengths(counts) if isinstance(counts, str) else np.array(counts)
-        if runs.min(initial=0) < 0 or runs.sum() != size[0] * size[1]:
+        if runs.ndim != 1 or runs.dtype.kind not in "iuf" or (runs != runs.round()).any():
+            raise ValueError("the mask's counts must be a list of whole numbers")
+        pixels = size[0] * size[1]
+        if runs.min(initial=0) < 0 or runs.max(initial=0) > pixels or runs.sum() != pixels:
             raise ValueError(f"the mask's counts do not add up to {size[0]} x {size[1]} pixels")
         if isinstance(counts, str):
             return {"size": list(size), "counts": counts.encode()}
-        return coco_mask.frPyObjects(segmentation, *size)
+        return coco_mask.frPyObjects({"size": size, "counts": runs.astype(int).tolist()}, *size)
     # In float32, a third of COCO's polygons would be drawn differently from the official scorer's.
     polygons = [np.array(points, np.float64) for points in segmentation]
     if any(each.ndim != 1 or each.size % 2 or not np.isfinite(each).all() for each in polygons):
         raise ValueError("segmentation must be a list of polygons, each [x, y, x, y, ...]")
-    return [polygon for polygon in polygons if polygon.size >= 6] or None
+    polygons = [polygon for polygon in polygons if polygon.size >= 6]
+    if (reach := max((abs(each).max() for each in polygons), default=0)) > MOST_REACH * max(size):
+        raise ValueError(f"its polygon reaches {reach:g}, far outside its image")
+    if sum(map(outline_length, polygons)) > MOST_OUTLINE:
+        raise ValueError(TOO_LONG)
+    return polygons or None
+
+
+def outline_length(polygon: np.ndarray) -> float:
+    """The steps that it takes to draw, in pixels."""
+    points = polygon.reshape(-1, 2)
+    return float(abs(points - np.roll(points, 1, 0)).max(axis=1).sum())
 
 
 def to_rle(outline: Outline, size: tuple[int, int]) -> dict[str, Any]:
@@ -66,6 +83,8 @@ def _run_lengths(text: str) -> np.ndarray:
     if ends.size == 0 or ends[-1] != groups.size - 1:
         raise ValueError("the mask's counts are cut short")
     lengths = np.diff(ends, prepend=-1)
+    if lengths.max() > 7 or groups.min() < 0 or groups.max() > 0x3F:
+        raise ValueError("the mask's counts are not in COCO's code")
     starts = ends + 1 - lengths
     shifts = 5 * (np.arange(groups.size) - np.repeat(starts, lengths))
     runs = np.add.reduceat((groups & 0x1F) << shifts, starts)

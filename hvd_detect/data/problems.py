@@ -17,6 +17,7 @@ class Problem(NamedTuple):
     message: str
     # Warnings of one kind are counted instead of listed, as in "3 boxes KIND".
     kind: str = ""
+    stands_for: int = 1  # things of that kind
 
     def __str__(self) -> str:
         return f"{self.where}: {self.message}"
@@ -31,7 +32,8 @@ class DataError(InputError):
 
     @property
     def problem(self) -> Problem:
-        return Problem("error", *map(str, self.args))
+        file, place, message = map(str, self.args)
+        return Problem("error", file, place, message)
 
     def __str__(self) -> str:
         return str(self.problem)
@@ -67,5 +69,6 @@ def warn_briefly(problems: Iterable[Problem], source: str) -> None:
             continue
         thing, _, what = first.kind.partition(" ")
         plural = "es" if thing.endswith("x") else "s"
-        where = f"first: {first.where}" if rest else first.where
-        console.warn(f"{source}: {console.counted(1 + len(rest), thing, plural)} {what} ({where})")
+        count = sum(each.stands_for for each in (first, *rest))
+        where = f"first: {first.where}" if count > 1 else first.where
+        console.warn(f"{source}: {console.counted(count, thing, plural)} {what} ({where})")

@@ -1,5 +1,6 @@
 """TFRecord files: their framing, and reading one record by its offset. URLs go through `gfile`."""
 
+import glob
 import gzip
 import hashlib
 import os
@@ -17,14 +18,20 @@ from google.protobuf.message import DecodeError
 
 from hvd_detect.cache import cache_folder
 from hvd_detect.data.problems import DataError
-from hvd_detect.data.text_files import as_text, check_length
+from hvd_detect.data.text_files import (
+    LFS_POINTER,
+    as_text,
+    as_unicode,
+    check_length,
+    refuse_lfs_pointer,
+)
 from hvd_detect.limits import MOST_RECORD_BYTES, MOST_TEXT_BYTES
 from hvd_detect.quiet_tensorflow import tensorflow
 
 # The data's length and that length's checksum; then come the data, and its checksum.
 _HEADER = struct.Struct("<8s4s")
 _FOOTER_BYTES = 4
-NO_FILE = (-1, -1)
+NO_FILE = (-1, -1, -1)
 _COPY_AGAIN = "Copy the file again, or make it again and close the writer at the end."
 
 
@@ -34,6 +41,7 @@ class Record(NamedTuple):
     offset: int  # in the file, once unpacked
     packed: bool  # by gzip
     image_name: str = ""
+    image_checksum: int = 0
 
     @property
     def place(self) -> str:
@@ -43,12 +51,19 @@ class Record(NamedTuple):
 def scan_records(file: str) -> Iterator[tuple[Record, bytes | None]]:
     """Each record, with None for data whose checksum is wrong. Raises where the framing breaks."""
     with opened(file) as stream:
-        start = stream.read(_HEADER.size)
-    packed = start.startswith(b"\x1f\x8b") and _checksum(start[:8]) != start[8:]
+        start = stream.read(len(LFS_POINTER))
+    refuse_lfs_pointer(start, file)
+    packed = start.startswith(b"\x1f\x8b") and _checksum(start[:8]) != start[8 : _HEADER.size]
     # The file may have changed since this process last read it.
     local_file.cache_clear()
     with opened(local_file(file, packed)) as stream:
         yield from _scan(stream, Record(file, 1, 0, packed))
+
+
+def holds_one_record(file: str) -> bool:
+    with opened(file) as stream:
+        length = int.from_bytes(stream.read(8), "little")
+    return file_stamp(file)[0] == _HEADER.size + length + _FOOTER_BYTES
 
 
 def read_record(record: Record) -> Any:
@@ -71,6 +86,9 @@ def features_of(record: Record, data: bytes | None) -> Any:
         features = tensorflow().train.Example.FromString(data).features.feature
     except DecodeError as error:
         raise DataError(record.file, record.place, "is not a tf.train.Example.") from error
+    if "image" in features and not features["image/encoded"].bytes_list.value:
+        # As TensorFlow Datasets names it.
+        features["image/encoded"].CopyFrom(features["image"])
     if not features["image/encoded"].bytes_list.value:
         keys = ", ".join(sorted(set(features) - {"image/encoded"})[:8])
         raise DataError(
@@ -97,9 +115,9 @@ def local_file(file: str, packed: bool) -> str:
     if (stamp := file_stamp(file)) == NO_FILE:
         raise DataError(file, "", "is missing. Put it there, or correct its name.")
     try:
-        folder = cache_folder("records", hashlib.sha256(file.encode()).hexdigest()[:16])
+        folder = cache_folder("records", hashlib.sha256(os.fsencode(file)).hexdigest()[:16])
         # Copies of other versions stay: a job, or another host with this cache, may be reading one.
-        copy, partial = folder / "{}-{}.tfrecord".format(*stamp), folder / "partial"
+        copy, partial = folder / "{}-{}-{}.tfrecord".format(*stamp), folder / "partial"
         with FileLock(folder / "lock"):
             if not copy.exists():
                 with opened(file) as stream, partial.open("wb") as target:
@@ -118,17 +136,20 @@ def local_file(file: str, packed: bool) -> str:
     return str(copy)
 
 
-def file_stamp(file: str) -> tuple[int, int]:
-    """Changes when the file does. For a local file, gfile would give only whole seconds."""
+def file_stamp(file: str) -> tuple[int, int, int]:
+    """Its size and times. A tool can set back when it was modified, but not when it was changed.
+
+    For a local file, gfile would give only whole seconds.
+    """
     if "://" in file:
         with _gfile_errors(file):
             status = tensorflow().io.gfile.stat(file)
-        return status.length, status.mtime_nsec
+        return status.length, status.mtime_nsec, 0
     try:
         local = os.stat(file)  # noqa: PTH116
     except (OSError, ValueError):
         return NO_FILE
-    return local.st_size, local.st_mtime_ns
+    return local.st_size, local.st_mtime_ns, local.st_ctime_ns
 
 
 def read_small_text(file: str) -> str:
@@ -136,10 +157,14 @@ def read_small_text(file: str) -> str:
     with opened(file) as stream:
         content = stream.read(MOST_TEXT_BYTES + 1)
     check_length(file, len(content))
+    refuse_lfs_pointer(content, file)
     return as_text(content, file)
 
 
 def matching(pattern: str) -> list[str]:
+    if as_unicode(pattern) != pattern:
+        # TensorFlow takes only UTF-8.
+        return sorted(glob.glob(pattern))  # noqa: PTH207
     with _gfile_errors(pattern):
         try:
             return sorted(tensorflow().io.gfile.glob(pattern))
@@ -149,7 +174,15 @@ def matching(pattern: str) -> list[str]:
 
 @contextmanager
 def opened(file: str) -> Iterator[BinaryIO]:
-    with _gfile_errors(file), tensorflow().io.gfile.GFile(file, "rb") as stream:
+    if "://" in file:
+        with _gfile_errors(file), tensorflow().io.gfile.GFile(file, "rb") as stream:
+            yield stream
+        return
+    try:
+        stream = open(file, "rb")  # noqa: PTH123, SIM115
+    except OSError as error:
+        raise DataError(file, "", f"cannot be read: {error.strerror}.") from error
+    with stream:
         yield stream
 
 

@@ -1,6 +1,7 @@
 """Ends the whole job when one rank fails, with the cause shown once."""
 
 import os
+import shutil
 import signal
 import socket
 import threading
@@ -14,6 +15,7 @@ from typing import NoReturn
 from hvd_detect import console
 from hvd_detect.distributed.launch import read_launch
 from hvd_detect.errors import ExplainedError, RankError
+from hvd_detect.own_files import unfinished
 
 # Time for the rank that should speak to do so, and for the launcher to end the rest.
 GRACE_SECONDS = 10
@@ -88,6 +90,8 @@ def end(
             console.error(text)
         if _last_duty:
             _last_duty(GRACE_SECONDS / 2)
+        for folder in list(unfinished):
+            shutil.rmtree(folder, ignore_errors=True)
         if tell_others:
             tell_others()
         for abort in _aborts if force else ():

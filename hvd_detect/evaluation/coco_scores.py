@@ -1,25 +1,19 @@
-"""COCO's average precision and recall, by pycocotools."""
+"""COCO's average precision and recall. The numbers are those of pycocotools."""
 
-import contextlib
-import io
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from pycocotools import mask as coco_mask
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
 
 from hvd_detect.data.example import Split
-from hvd_detect.data.outlines import to_rle
+from hvd_detect.evaluation import matching
+from hvd_detect.evaluation.matching import IOU_THRESHOLDS
 from hvd_detect.evaluation.predictions import Prediction
 
-Entry = dict[str, Any]
-
 COCO_LIMIT = 100
-_SIZES = {"": 0, "_small": 1, "_medium": 2, "_large": 3}
-# pycocotools has no flag for "ignore", but ignores what lies outside every range of area.
-_IGNORED_AREA = -1.0
+# The least and the most area, in square pixels.
+_SIZES = {"": (0, 1e10), "_small": (0, 32**2), "_medium": (32**2, 96**2), "_large": (96**2, 1e10)}
+_RECALLS = np.linspace(0, 1, 101)
 
 
 def score(
@@ -35,23 +29,22 @@ def score(
     by_class = {name: {"objects": int(n)} for name, n in zip(split.classes, counts, strict=True)}
     scores: dict[str, Any] = {}
     for kind in (["bbox"] if boxes else []) + (["segm"] if masks else []):
-        precision, recall = _accumulate(split, predictions, kind, limit)
+        precision, recall = _accumulate(split, predictions, kind == "segm", limit)
         scores |= _means(kind, _overall(precision, recall))
         for label, name in enumerate(split.classes):
-            of_class = precision[:, :, label, 0, -1]
+            of_class = precision[:, :, label, 0]
             by_class[name] |= _means(kind, {"AP": of_class, "AP50": of_class[0]})
     return scores | {"classes": by_class}
 
 
 def _overall(precision: np.ndarray, recall: np.ndarray) -> dict[str, np.ndarray]:
-    """precision: [IoUs, recalls, classes, sizes, limits]; recall lacks the second axis."""
     return {
-        **{f"AP{name}": precision[..., size, -1] for name, size in _SIZES.items()},
-        "AP50": precision[0, ..., 0, -1],
-        "AP75": precision[5, ..., 0, -1],
+        **{f"AP{name}": precision[..., size] for size, name in enumerate(_SIZES)},
+        "AP50": precision[0, ..., 0],
+        "AP75": precision[5, ..., 0],
         "AR1": recall[..., 0, 0],
         "AR10": recall[..., 0, 1],
-        **{f"AR{name}": recall[..., size, -1] for name, size in _SIZES.items()},
+        **{f"AR{name}": recall[..., size, -1] for size, name in enumerate(_SIZES)},
     }
 
 
@@ -61,61 +54,44 @@ def _means(kind: str, tables: dict[str, np.ndarray]) -> dict[str, Any]:
 
 
 def _accumulate(
-    split: Split, predictions: Sequence[Prediction], kind: str, limit: int
+    split: Split, predictions: Sequence[Prediction], masks: bool, limit: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    with contextlib.redirect_stdout(io.StringIO()):
-        ground_truth, found = (
-            _index(split, _ground_truth(split, kind)),
-            _index(split, _found(predictions, kind)),
-        )
-        scorer = COCOeval(ground_truth, found, kind)
-        scorer.params.maxDets = [1, 10, limit]
-        scorer.evaluate()
-        scorer.accumulate()
-    return scorer.eval["precision"], scorer.eval["recall"]
+    """Precision: [IoUs, recalls, classes, sizes]. Recall: [IoUs, classes, sizes, limits].
+
+    Both are -1 where there is no object.
+    """
+    objects, classes, limits = split.examples.objects, len(split.classes), (1, 10, limit)
+    found, is_crowd = matching.rank(predictions, limit, masks), matching.crowds(split, masks)
+    pairs = matching.overlapping(split, predictions, found, is_crowd, masks)
+    order = np.lexsort((-found.scores, found.labels))
+    starts = np.searchsorted(found.labels[order], np.arange(classes + 1))
+    precision = np.full((len(IOU_THRESHOLDS), len(_RECALLS), classes, len(_SIZES)), -1.0)
+    recall = np.full((len(IOU_THRESHOLDS), classes, len(_SIZES), len(limits)), -1.0)
+    for size, (least, most) in enumerate(_SIZES.values()):
+        is_ignored = is_crowd | objects.difficult | (objects.areas < least) | (objects.areas > most)
+        outcomes = matching.match(found, pairs, is_crowd, is_ignored)
+        is_of_size = (found.areas >= least) & (found.areas <= most)
+        counts = np.bincount(objects.labels[~is_ignored], minlength=classes)
+        for label in np.flatnonzero(counts):
+            rows = order[starts[label] : starts[label + 1]]
+            hits, misses = (
+                (outcomes[rows] == 1).T,
+                ((outcomes[rows] == 0) & is_of_size[rows, None]).T,
+            )
+            precision[:, :, label, size] = _precisions(hits, misses, counts[label])
+            for place, most_counted in enumerate(limits):
+                counted = hits[:, found.ranks[rows] < most_counted]
+                recall[:, label, size, place] = counted.sum(axis=1) / counts[label]
+    return precision, recall
 
 
-def _index(split: Split, entries: Iterable[Entry]) -> COCO:
-    coco = COCO()
-    coco.dataset = {
-        "images": [
-            {"id": index, "height": example.size[0], "width": example.size[1]}
-            for index, example in enumerate(split.examples)
-        ],
-        "categories": [{"id": label} for label in range(len(split.classes))],
-        # Our own ids: pycocotools takes 0 for "unmatched", and mixes up repeated ones.
-        "annotations": [entry | {"id": number} for number, entry in enumerate(entries, 1)],
-    }
-    coco.createIndex()
-    return coco
-
-
-def _ground_truth(split: Split, kind: str) -> Iterator[Entry]:
-    for index, example in enumerate(split.examples):
-        outlines = example.outlines() if kind == "segm" else [None] * len(example.labels)
-        for slot, outline in enumerate(outlines):
-            entry = _entry(index, example.labels[slot], example.boxes[slot])
-            entry["iscrowd"] = int(example.crowd[slot])
-            entry["area"] = _IGNORED_AREA if example.difficult[slot] else example.areas[slot]
-            if kind == "segm" and outline:
-                entry["segmentation"] = to_rle(outline, example.size)
-            elif kind == "segm":
-                filled = coco_mask.frPyObjects(np.array([entry["bbox"]]), *example.size)[0]
-                entry |= {"segmentation": filled, "iscrowd": 1}
-            yield entry
-
-
-def _found(predictions: Sequence[Prediction], kind: str) -> Iterator[Entry]:
-    for index, prediction in enumerate(predictions):
-        for slot, confidence in enumerate(prediction.scores.tolist()):
-            entry = _entry(index, prediction.labels[slot], prediction.boxes[slot])
-            entry |= {"score": confidence, "area": entry["bbox"][2] * entry["bbox"][3]}
-            if kind == "segm":
-                rle = prediction.masks[slot]
-                entry |= {"segmentation": rle, "area": float(coco_mask.area(rle))}
-            yield entry
-
-
-def _entry(image: int, label: int, box: np.ndarray) -> Entry:
-    x0, y0, x1, y1 = box.tolist()
-    return {"image_id": image, "category_id": int(label), "bbox": [x0, y0, x1 - x0, y1 - y0]}
+def _precisions(hits: np.ndarray, misses: np.ndarray, objects: int) -> np.ndarray:
+    """hits, misses: [IoUs, detections], best first. Gives the best precision from each recall on."""
+    result = np.zeros((len(hits), len(_RECALLS)))
+    for row, (is_hit, misses_so_far) in enumerate(zip(hits, misses.cumsum(axis=1), strict=True)):
+        # Precision peaks at a hit, so only those places count.
+        false = misses_so_far[is_hit]
+        true = np.arange(1.0, len(false) + 1)
+        best = np.maximum.accumulate((true / (false + true + np.spacing(1)))[::-1])[::-1]
+        result[row] = np.append(best, 0)[np.searchsorted(true / objects, _RECALLS)]
+    return result

@@ -1,4 +1,4 @@
-"""Scores in a process of its own. In a thread, pycocotools would keep the GIL from training.
+"""Scores in a process of its own. In a thread, scoring would keep the GIL from training.
 
 `multiprocessing` is not used: to fork is unsafe under MPI and CUDA, and to spawn would run a user's
 script a second time.

@@ -11,22 +11,29 @@ from hvd_detect.data.example import Split
 from hvd_detect.errors import InputError
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.evaluation.voc_scores import LEAST_IOU, curves, overlaps
+from hvd_detect.own_files import MARK, is_earlier_plot, is_marked, refuse_to_replace
 
 _LEAST_SCORE = 0.4
 _MOST_CURVES, _MOST_CLASSES = 20, 40
+_CURVES, _CONFUSION = "precision_recall.png", "confusion.png"
 
 
 def write_plots(split: Split, predictions: Sequence[Prediction], folder: Path) -> None:
+    def is_earlier(path: Path) -> bool:
+        is_pair = (folder / _CURVES).is_file() and not is_marked(folder / _CURVES)
+        return is_pair and is_earlier_plot(folder / _CURVES, 960, 600) and is_earlier_plot(path)
+
+    refuse_to_replace([folder / _CURVES, folder / _CONFUSION], "--plots", is_earlier)
     # A class named "$5 note" is text, not a formula.
     with matplotlib.rc_context({"text.parse_math": False}):
         figures = {
-            "precision_recall.png": _curves_figure(split, predictions),
-            "confusion.png": _confusion_figure(split, confusion(split, predictions)),
+            _CURVES: _curves_figure(split, predictions),
+            _CONFUSION: _confusion_figure(split, confusion(split, predictions)),
         }
         try:
             folder.mkdir(parents=True, exist_ok=True)
             for name, figure in figures.items():
-                figure.savefig(folder / name, dpi=120)
+                figure.savefig(folder / name, dpi=120, metadata={"Title": MARK})
         except OSError as error:
             raise InputError(f"--plots {folder} cannot be written: {error.strerror}.") from error
 

@@ -1,6 +1,7 @@
 """What was found in an image, and COCO's results format."""
 
 import math
+from array import array
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,7 +9,13 @@ import numpy as np
 from pycocotools import mask as coco_mask
 
 from hvd_detect.data.example import Split
-from hvd_detect.data.formats.json_files import corners, identifier, read_json, reading
+from hvd_detect.data.formats.json_files import (
+    ENTRY_FAULTS,
+    corners,
+    entry_error,
+    identifier,
+    read_json,
+)
 from hvd_detect.data.outlines import read_outline, to_rle
 from hvd_detect.errors import InputError
 
@@ -29,40 +36,82 @@ class Results(NamedTuple):
 
 
 def read_results(path: Path, split: Split) -> Results:
-    entries = read_json(path)
-    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+    rows = _Rows(path, split)
+    entries = read_json(path, rows.take)
+    if not isinstance(entries, list) or any(not isinstance(x, dict | _Taken) for x in entries):
         raise InputError(
             f"{path} is not a COCO results file: that is a list of "
             '{"image_id", "category_id", "score", and "bbox" or "segmentation"}.'
         )
-    has_masks = any(entry.get("segmentation") for entry in entries)
-    has_boxes = not has_masks or any(entry.get("bbox") for entry in entries)
-    sizes = {example.id: example.size for example in split.examples}
-    rows: dict[str, list[tuple[Any, ...]]] = {image_id: [] for image_id in sizes}
-    for index, entry in enumerate(entries):
-        with reading(path, "result", index):
-            image_id, category = identifier(entry["image_id"]), identifier(entry["category_id"])
-            if image_id not in sizes:
-                raise ValueError(f"image {image_id} is not in {split.source}")
-            if category not in split.label_of_id:
-                raise ValueError(f"category {category} is not in {split.source}")
-            if not math.isfinite(score := float(entry["score"])):
-                raise ValueError(f"the score is {score}")
-            rle = None
-            if has_masks:
-                outline = read_outline(entry["segmentation"], sizes[image_id])
-                if outline is None:
-                    raise ValueError("the segmentation is empty")
-                rle = to_rle(outline, sizes[image_id])
-            box = corners(entry["bbox"] if has_boxes else coco_mask.toBbox(rle).tolist())
-            rows[image_id].append((box, score, split.label_of_id[category], rle))
-    predictions = [
-        Prediction(
-            np.array([row[0] for row in found]).reshape(-1, 4),
-            np.array([row[1] for row in found]),
-            np.array([row[2] for row in found], int),
-            [row[3] for row in found if has_masks],
-        )
-        for found in (rows[example.id] for example in split.examples)
-    ]
-    return Results(predictions, has_boxes, has_masks)
+    # What was not taken lacks an image_id.
+    for index in (index for index, entry in enumerate(entries) if isinstance(entry, dict)):
+        raise entry_error(path, "result", index, KeyError("image_id"))
+    return rows.finish()
+
+
+class _Taken:
+    """Stands for a result that is stored."""
+
+
+class _Rows:
+    """Packs results as the parser goes, since millions would take gigabytes as dictionaries."""
+
+    def __init__(self, path: Path, split: Split) -> None:
+        self._path, self._split, self._taken = path, split, _Taken()
+        self._index_of_id = {id: index for index, id in enumerate(split.examples.ids)}
+        self._wholes, self._reals = array("q"), array("d")
+        self._masks: list[dict[str, Any] | None] = []
+        self._has_boxes = False
+        self._fault: InputError | None = None
+
+    def take(self, entry: dict[str, Any]) -> object:
+        if "image_id" not in entry:
+            return entry
+        try:
+            self._add(entry)
+        except ENTRY_FAULTS as error:
+            # A file of another kind is told so, which shows only at its end.
+            self._fault = self._fault or entry_error(self._path, "result", len(self._masks), error)
+        return self._taken
+
+    def _add(self, entry: dict[str, Any]) -> None:
+        image_id, category = identifier(entry["image_id"]), identifier(entry["category_id"])
+        if (image := self._index_of_id.get(image_id)) is None:
+            raise ValueError(f"image {image_id} is not in {self._split.source}")
+        if (label := self._split.label_of_id.get(category)) is None:
+            raise ValueError(f"category {category} is not in {self._split.source}")
+        if not math.isfinite(score := float(entry["score"])):
+            raise ValueError(f"the score is {score}")
+        rle = None
+        if segmentation := entry.get("segmentation"):
+            height, width = self._split.examples.sizes[image].tolist()
+            if (outline := read_outline(segmentation, (height, width))) is None:
+                raise ValueError("the segmentation is empty")
+            rle = to_rle(outline, (height, width))
+        is_boxed = not rle or entry.get("bbox")
+        box = corners(entry["bbox"] if is_boxed else coco_mask.toBbox(rle).tolist())
+        self._has_boxes |= bool(is_boxed)
+        self._wholes.extend((image, label))
+        self._reals.extend((*box, score))
+        self._masks.append(rle)
+
+    def finish(self) -> Results:
+        if self._fault:
+            raise self._fault
+        if (has_masks := any(self._masks)) and None in self._masks:
+            raise entry_error(
+                self._path, "result", self._masks.index(None), KeyError("segmentation")
+            )
+        wholes, reals = np.reshape(self._wholes, (-1, 2)), np.reshape(self._reals, (-1, 5))
+        order = np.argsort(wholes[:, 0], kind="stable")
+        ends = np.searchsorted(wholes[order, 0], np.arange(1, len(self._split.examples)))
+        predictions = [
+            Prediction(
+                reals[rows, :4],
+                reals[rows, 4],
+                wholes[rows, 1],
+                [self._masks[row] or {} for row in rows] if has_masks else [],
+            )
+            for rows in np.split(order, ends)
+        ]
+        return Results(predictions, self._has_boxes or not has_masks, has_masks)

@@ -54,7 +54,7 @@ class Scorer:
         self._model = build_stored_model(replace(state, config=config))
 
         def load() -> Split:
-            split = load_for_scoring(config.data, data, state.classes, state.targets)
+            split = load_for_scoring(config.data, data, state.past, state.targets)
             warn_of_limits(config, split, self._model.spec.most_detections(config.model))
             return split
 

@@ -38,17 +38,18 @@ def score_table(scores: Mapping[str, Any]) -> str:
 
 def limit_warning(split: Split, limit: int, per_class: bool = False) -> str | None:
     """Warns of objects beyond a model's limit for an image, or the scorer's for a class in one."""
-    labels = [example.labels[~example.ignored] for example in split.examples]
-    counts = [np.bincount(each) if per_class else np.array([len(each)]) for each in labels]
-    beyond = np.array([np.maximum(each - limit, 0).sum() for each in counts])
+    objects, images = split.examples.objects, len(split.examples)
+    image, labels = objects.image[~objects.ignored], objects.labels[~objects.ignored]
+    groups, counts = np.unique(image + images * labels.astype(int) * per_class, return_counts=True)
+    beyond = np.bincount(groups % max(images, 1), np.maximum(counts - limit, 0)).astype(int)
     if not beyond.any():
         return None
-    total, most = sum(map(len, labels)), max(each.max(initial=0) for each in counts)
+    total, most = len(labels), counts.max()
     fix = (
         f"model.detections.limit={2 * most}, and for a two-stage model model.rpn.proposals no lower"
     )
     return (
-        f"{np.count_nonzero(beyond)} of {len(labels)} images in {split.source} hold more objects "
+        f"{np.count_nonzero(beyond)} of {images} images in {split.source} hold more objects "
         f"than the limit of {limit} detections, so {beyond.sum()} of {total} objects cannot be "
         f"found, which caps the score. To lift it, set "
         + (f"scoring.limit={2 * most}." if per_class else f"{fix}.")

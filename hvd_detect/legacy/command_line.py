@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,7 +46,8 @@ class TranslatedRequest(Request):
         if theirs and not (source and Path(source).resolve().is_relative_to(output.resolve())):
             raise InputError(
                 f"{output} holds a TensorFlow training, which cannot be resumed here. To go on "
-                f"from its weights, name another folder, and add model.init_from={theirs}"
+                f"from its weights, name another folder, and add "
+                + shlex.quote(f"model.init_from={theirs}")
             )
         if self.slim_flags is None:
             settings, notes = fit_batch(job, self.overrides, ranks, old.config if old else None)
@@ -65,7 +67,13 @@ class TranslatedRequest(Request):
 
         loggers = (Dashboards(self.job.report.whole()),)
         given = self.from_file, self.overrides, self.output, self.profile
-        return Request(*given, loggers, settings, read_pipeline=self.read_pipeline)
+        return Request(
+            *given,
+            loggers,
+            settings,
+            read_pipeline=self.read_pipeline,
+            is_default_output=self.is_default_output,
+        )
 
 
 def translate_request(
@@ -107,6 +115,7 @@ def translate_request(
         request.overrides,
         request.output,
         profile,
+        is_default_output=request.is_default_output,
         job=job,
         slim_flags=flags if is_slims else None,
     )

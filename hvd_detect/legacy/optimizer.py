@@ -1,5 +1,7 @@
 """The optimizer and the schedule of a pipeline config."""
 
+from collections.abc import Sequence
+
 from hvd_detect.config.loading import Settings
 from hvd_detect.legacy.fields import Fields
 
@@ -31,34 +33,54 @@ def translate_optimizer(section: Fields, scores_average: bool) -> Settings:
 
 
 def _rate(options: Fields, name: str) -> float:
-    if not (rate := getattr(options, name)) > 0:
-        options.refuse(name, "a rate must be above 0.")
+    if not (rate := getattr(options, name)) >= 0:
+        options.refuse(name, "a rate must not be below 0.")
     return rate
 
 
+def _steps(rates: Sequence[float], steps: Sequence[int] = ()) -> Settings:
+    """The first rate, and from each of those steps on, the next. Any of them may be zero."""
+    base = next(filter(None, rates), 1.0)
+    changes = list(zip((0, *steps), rates, strict=True))[rates[0] == base :]
+    settings: Settings = {"optimizer.learning_rate": base, "optimizer.decay": "none"}
+    if changes:
+        settings["optimizer.factor_steps"] = tuple(step for step, _ in changes)
+        settings["optimizer.factors"] = tuple(rate / base for _, rate in changes)
+    return settings
+
+
 def _constant(options: Fields) -> Settings:
-    return {"optimizer.learning_rate": _rate(options, "learning_rate"), "optimizer.decay": "none"}
+    return _steps([_rate(options, "learning_rate")])
 
 
 def _cosine(options: Fields) -> Settings:
-    rate, start = (
+    rate, warmup, end = (
         _rate(options, "learning_rate_base"),
-        options.warmup_steps + options.hold_base_rate_steps,
+        options.warmup_steps,
+        options.total_steps,
     )
-    if options.total_steps <= start:
-        options.refuse("total_steps", f"the warm-up lasts until step {start}. Lower warmup_steps.")
-    return {
-        "optimizer.learning_rate": rate,
-        "optimizer.warmup_steps": options.warmup_steps,
-        "optimizer.warmup_from": options.warmup_learning_rate / rate,
+    start, first = warmup + options.hold_base_rate_steps, options.warmup_learning_rate
+    if end < warmup:
+        options.refuse("total_steps", f"the warm-up lasts until step {warmup}. Lower warmup_steps.")
+    if not rate:
+        return _steps([rate])
+    warming = {"optimizer.warmup_steps": warmup, "optimizer.warmup_from": first / rate}
+    if end <= start:
+        # No step is left for the cosine.
+        return _steps([rate, 0], [end + 1]) | warming
+    decay = {
         "optimizer.decay": "cosine",
         "optimizer.decay_start": start,
-        "optimizer.decay_end": options.total_steps,
+        "optimizer.decay_end": end,
     }
+    return _steps([rate]) | warming | decay
 
 
 def _exponential(options: Fields) -> Settings:
-    rate = _rate(options, "initial_learning_rate")
+    rate, least = _rate(options, "initial_learning_rate"), options.min_learning_rate
+    burn_in = max(options.burnin_learning_rate, least) if options.burnin_learning_rate else 0
+    if not rate or (least >= rate and options.decay_factor <= 1):
+        return _steps([burn_in, least], [options.burnin_steps]) if burn_in else _steps([least])
     settings = {
         "optimizer.learning_rate": rate,
         "optimizer.decay": "exponential",
@@ -66,32 +88,28 @@ def _exponential(options: Fields) -> Settings:
         "optimizer.decay_factor": options.decay_factor,
         "optimizer.staircase": options.staircase,
         "optimizer.decay_start": options.burnin_steps,
-        "optimizer.decay_to": options.min_learning_rate / rate,
+        "optimizer.decay_to": least / rate,
     }
-    if burn_in := options.burnin_learning_rate:
+    if burn_in:
         settings["optimizer.factor_steps"] = 0, options.burnin_steps
-        settings["optimizer.factors"] = max(burn_in, options.min_learning_rate) / rate, 1
+        settings["optimizer.factors"] = burn_in / max(rate, least), 1
     return settings
 
 
 def _manual(options: Fields) -> Settings:
-    changes = [(each.step, each.learning_rate) for each in options.schedule]
-    steps = [step for step, _ in changes]
+    steps = [each.step for each in options.schedule]
+    rates = [_rate(each, "learning_rate") for each in options.schedule]
+    first = _rate(options, "initial_learning_rate")
     if steps != sorted(set(steps)):
         options.refuse("initial_learning_rate", "the steps of its schedule do not rise. Sort them.")
-    settings: Settings = {"optimizer.decay": "none"}
-    if options.warmup and changes:
-        (steps_to_peak, rate), *changes = changes
-        if rate <= 0:
-            options.refuse("warmup", "the rate that it rises to is not above 0.")
-        settings["optimizer.warmup_steps"] = steps_to_peak
-        settings["optimizer.warmup_from"] = options.initial_learning_rate / rate
-    else:
-        rate = _rate(options, "initial_learning_rate")
-    if changes:
-        settings["optimizer.factor_steps"] = tuple(step for step, _ in changes)
-        settings["optimizer.factors"] = tuple(each / rate for _, each in changes)
-    return settings | {"optimizer.learning_rate": rate}
+    if not (options.warmup and steps):
+        return _steps([first, *rates], steps)
+    if not rates[0]:
+        # Our warm-up is a fraction of the rate that it ends at.
+        falling = [first * (1 - step / steps[0]) for step in range(steps[0])]
+        return _steps([*falling, *rates], [*range(1, steps[0]), *steps])
+    warming = {"optimizer.warmup_steps": steps[0], "optimizer.warmup_from": first / rates[0]}
+    return _steps(rates, steps[1:]) | warming
 
 
 _SCHEDULES = {

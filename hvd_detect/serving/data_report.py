@@ -13,15 +13,22 @@ from PIL.Image import Image
 from hvd_detect.data.checks.survey import Survey
 from hvd_detect.data.example import Split
 from hvd_detect.data.images import load_picture
+from hvd_detect.data.loading.crowded import thinned
 from hvd_detect.data.outlines import to_rle
 from hvd_detect.data.problems import DataError
+from hvd_detect.data.text_files import start_of
 from hvd_detect.errors import InputError
 from hvd_detect.evaluation.predictions import Prediction
+from hvd_detect.own_files import refuse_to_replace
 from hvd_detect.serving.drawing import draw
 
-_PICTURES, _PROBLEMS_SHOWN = 12, 1000
+_PICTURES, _PROBLEMS_SHOWN, _MOST_DRAWN = 12, 1000, 1000
 # A box's side, as a percentage of its image's longer side: that is what resizing keeps.
 _SIZE_EDGES = (0, 1, 2, 4, 8, 16, 32, 64, 100)
+
+
+def refuse_other_page(path: Path) -> None:
+    refuse_to_replace([path], "--report", lambda x: "\n<title>check_data: " in start_of(x)[:500])
 
 
 def write_report(found: Survey, path: Path, augmented: Sequence[tuple[str, Image]] = ()) -> None:
@@ -57,10 +64,11 @@ def _pictures(split: Split, classes: list[str]) -> list[dict[str, Any]]:
     labels, first = np.unique(objects.labels, return_index=True)
     by_class = objects.image[first[np.argsort(split.class_counts[labels])]][: _PICTURES // 2]
     spread = np.linspace(0, count - 1, min(count, _PICTURES)).round().astype(int)
-    shared_label = np.array([classes.index(name) for name in split.classes], int)
+    label_of = {name: label for label, name in enumerate(classes)}
+    shared_label = np.array([label_of[name] for name in split.classes], int)
     pictures = []
     for index in list(dict.fromkeys([*by_class.tolist(), *spread.tolist()]))[:_PICTURES]:
-        example = split.examples[index]
+        example = thinned(split.examples[index], _MOST_DRAWN, seed=0)
         try:
             image, outlines = load_picture(example), example.outlines()
         except DataError:

@@ -1,7 +1,6 @@
 """Exports a checkpoint, and checks the result against it. Nothing appears unless that holds."""
 
 import json
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,12 +11,14 @@ from hvd_detect import console
 from hvd_detect.config.loading import make_config
 from hvd_detect.data.formats.label_map import label_map_text
 from hvd_detect.data.loading.canvas import fitted_size, serving_canvases
+from hvd_detect.data.text_files import start_of
 from hvd_detect.errors import InputError, RunError
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.models.model import Model
 from hvd_detect.models.registry import spec_of
 from hvd_detect.models.spec import ModelSpec
 from hvd_detect.nn.context import ForwardContext
+from hvd_detect.own_files import refuse_to_replace, scratch_folder
 from hvd_detect.quiet_tensorflow import held_stderr
 from hvd_detect.serving.calibration import calibrated
 from hvd_detect.serving.exported import SUFFIXES, Exported
@@ -39,6 +40,9 @@ def export(
 ) -> None:
     state = trained.state
     _refuse_what_cannot_work(spec_of(state.config.model), target, int8, encoded)
+    refuse_to_replace(
+        [target.labels, target.description], "--output", lambda _: _was_exported(target)
+    )
     if int8:
         # A model that cannot be quantised says so before any image is read.
         rounded = make_config({"model.quantisation.enabled": True}, state.config)
@@ -55,14 +59,14 @@ def export(
         console.say("8-bit ranges are those that the run learnt")
     try:
         target.path.absolute().parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.path.parent) as scratch:
+        with scratch_folder(target.path.parent) as scratch:
             draft = target._replace(path=Path(scratch, target.path.name))
             with held_stderr(), ForwardContext(portable=True).active():
                 module.write(model, state, draft.path, *([True] if encoded else []))
             _write_labels(draft, state)
             _check(draft, original, state, samples, int8 or is_quantised)
             # The model comes last, so that it is never without its labels.
-            for file in sorted(Path(scratch).iterdir(), reverse=True):
+            for file in sorted(scratch.iterdir(), reverse=True):
                 file.rename(target.path.parent / file.name)
     except OSError as error:
         raise RunError(
@@ -89,6 +93,11 @@ def _refuse_what_cannot_work(spec: ModelSpec, target: Exported, int8: bool, enco
     for message, applies in refusals.items():
         if applies:
             raise InputError(message)
+
+
+def _was_exported(target: Exported) -> bool:
+    """Whether the files beside it are those of an export that has been removed."""
+    return '"format_version"' in start_of(target.description)[:100]
 
 
 def _write_labels(draft: Exported, state: State) -> None:

@@ -1,6 +1,5 @@
 """Runs a checkpoint over images. The ranks predict and draw; rank 0 alone writes."""
 
-import io
 import json
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -25,8 +24,10 @@ from hvd_detect.errors import InputError, RunError
 from hvd_detect.evaluation.inference import batch_size, fixed_batches
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.progress_bar import progress_bar
+from hvd_detect.serving import prediction_files
 from hvd_detect.serving.drawing import draw, draw_classes
 from hvd_detect.serving.image_lists import list_images, skipped
+from hvd_detect.serving.prediction_files import LISTING, PICTURES
 from hvd_detect.serving.predictor import Predictor, Prepared
 from hvd_detect.stored.checkpoints import State
 from hvd_detect.stored.trained import Trained
@@ -63,9 +64,7 @@ def predict_images(job: Job, world: World) -> None:
     trained = world.from_chief(
         lambda: Trained.read(job.run, job.best, least | (job.overrides or {}))
     )
-    split = world.from_chief(
-        lambda: list_images(job.images, job.output / "pictures"), "listing images"
-    )
+    split = world.from_chief(lambda: _list_images(job), "listing images")
     state, model = trained.state, trained.new_model()
     trained.restore_on_all_ranks(model, world)
     size = batch_size(state.config.data, world)
@@ -88,6 +87,13 @@ def predict_images(job: Job, world: World) -> None:
             gathered = [each for part in world.gather(results) for each in part.items()]
             for writer in writers:
                 writer.add(gathered)
+
+
+def _list_images(job: Job) -> Split:
+    split = list_images(job.images, job.output / PICTURES)
+    drawn = () if job.threshold is None else split.examples.ids
+    prediction_files.refuse_other_files(job.output, prediction_files.picture_names(drawn))
+    return split
 
 
 def _read_ahead(
@@ -128,8 +134,7 @@ def _result(image: _Image, found: Prediction, state: State, threshold: float | N
         picture = draw_classes(picture, found, state.classes)
     else:
         picture = draw(picture, found, state.classes, threshold, largest_side=1600)
-    picture.save(encoded := io.BytesIO(), "JPEG", quality=90)
-    return _Result(entries, encoded.getvalue())
+    return _Result(entries, prediction_files.encoded(picture))
 
 
 class _Writer:
@@ -137,13 +142,7 @@ class _Writer:
         self._pictures, self._progress = pictures, progress
         # One line of JSON for each detection, by image.
         self.lines: dict[int, list[str]] = {}
-        self._names: dict[str, str] = {}
-        for id in split.examples.ids:
-            name = f"{Path(id).stem}.jpg"
-            while name.casefold() in self._names:
-                name = f"{Path(name).stem}-{len(self._names) + 1}.jpg"
-            self._names[name.casefold()] = name
-        self._name_of = list(self._names.values())
+        self._name_of = prediction_files.picture_names(split.examples.ids)
 
     def add(self, results: list[tuple[int, _Result | str]]) -> None:
         for index, result in results:
@@ -162,15 +161,15 @@ class _Writer:
 def _writing(job: Job, split: Split, world: World) -> Iterator[_Writer]:
     if job.output.is_file():
         raise InputError(f"--output {job.output} is a file. Give a folder.")
-    listing, draft = job.output / "detections.json", job.output / ".detections.partial"
+    listing, draft = job.output / LISTING, job.output / ".detections.partial"
     try:
         job.output.mkdir(parents=True, exist_ok=True)
         with progress_bar(world.size == 1, total=len(split.examples), unit=" images") as progress:
-            yield (writer := _Writer(job.output / "pictures", split, progress))
+            yield (writer := _Writer(job.output / PICTURES, split, progress))
         if not writer.lines:
             raise InputError(f"{split.source} holds no image that can be read.")
         lines = [line for index in sorted(writer.lines) for line in writer.lines[index]]
-        draft.write_text("[\n" + ",\n".join(lines) + "\n]\n")
+        draft.write_text(prediction_files.listing_text(lines))
         draft.replace(listing)
     except OSError as error:
         raise RunError(
@@ -178,4 +177,4 @@ def _writing(job: Job, split: Split, world: World) -> Iterator[_Writer]:
         ) from error
     console.say(f"\ndetections  {listing} ({len(lines)} in {len(writer.lines)} images)")
     if job.threshold is not None:
-        console.say(f"pictures    {job.output / 'pictures'}")
+        console.say(f"pictures    {job.output / PICTURES}")

@@ -6,6 +6,7 @@ import numpy as np
 
 from hvd_detect import console
 from hvd_detect.data.formats.layouts import SHAPES, find_splits
+from hvd_detect.data.formats.reading import Reading
 from hvd_detect.data.images import load_picture
 from hvd_detect.data.joining import join
 from hvd_detect.data.loading.canvas import Size
@@ -26,7 +27,8 @@ class Samples:
             if config.path is None:
                 raise InputError("it was trained elsewhere.")
             paths = str(config.path), *(config.more or ())
-            self._split = join([find_splits(x, config.label_map)["train"].read() for x in paths])
+            reading = Reading.of(config, state.targets == "classes", state.first_rules)
+            self._split = join([find_splits(x, reading)["train"].read() for x in paths])
             load_picture(self._split.examples[0])
         except InputError as error:
             text = f"the run's data cannot be read here: {error}\nName a folder with --images."

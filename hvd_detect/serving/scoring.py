@@ -33,7 +33,7 @@ def score_exported(
     with held_stderr():
         runner = exported.open_runner(state)
     split = world.from_chief(
-        lambda: load_for_scoring(config.data, data, state.classes, state.targets),
+        lambda: load_for_scoring(config.data, data, state.past, state.targets),
         "reading the data",
     )
     if world.is_chief:

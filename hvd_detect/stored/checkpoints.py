@@ -19,6 +19,8 @@ from safetensors.numpy import load, save_file
 from hvd_detect.config.keys import updated
 from hvd_detect.config.loading import from_yaml
 from hvd_detect.config.schema import Config, Targets
+from hvd_detect.data.dataset import HeldOut, Past
+from hvd_detect.data.text_files import as_unicode, refuse_lfs_pointer
 from hvd_detect.errors import InputError
 from hvd_detect.models.registry import spec_of
 
@@ -61,6 +63,14 @@ class State:
     canvas: tuple[int, int] | None = None  # which holds most training images
     # The run began in a release that imported its backbone's module unasked, and so it stays.
     backbone_allowed: bool = False
+    held_out: HeldOut = ()
+    train_checksum: int | None = None  # of the training images' names and objects
+    # The run began in a release that found a dataset's splits by fewer rules, and so it stays.
+    first_rules: bool = False
+
+    @property
+    def past(self) -> Past:
+        return Past(self.classes, self.config.data.holdout, self.held_out, self.first_rules)
 
     @property
     def class_ids(self) -> list[int]:
@@ -160,9 +170,9 @@ def last_good_state(run: Path, with_tensors: bool = True) -> tuple[State | None,
     return None, damaged
 
 
-def set_aside(run: Path, step: int) -> Path:
+def set_aside(run: Path, step: int, why: str = "damaged") -> Path:
     checkpoint = checkpoint_path(run, step)
-    unused = tempfile.mkdtemp(prefix=f"damaged-{checkpoint.name}-", dir=checkpoint.parent)
+    unused = tempfile.mkdtemp(prefix=f"{why}-{checkpoint.name}-", dir=checkpoint.parent)
     return checkpoint.rename(unused)
 
 
@@ -183,7 +193,9 @@ def read_state_file(path: Path) -> State:
         if stored["format_version"] > FORMAT_VERSION:
             raise InputError(f"{path} was written by a newer hvd_detect. Upgrade to read it.")
         per_rank = stored["batch_per_rank"]
-        config = from_yaml(json.dumps(stored["config"], ensure_ascii=False), str(path))
+        # YAML reads an escape only for what is not Unicode, such as a byte of a path in Latin-1.
+        text = json.dumps(stored["config"], ensure_ascii=False).encode(errors="backslashreplace")
+        config = from_yaml(text.decode(), str(path))
         if "backbone_padding" not in stored["config"]["model"]:
             # Before there was a choice, a user's backbone was padded throughout.
             config = updated(config, {"model.backbone_padding": "same"})
@@ -192,7 +204,7 @@ def read_state_file(path: Path) -> State:
         return State(
             Progress(stored["step"], stored["position"]),
             config,
-            tuple(stored["classes"]),
+            tuple(map(as_unicode, stored["classes"])),
             stored["label_of_id"],
             tuple(per_rank) if isinstance(per_rank, list) else per_rank,
             stored.get("order_checksum"),
@@ -200,6 +212,9 @@ def read_state_file(path: Path) -> State:
             stored.get("last_step"),
             tuple(stored["canvas"]) if stored.get("canvas") else None,
             stored.get("backbone_allowed", config.model.has_own_backbone),
+            tuple(x if x is None else tuple(x) for x in stored.get("held_out", ())),
+            stored.get("train_checksum"),
+            stored.get("first_rules", True),
         )
     except (KeyError, TypeError) as error:
         raise DamagedError(path, repr(error)) from error
@@ -209,7 +224,7 @@ def read_tensors(checkpoint: Path, part: str) -> dict[str, np.ndarray]:
     """The tensors of one `part`: "weights" or "optimizer"."""
     path = checkpoint / f"{part}.safetensors"
     try:
-        content = path.read_bytes()
+        refuse_lfs_pointer(content := path.read_bytes(), path)
         # Older checkpoints have no checksums.
         expected = _read_description(checkpoint / "state.json").get("crc32", {}).get(part)
         if expected not in (None, zlib.crc32(content)):

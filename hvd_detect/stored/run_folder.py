@@ -16,6 +16,8 @@ from hvd_detect.stored.checkpoints import State, Tensors, write_durably
 Record = dict[str, Any]
 
 _MAIN_SCORES = "segm/AP", "bbox/AP", "top1"
+_WRITTEN = ["config.yaml", "metrics.jsonl", "watch.jsonl", "translation.txt", "timeline.json"]
+_WRITTEN += ["pictures/val-[0-9].jpg"]
 
 
 def stored_config(run: Path) -> Path | None:
@@ -26,11 +28,8 @@ def stored_config(run: Path) -> Path | None:
     ours = checkpoints.saved_steps(run) or (
         path.exists() and RUN_HEADER.encode() in path.read_bytes()
     )
-    for file in () if ours else (path, run / "metrics.jsonl"):
-        if file.exists():
-            raise InputError(
-                f"{file} is not a run's, and would be overwritten. Use another --output."
-            )
+    for file in () if ours else (x for name in _WRITTEN for x in run.glob(name)):
+        raise InputError(f"{file} is not a run's, and would be overwritten. Use another --output.")
     return path if path.exists() else None
 
 
@@ -47,9 +46,25 @@ def read_records(run: Path, name: str = "metrics.jsonl") -> list[Record]:
     return records
 
 
+def comparable(records: list[Record]) -> list[Record]:
+    """The evaluations on the same validation data as the last."""
+    evaluations = [each for each in records if each["kind"] == "val"]
+    return [each for each in evaluations if _has_same_data(each, evaluations[-1])]
+
+
+def _has_same_data(first: Record, second: Record) -> bool:
+    if "val_checksum" in first and "val_checksum" in second:
+        return first["val_checksum"] == second["val_checksum"]
+    # Earlier releases wrote only how many objects each class has.
+    counts = [
+        {x: y["objects"] for x, y in each.get("classes", {}).items()} for each in (first, second)
+    ]
+    return counts[0] == counts[1]
+
+
 def best_record(records: list[Record], saved_steps: list[int]) -> Record | None:
-    """The best evaluation that has a checkpoint."""
-    scored = [each for each in records if each["kind"] == "val" and each["step"] in saved_steps]
+    """The best evaluation that has a checkpoint, on the validation data of the last."""
+    scored = [each for each in comparable(records) if each["step"] in saved_steps]
     return max(scored, key=lambda each: [each.get(key, 0) for key in _MAIN_SCORES], default=None)
 
 
@@ -60,7 +75,7 @@ def main_score(record: Record) -> float:
 
 def stops_early(records: list[Record], step: int, patience: int | None) -> bool:
     """Whether the evaluation at `step` is at least the `patience`th since the best."""
-    evaluations = [each for each in records if each["kind"] == "val"]
+    evaluations = comparable(records) if patience else []
     if not (patience and evaluations and evaluations[-1]["step"] == step):
         return False
     scores = list(map(main_score, evaluations))
@@ -102,10 +117,13 @@ class RunFolder:
         return best_record(self.evaluations, checkpoints.saved_steps(self.path))
 
     def prune(self, sparing: int | None = None) -> None:
-        """Keeps the newest checkpoints and the best, and one that may turn out to be the best."""
-        best = self.best
-        for step in checkpoints.saved_steps(self.path)[: -self._keep]:
-            if step not in (sparing, best and best["step"]):
+        """Keeps the newest checkpoints, each validation set's best, and one that may become it."""
+        records, steps = self.evaluations, checkpoints.saved_steps(self.path)
+        ends = {each.get("val_checksum"): end for end, each in enumerate(records, 1)}.values()
+        bests = (best_record(records[:end], steps) for end in ends)
+        kept = {sparing, *(best["step"] for best in bests if best)}
+        for step in steps[: -self._keep]:
+            if step not in kept:
                 with writing_to(self.path):
                     checkpoints.remove_checkpoint(self.path, step)
 

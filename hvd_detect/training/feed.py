@@ -4,9 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from hvd_detect import console
 from hvd_detect.data.example import Example
 from hvd_detect.data.loading.batching import Loaded, load_batches
 from hvd_detect.data.loading.canvas import Canvases, Size
+from hvd_detect.data.loading.crowded import thinned
 from hvd_detect.data.loading.fetching import LoadRequest
 from hvd_detect.data.loading.stream import Stream, repeat_factors
 from hvd_detect.data.transforms.chain import Transforms
@@ -15,6 +17,8 @@ from hvd_detect.training.plan import Plan
 
 # Slots for boxes grow fourfold from here, so that one crowded image does not slow every step.
 _USUAL_SLOTS = 128
+# Each slot is compared with every anchor, and holds a mask.
+_MOST_OBJECTS = 2048
 
 
 class Feed:
@@ -25,7 +29,7 @@ class Feed:
         data, classes = plan.config.data, len(plan.dataset.train.classes)
         repeats = repeat_factors(self._examples, data.repeat_below) if data.repeat_below else None
         self._stream = Stream(self._canvases.bucket_of, plan.config.train.seed, repeats)
-        self._objects = self._examples.object_counts
+        self._objects = self._examples.object_counts.clip(max=_MOST_OBJECTS)
         self._transforms = Transforms(data, classes, plan.last_position)
         most = int(self._objects.max()) * self._transforms.examples + self._transforms.added_objects
         self._most_slots = -(-most // 8) * 8
@@ -63,7 +67,7 @@ class Feed:
         offsets = [max(self._first + min(row, self._local_batch - 1), 0) for row in range(rows)]
         return [
             LoadRequest(
-                self._examples[indices[offset]],
+                thinned(self._examples[indices[offset]], _MOST_OBJECTS, seeds[offset]),
                 _within(self._canvases.fitted[indices[offset]], canvas if used[offset] else (1, 1)),
                 canvas,
                 slots,
@@ -74,6 +78,16 @@ class Feed:
             for offset in offsets
             for (indices, seeds), used in zip(draws, needed, strict=True)
         ]
+
+
+def warn_of_crowded_images(plan: Plan) -> None:
+    examples = plan.dataset.train.examples
+    if len(crowded := np.flatnonzero(examples.object_counts > _MOST_OBJECTS)):
+        console.warn(
+            f"{console.counted(len(crowded), 'image')} with more than {_MOST_OBJECTS} objects "
+            f"(first: {examples[crowded[0]].name}): a step learns from a strip with that many, and "
+            "ignores the rest. Cut such images into tiles."
+        )
 
 
 def _within(frame: np.ndarray, canvas: Size) -> list[int]:

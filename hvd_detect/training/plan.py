@@ -9,7 +9,7 @@ from hvd_detect.config import extensions
 from hvd_detect.config.keys import differences, flatten, updated
 from hvd_detect.config.loading import Settings, make_config, read_settings
 from hvd_detect.config.schema import Config
-from hvd_detect.data.dataset import CheckedData, Dataset
+from hvd_detect.data.dataset import CheckedData, Dataset, load_dataset
 from hvd_detect.data.example import Split
 from hvd_detect.data.formats.layouts import SHAPES
 from hvd_detect.data.loading.canvas import usual_canvas
@@ -44,6 +44,7 @@ class Plan:
     last_step: int
     damaged: tuple[int, ...] = ()  # the steps of checkpoints that were passed over
     backbone_allowed: bool = False  # as in `State`
+    first_rules: bool = False  # as in `State`
     published: Published | None = None  # what a new run starts from
 
     @property
@@ -79,6 +80,9 @@ class Plan:
             self.last_step,
             usual_canvas(train.examples.sizes, self.config.data),
             self.backbone_allowed,
+            self.dataset.held_out,
+            self.dataset.train_checksum,
+            self.first_rules,
         )
 
 
@@ -116,8 +120,11 @@ def make_plan(
         config, {"train.global_batch": sum(local_batches), "train.batch_per_rank": None}
     )
 
-    dataset = dataset or (data or CheckedData(config.data, bool(old or kept))).for_targets(
-        spec.targets
+    past = old.past if old else None
+    dataset = dataset or (
+        data.for_targets(spec.targets)
+        if data
+        else load_dataset(config.data, spec.targets, bool(old or kept), past)
     )
     start = old.progress if old else Progress()
     end = last_step(config.train, len(dataset.train.examples), sum(local_batches), start)
@@ -130,11 +137,12 @@ def make_plan(
             "train.patience needs scores. Give validation data, and leave train.eval_every above 0."
         )
     if old:
+        resuming.refuse_other_classes(old.classes, dataset.train.classes, output)
+        resuming.refuse_other_run(old, config, dataset, end, request)
         if old.order_checksum not in (None, dataset.order_checksum):
             console.say(
                 "changed since the checkpoint: the list of training images, and so their order"
             )
-        resuming.refuse_other_classes(old.classes, dataset.train.classes, output)
         for change in differences(old.config, config).values():
             console.say(f"changed since the checkpoint: {change}")
     if config.model.quantisation.enabled and config.model.quantisation.delay >= end:
@@ -145,7 +153,9 @@ def make_plan(
     plan = Plan(
         config, output, dataset, local_batches, micro_batch, per_rank, start, end, tuple(damaged)
     )
-    return replace(plan, backbone_allowed=bool(old and old.backbone_allowed), published=published)
+    if old:
+        return replace(plan, backbone_allowed=old.backbone_allowed, first_rules=old.first_rules)
+    return replace(plan, published=published)
 
 
 def settle_recipe(

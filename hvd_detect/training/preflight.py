@@ -38,7 +38,7 @@ def check_images(dataset: Dataset, world: World) -> None:
         missing = [file for file in to_find if file_stamp(file) == NO_FILE]
         sample = [x[i] for x in splits for i in range(0, len(x), 1 + len(x) // _IMAGES_COMPARED)]
         for file, packed in sorted(records):
-            if file_stamp(file) != NO_FILE:
+            if (packed or "://" in file) and file_stamp(file) != NO_FILE:
                 local_file(file, packed)
         facts = {example.name: _image_checksum(example) for example in sample * (world.size > 1)}
     # What rank 0 lacks too, it has already judged.

@@ -5,6 +5,7 @@ Checkpoints are written and predictions are scored in the background, so that no
 
 import copy
 import math
+import shlex
 import traceback
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from hvd_detect import console
 from hvd_detect.config import extensions
 from hvd_detect.config.keys import flatten
 from hvd_detect.data.example import Split
+from hvd_detect.data.file_keys import content_checksum
 from hvd_detect.data.formats.layouts import SHAPES
 from hvd_detect.distributed.failure import before_ending
 from hvd_detect.errors import InputError
@@ -26,9 +28,17 @@ from hvd_detect.nn.scope import Variables
 from hvd_detect.serving.drawing import sample_pictures
 from hvd_detect.stored import checkpoints
 from hvd_detect.stored.checkpoints import Progress, State, Tensors
-from hvd_detect.stored.run_folder import Record, RunFolder, save_checkpoint, stops_early, writing_to
+from hvd_detect.stored.run_folder import (
+    Record,
+    RunFolder,
+    comparable,
+    save_checkpoint,
+    stops_early,
+    writing_to,
+)
 from hvd_detect.training import reporting
 from hvd_detect.training.background import Background
+from hvd_detect.training.feed import warn_of_crowded_images
 from hvd_detect.training.loggers import JsonLines, Logger, PictureFiles, RunInfo, TensorBoard
 from hvd_detect.training.plan import Plan
 from hvd_detect.training.progress import advice
@@ -67,6 +77,7 @@ class Recorder:
                 )
         if val and config.train.eval_every:
             warn_of_limits(config, val, spec_of(config.model).most_detections(config.model))
+        warn_of_crowded_images(plan)
         finished = plan.start.step >= plan.last_step
         self.folder = RunFolder(plan.output, config, plan.start.step + 1, finished)
         self._loggers = [JsonLines(), TensorBoard(), PictureFiles(), *loggers]
@@ -77,8 +88,9 @@ class Recorder:
                 logger.start(run)
         self._writer, self._scorer = Background[None]("writer"), Background[_Scored]("scorer")
         self._scored_step: int | None = None
+        self._val_checksum = content_checksum(val) if val else None
         # Such a logger may read the weights, and expects those that were scored.
-        own = [*loggers, *self._users_loggers.values()]
+        own = self._users_loggers.values()
         self._awaits_scores = any(type(each).scores is not Logger.scores for each in own)
         self._starvation = reporting.Starvation(threads)
         before_ending(self._writer.ends_within)
@@ -144,7 +156,8 @@ class Recorder:
 
         def work() -> _Scored:
             scores = score_model(self._plan.state_at(done), split, predictions, not is_awaited)
-            record = {"kind": "val", "step": done.step, "images": done.position, **scores}
+            record = {"kind": "val", "step": done.step, "images": done.position}
+            record |= {"val_checksum": self._val_checksum, **scores}
             return _Scored(record, sample_pictures(split, predictions))
 
         self._log_scores(self._scorer.result())
@@ -208,9 +221,11 @@ class Recorder:
                 path = checkpoints.checkpoint_path(output, best["step"])
                 lines.append(f"best        {path} ({headline(best)})")
             lines.append(f"pictures    {output / 'pictures'}")
-        lines.append(f"curves      tensorboard --logdir {output / 'tensorboard'}")
+        lines.append(f"curves      tensorboard --logdir {shlex.quote(str(output / 'tensorboard'))}")
         stopped_early = done.step < self._plan.last_step
-        if is_scored and (hint := advice(folder.evaluations, self._plan.config, stopped_early)):
+        if is_scored and (
+            hint := advice(comparable(folder.evaluations), self._plan.config, stopped_early)
+        ):
             lines.append(f"\n{hint}")
         if self._plan.config.data.path == SHAPES:
             lines.append(

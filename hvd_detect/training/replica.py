@@ -33,6 +33,7 @@ from hvd_detect.training.direct_calls import DirectCall
 from hvd_detect.training.feed import Feed
 from hvd_detect.training.optimizer import Ema, Optimizer
 from hvd_detect.training.plan import Plan
+from hvd_detect.training.rewinding import way_back
 from hvd_detect.training.schedule import learning_rate
 from hvd_detect.training.step import (
     ControlFlags,
@@ -305,7 +306,7 @@ class Replica:
             f"step {done.step}: the {culprit} is not finite. "
             "The step's images, with their losses:\n" + "\n".join(lines) + "\n"
             "If one stands out, check its boxes. Otherwise lower optimizer.learning_rate, raise "
-            "optimizer.warmup_steps or set optimizer.clip_norm."
+            "optimizer.warmup_steps or set optimizer.clip_norm." + way_back(self.plan.output)
         )
 
 

@@ -1,6 +1,5 @@
 """What the user asked `train` for. It is read before TensorFlow loads, so typos show at once."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING
 from hvd_detect.config import extensions
 from hvd_detect.config.loading import Settings, parse_overrides, read_config
 from hvd_detect.errors import InputError
+from hvd_detect.training.run_names import default_output
 
 if TYPE_CHECKING:
     from hvd_detect.training.loggers import Logger
@@ -29,6 +29,7 @@ class Request:
     fitted: Settings = field(default_factory=dict)
     shipped: frozenset[str] = frozenset()  # the keys of `from_file` that a shipped config sets
     read_pipeline: "PipelineReader | None" = None  # for a model of the zoo in model.init_from
+    is_default_output: bool = False
 
     @property
     def settings(self) -> Settings:
@@ -61,21 +62,15 @@ def make_request(
         settings |= {"data.val": val[0], "data.more_val": tuple(val[1:]) or None}
     settings |= parse_overrides(overrides)
     extensions.allow(name for _, name in extensions.named_in((from_file or {}) | settings))
-    if output is None:
-        output = _default_output((from_file or {}) | settings, config)
-    return Request(from_file, settings, Path(output).expanduser(), profile, shipped=shipped)
+    folder = (
+        Path(output).expanduser()
+        if output
+        else default_output((from_file or {}) | settings, config)
+    )
+    return Request(
+        from_file, settings, folder, profile, shipped=shipped, is_default_output=not output
+    )
 
 
 def as_list(paths: Paths) -> list[str]:
     return [paths] if isinstance(paths, str) else list(paths or ())
-
-
-def _default_output(settings: Settings, config: str | None) -> str:
-    parts: list[Path | str | None] = []
-    for path in (settings.get("data.path") or "shapes", *(settings.get("data.more") or ())):
-        source = Path(path).resolve()
-        # Many sets have a train.json; their folders tell them apart.
-        parts += [source.parent if source.is_file() else None, source]
-    weights = re.fullmatch(r"pretrained:(\w+)", settings.get("model.init_from") or "")
-    config = config or (weights[1] if weights else None)
-    return "runs/" + re.sub(r"[*?]", "", "-".join(Path(x).stem for x in (*parts, config) if x))

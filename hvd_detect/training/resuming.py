@@ -1,5 +1,6 @@
 """What a resumed run keeps from its checkpoint, and what it may not change."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,10 +10,12 @@ from hvd_detect.config.extensions import is_extension
 from hvd_detect.config.keys import differences, flatten, updated
 from hvd_detect.config.loading import Settings
 from hvd_detect.config.schema import Config, TrainConfig
+from hvd_detect.data.dataset import Dataset
 from hvd_detect.distributed.placement import Placement, automatic_settings
 from hvd_detect.errors import InputError
 from hvd_detect.models.registry import spec_of
 from hvd_detect.stored.checkpoints import PerRank, State
+from hvd_detect.stored.run_folder import read_records, stops_early
 from hvd_detect.training.local_batches import KeptBatch
 from hvd_detect.training.request import Request
 
@@ -26,6 +29,9 @@ _RETUNED = {
     "optimizer.decay": ("cosine", "linear"),
     "optimizer.momentum": (0.9, 0.8),
 }
+# What decides a run's result, besides its model, its data and its length.
+_LEARNING = ("optimizer.", "data.", "train.seed", "train.global_batch")
+_PLACES = ("data.path", "data.more", "data.label_map", "data.max_unreadable")
 
 
 def continued(
@@ -83,7 +89,8 @@ def refuse_other_model(old: Config, new: Config, output: Path) -> None:
         raise InputError(
             f"{output} holds a run with other settings, and is left untouched:\n  "
             + "\n  ".join(changes)
-            + f"\nTo resume it, give only --output {output}. For a new run, use another --output."
+            + f"\nTo resume it, give only --output {shlex.quote(str(output))}. "
+            "For a new run, use another --output."
         )
 
 
@@ -92,5 +99,43 @@ def refuse_other_classes(old: Sequence[str], new: Sequence[str], output: Path) -
         raise InputError(
             f"{output} holds a run with other classes, and is left untouched.\n"
             f"  it has:       {', '.join(old)}\n  the data has: {', '.join(new)}\n"
-            f"To fine-tune it on this data, use another --output with model.init_from={output}."
+            f"To fine-tune it on this data, use another --output with "
+            + shlex.quote(f"model.init_from={output}")
+        )
+
+
+def refuse_other_run(
+    old: State, config: Config, dataset: Dataset, end: int, request: Request
+) -> None:
+    """A finished run must not pass for another, and no run goes on with other data by chance."""
+    output, step, path = request.output, old.progress.step, old.config.data.path
+    if old.train_checksum is None:
+        is_same_data = old.order_checksum in (None, dataset.order_checksum)
+    else:
+        is_same_data = old.train_checksum == dataset.train_checksum
+    is_elsewhere = path != config.data.path and Path(str(path)).exists()
+    if request.is_default_output and is_elsewhere and not is_same_data:
+        raise InputError(
+            f"{output} holds a run on {path}, and is left untouched. Name a folder with --output."
+        )
+    is_stopped = stops_early(read_records(output), step, config.train.patience)
+    if step < end and not is_stopped:
+        return
+    # With --output, a shorter length may be the command that began a run which was then lengthened.
+    keys = (*_LEARNING, *(("train.epochs", "train.steps") if request.is_default_output else ()))
+    given = request.overrides.keys() | (request.settings.keys() - request.shipped)
+    changes = [
+        change
+        for key, change in differences(old.config, config).items()
+        if key.startswith(keys) and key not in (*_PLACES, *request.fitted)
+        # A shipped config may have been tuned since an earlier release began the run.
+        if key in given or not old.first_rules
+    ]
+    changes += [] if is_same_data else ["the training images, or their objects"]
+    if changes:
+        raise InputError(
+            f"{output} holds a finished run, which differs from this one and is left untouched:\n  "
+            + "\n  ".join(changes)
+            + "\nFor a new run, use another --output. To go on with that one, raise train.epochs "
+            "or train.steps."
         )

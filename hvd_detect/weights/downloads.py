@@ -2,10 +2,10 @@
 
 import hashlib
 import re
+import shlex
 import shutil
 import sys
 import tarfile
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from functools import partial
@@ -15,6 +15,7 @@ from typing import Any
 from hvd_detect.cache import cache_folder
 from hvd_detect.distributed.launch import read_launch
 from hvd_detect.errors import InputError
+from hvd_detect.own_files import scratch_folder
 from hvd_detect.progress_bar import progress_bar
 
 ARCHIVES = (".tar.gz", ".tgz", ".tar")
@@ -60,7 +61,7 @@ def from_url(url: str, name: str, checksum: str = "") -> Path:
         if path.exists():
             return path
         with (
-            tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as scratch,
+            scratch_folder(path.parent) as scratch,
             requests.get(url, stream=True, timeout=_TIMEOUT_SECONDS) as reply,
         ):
             reply.raise_for_status()
@@ -82,7 +83,7 @@ def unpacked(archive: Path) -> Path:
             digest = hashlib.file_digest(file, "sha256").hexdigest()[:16]
         folder = cache_folder("unpacked") / digest
         if not folder.exists():
-            with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
+            with scratch_folder(folder.parent) as scratch:
                 _unpack(archive, Path(scratch, digest))
                 # Another job may have been quicker.
                 if not folder.exists():
@@ -121,7 +122,7 @@ def _downloading(name: str, publisher: str) -> Iterator[None]:
         raise UnavailableError(
             f"{name} is not in the cache, and {publisher} did not supply it: {cause}\n"
             "Run this on a machine that has internet and shares your ~/.cache:\n"
-            f"  python -m hvd_detect.download {name}"
+            f"  python -m hvd_detect.download {shlex.quote(name)}"
         ) from error
 
 

@@ -1,5 +1,6 @@
 """The one loader of first weights: it chooses the importer, checks the fit and reports."""
 
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -46,13 +47,14 @@ def load_first_weights(
 def _import_run(run: Path) -> Imported:
     """A run's last checkpoint, with its averaged weights where it has some."""
     trained = Trained.of(run)
-    advice = f"Use its settings: --config {Path(trained.name).parent.parent / 'config.yaml'}"
+    config = Path(trained.name).parent.parent / "config.yaml"
+    advice = f"Use its settings: --config {shlex.quote(str(config))}"
     return Imported(trained.name, dict(trained.read_weights()), trained.state.classes, advice)
 
 
 def _import_published(source: Published) -> Imported:
     advice = "Leave out --config, so that it brings its own settings. To take only its backbone, "
-    advice += f"set model.weights={source.name} in place of model.init_from."
+    advice += f"set {shlex.quote(f'model.weights={source.name}')} in place of model.init_from."
     classes = tuple(source.classes.values())
     return Imported(source.name, source.read_weights(), classes, advice, is_general=True)
 

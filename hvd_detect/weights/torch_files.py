@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file
 
+from hvd_detect.data.text_files import refuse_lfs_pointer, start_of
 from hvd_detect.errors import InputError
 from hvd_detect.weights.pth import Foreign, read_pth
 
@@ -31,6 +32,7 @@ RESNET: Rules = [
 
 def read_tensors(path: Path) -> Arrays:
     """The tensors of a .safetensors file or of a pickled state_dict, under the file's names."""
+    refuse_lfs_pointer(start_of(path).encode(), path)
     is_pickled = path.suffix in PICKLED
     try:
         saved = read_pth(path) if is_pickled else load_file(path)

@@ -26,7 +26,7 @@ def test_each_gradient_is_in_one_bucket_and_later_weights_go_first(weights):
 
 def test_a_heads_convolutions_are_sent_after_the_bulk_of_the_backbone():
     sizes, slow = [5, 30, 30, 25, 5, 5], [False] * 4 + [True] * 2
-    assert divide(sizes, slow, (0.2, 0.5, 0.95)) == [[3], [2], [1, 4, 5], [0]]
+    assert divide(sizes, slow, (0.2, 0.5, 0.95)) == [[3], [2], [1, 5, 4], [0]]
 
 
 def buckets_for(ranks, precision):

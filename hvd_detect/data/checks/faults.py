@@ -8,10 +8,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from hvd_detect.data.checks.near_names import NearNames, did_you_mean
 from hvd_detect.data.example import Example, Split
 from hvd_detect.data.images import check_header, check_pixels, stored_bytes
 from hvd_detect.data.problems import DataError, Problem
-from hvd_detect.errors import suggestion
 
 UNREADABLE = "image that cannot be read, counting for nothing"
 
@@ -32,12 +32,13 @@ def find_problems(
             empty = Problem("error", split.source, "", "lists no images.")
             problems.append(empty._replace(severity="warning") if name == "test" else empty)
         found, fingerprints[name] = _inspect_images(split, thorough)
-        problems += found
+        problems += [*found, *_listed_twice(split)]
     if train := splits.get("train"):
         sound = not any(each.severity == "error" for each in (*train.problems, *problems))
         if sound and train.examples.objects.ignored.all():
-            problems.append(Problem("error", train.source, "", "has no boxes to learn from."))
-        problems += _look_alikes(splits)
+            text = f"has no boxes to learn from.{_crowd_hint(train)}"
+            problems.append(Problem("error", train.source, "", text))
+        problems += [*_never_learnt(train), *_look_alikes(splits)]
         problems += _absent_classes(splits, is_val_whole)
         for name in splits.keys() - {"train"}:
             problems += _repeats(train, splits[name], fingerprints["train"], fingerprints[name])
@@ -97,6 +98,30 @@ def _repeats(
             )
 
 
+def _listed_twice(split: Split) -> Iterator[Problem]:
+    first: dict[str, str] = {}
+    for id, image in zip(split.examples.ids, split.examples.images, strict=True):
+        if isinstance(image, str) and first.setdefault(image, id) != id:
+            text = (
+                f"is listed twice in {split.source}, as {first[image]} and {id}. Each time, an "
+                "object that only the other has is taught as background. Keep one."
+            )
+            yield Problem("warning", image, "", text, "image listed twice")
+
+
+def _never_learnt(train: Split) -> Iterator[Problem]:
+    objects = train.examples.objects
+    learnt = set(objects.labels[~objects.ignored].tolist())
+    for label in sorted(set(objects.labels.tolist()) - learnt) if learnt else ():
+        text = f'each "{train.classes[label]}" is a crowd or difficult, so it is not learnt.'
+        yield Problem("warning", train.source, "", text + _crowd_hint(train))
+
+
+def _crowd_hint(split: Split) -> str:
+    has_crowds = split.examples.objects.crowd.any()
+    return " To learn each crowd as one object, set data.crowds=learn." if has_crowds else ""
+
+
 def _used(split: Split) -> dict[str, int]:
     counts = zip(split.classes, split.class_counts.tolist(), strict=True)
     return {name: count for name, count in counts if count}
@@ -117,10 +142,11 @@ def _look_alikes(splits: Mapping[str, Split]) -> Iterator[Problem]:
             yield Problem("warning", [*names.values()][-1], "", text)
     train = splits["train"]
     counts = _used(train)
-    for name, count in counts.items():
-        # A slip of the finger is rare beside the name that was meant.
-        common = [other for other in counts if counts[other] >= 20 * count]
-        if count <= 5 and (hint := suggestion(name, common, closeness=0.8)):
+    # A slip of the finger is rare beside the name that was meant.
+    index = NearNames(sorted((x for x in counts if counts[x] >= 20), key=lambda x: -counts[x]))
+    for name, count in ((x, count) for x, count in counts.items() if count <= 5):
+        common = [other for other in index.near(name) if counts[other] >= 20 * count]
+        if hint := did_you_mean(name, common, closeness=0.8):
             yield Problem(
                 "warning", train.source, "", f'class "{name}" has only {count} of the boxes.{hint}'
             )
@@ -147,7 +173,8 @@ def _absent_classes(splits: Mapping[str, Split], is_val_whole: bool) -> Iterator
 
 def unknown_classes(split: Split, classes: Sequence[str]) -> Iterator[Problem]:
     used = _used(split)
-    unknown = [name for name in used if name not in classes]
+    known = set(classes)
+    unknown = [name for name in used if name not in known]
     if unknown and len(unknown) == len(used):
         text = (
             f"has none of the model's classes ({', '.join(classes)}); it has "
@@ -155,8 +182,9 @@ def unknown_classes(split: Split, classes: Sequence[str]) -> Iterator[Problem]:
         )
         yield Problem("error", split.source, "", text)
         return
+    index = NearNames(classes if unknown else ())
     for name in unknown:
         text = (
             f'class "{name}" is not among those trained, so its {used[name]} boxes are not scored.'
         )
-        yield Problem("warning", split.source, "", text + suggestion(name, classes))
+        yield Problem("warning", split.source, "", text + did_you_mean(name, index.near(name)))

@@ -1,12 +1,16 @@
 """All that `check_data` finds out about a dataset."""
 
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hvd_detect.config.schema import DataConfig
 from hvd_detect.data.checks.faults import find_problems
+from hvd_detect.data.checks.left_out import left_out
+from hvd_detect.data.classes import as_learnt
 from hvd_detect.data.example import Split
-from hvd_detect.data.formats.layouts import sources_of
+from hvd_detect.data.formats.layouts import SHAPES, sources_of
+from hvd_detect.data.formats.reading import Reading
 from hvd_detect.data.problems import DataError, Problem
 from hvd_detect.errors import InputError
 
@@ -86,13 +90,25 @@ def survey(config: DataConfig) -> Survey:
     for name, source in sources.items():
         result.format = result.format or source.format
         try:
-            result.splits[name] = source.read()
+            result.splits[name] = as_learnt(source.read(), config)
             problems += result.splits[name].problems
         except InputError as error:
             note(error, source.name)
     problems += find_problems(result.splits, thorough=True)
+    # After a split that could not be read, all of its files would count.
+    if len(result.splits) == len(sources) and result.format not in (None, SHAPES):
+        splits = [*result.splits.values(), *_replaced_val(config)]
+        problems += left_out([result.path], splits, [str(result.format)], Reading.of(config))
     result.findings = list(dict.fromkeys(problems))
     return result
+
+
+def _replaced_val(config: DataConfig) -> list[Split]:
+    """The dataset's own validation split, if --val stands in for it."""
+    with suppress(InputError):
+        if config.val and (own := sources_of(replace(config, val=None)).get("val")):
+            return [own.read()]
+    return []
 
 
 def _for_any_model(problem: Problem) -> Problem:

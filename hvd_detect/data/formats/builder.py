@@ -3,31 +3,36 @@
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 
 from hvd_detect.data.example import Examples, Objects, Split
-from hvd_detect.data.images import upright_size
+from hvd_detect.data.images import header_size, upright_size
 from hvd_detect.data.outline_store import NO_OUTLINE, Key, OutlineStore
+from hvd_detect.data.outlines import TOO_LONG
 from hvd_detect.data.problems import DataError, Problem
 from hvd_detect.data.record_files import Record
-from hvd_detect.limits import MOST_BOXES, MOST_PIXELS
+from hvd_detect.data.text_files import as_unicode
+from hvd_detect.limits import MOST_BOXES, MOST_OUTLINE, MOST_PIXELS, MOST_REACH
 
 # From an image's index and a box's number as given, to its file and its place there.
 Locator = Callable[[int, int], tuple[str, str]]
+_Placer = Callable[[int | np.integer], tuple[str, str]]
 
 _FEWEST_FOR_A_PATTERN = 3
 _READERS = 8
 
 
 class SplitBuilder:
-    def __init__(self, source: str | Path) -> None:
-        self.source, self.outlines = str(source), OutlineStore()
+    def __init__(self, source: str | Path, exif: str = "auto") -> None:
+        self.source, self.outlines, self._exif = str(source), OutlineStore(), exif
         self.problems: list[Problem] = []
         self.made_from: list[str | Path] = []
         self.whole_images = False
+        # COCO's scores count a repeated box twice, and ours must match them.
+        self.keeps_repeats = False
         self.sizes: list[tuple[int, int]] = []
         self._ids: dict[str, None] = {}
         self._images: list[str | Record | bytes] = []
@@ -50,6 +55,11 @@ class SplitBuilder:
                 f"its annotated size, {size[1]} x {size[0]}, is above the limit of "
                 f"{MOST_PIXELS // 10**6} megapixels. Correct it, or cut the image into tiles.",
             )
+        if self._exif != "auto" and not isinstance(image, bytes):
+            # The checks tell of an image that cannot be read.
+            with suppress(DataError):
+                seen = header_size(image, is_turned=self._exif == "apply")
+                size = seen if seen == size[::-1] else size
         while id in self._ids:
             id = f"{id}-{len(self._ids)}"
         self._ids[id] = None
@@ -103,13 +113,8 @@ class SplitBuilder:
             text = f"its image has more than the limit of {MOST_BOXES:,} boxes. Cut it into tiles."
             self.problems.append(Problem("error", *place(row + MOST_BOXES), text))
         self.outlines.pack()
-        reach = self.outlines.largest_coordinates(wholes[:, 5:])
-        astray = ((reach <= 1) & (boxes[:, 1].min(axis=1) > 2)) | (
-            reach > 10 * sizes[image].max(axis=1)
-        )
-        for row in np.flatnonzero(astray):
-            text = f"its polygon reaches {reach[row]:g}, nowhere near its box. Give it in pixels."
-            self.problems.append(Problem("mask", *place(row), text))
+        self._drop_stray_outlines(wholes[:, 5:], boxes, sizes[image], place)
+        areas[self._repeats(wholes, reals, place)] = 0
         objects = Objects(
             image.astype(np.int32),
             boxes.reshape(-1, 4),
@@ -119,9 +124,12 @@ class SplitBuilder:
             difficult != 0,
             wholes[:, 5:].astype(np.int32),
         ).where(areas > 0)
-        examples = Examples(list(self._ids), self._images, sizes, objects, self.outlines)
+        as_stored = np.full(len(sizes), self._exif == "ignore")
+        examples = Examples(list(self._ids), self._images, sizes, objects, self.outlines, as_stored)
         found = tuple(self.problems), tuple(map(str, self.made_from)), self.whole_images
-        return Split(self.source, examples, tuple(classes), dict(label_of_id), *found)
+        return Split(
+            self.source, examples, tuple(map(as_unicode, classes)), dict(label_of_id), *found
+        )
 
     def finish_by_name(
         self,
@@ -136,11 +144,40 @@ class SplitBuilder:
         ids = {id_of_name[x] if id_of_name else str(n + 1): n for n, x in enumerate(classes)}
         return self.finish(classes, ids, locate)
 
+    def _drop_stray_outlines(
+        self, keys: np.ndarray, boxes: np.ndarray, sizes: np.ndarray, place: _Placer
+    ) -> None:
+        """Drawing one takes time and memory for all of its length, inside the image or not."""
+        reach, length = self.outlines.extents(keys)
+        in_fractions = (reach <= 1) & (boxes[:, 1].min(axis=1) > 2)
+        for row in np.flatnonzero(in_fractions | (reach > MOST_REACH * sizes.max(axis=1))):
+            text = f"its polygon reaches {reach[row]:g}, nowhere near its box. Give it in pixels."
+            self.problems.append(Problem("mask", *place(row), text))
+            keys[row] = NO_OUTLINE
+        for row in np.flatnonzero((length > MOST_OUTLINE) & keys.any(axis=1)):
+            self.problems.append(Problem("mask", *place(row), f"{TOO_LONG}. Simplify it."))
+            keys[row] = NO_OUTLINE
+
+    def _repeats(self, wholes: np.ndarray, reals: np.ndarray, place: _Placer) -> np.ndarray:
+        """The rows to drop: those that say what an earlier one says of the same image."""
+        # Only rows that agree in this one number are compared in full.
+        digest = wholes[:, 0] + np.arctan(reals[:, :4] / 1000) @ [0.11, 0.07, 0.05, 0.03]
+        _, group, counts = np.unique(digest, return_inverse=True, return_counts=True)
+        rows = np.flatnonzero(counts[group] > 1)
+        facts = np.column_stack([wholes[rows][:, [0, 2, 3, 4]], reals[rows]])
+        rows = np.delete(rows, np.unique(facts, axis=0, return_index=True)[1])
+        # With masks, two objects may share a box.
+        rows = rows[(reals[rows, 4] != 0) | ~wholes[rows, 5:].any(axis=1)]
+        effect = "kept" if self.keeps_repeats else "dropped"
+        text, kind = f"repeats an earlier box, and is {effect}.", f"box repeated and {effect}"
+        self.problems += [Problem("warning", *place(row), text, kind) for row in rows]
+        return rows[:0] if self.keeps_repeats else rows
+
     def _mend(
         self,
         given: np.ndarray,
         corner: np.ndarray,
-        place: Callable[[int | np.integer], tuple[str, str]],
+        place: _Placer,
     ) -> tuple[np.ndarray, np.ndarray]:
         """given: [boxes, 2, 2]; corner: [boxes, 2], their images' widths and heights."""
         ordered = np.stack(

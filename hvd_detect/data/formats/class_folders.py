@@ -4,8 +4,10 @@ from pathlib import Path
 
 from hvd_detect.data.example import Split
 from hvd_detect.data.formats.builder import SplitBuilder
-from hvd_detect.data.formats.image_files import IMAGE_SUFFIXES, files_in, folders_in, folders_within
+from hvd_detect.data.formats.image_files import IMAGE_SUFFIXES, files_in, folders_in
+from hvd_detect.data.formats.reading import Reading
 from hvd_detect.data.formats.sources import SPLITS, split_named
+from hvd_detect.data.formats.tree import Tree
 from hvd_detect.data.problems import Problem
 
 # Of a detection set that has lost its annotations.
@@ -22,21 +24,19 @@ def class_folders(folder: Path) -> list[Path]:
     return [] if holds_splits or names & _NOT_CLASSES or names <= {*SPLITS} else found
 
 
-def read_class_folders(folder: Path) -> Split:
-    builder, labels = SplitBuilder(folder), dict[str, int]()
-    builder.made_from.append(folder)
+def read_class_folders(folder: Path, reading: Reading) -> Split:
+    builder, labels = SplitBuilder(folder, reading.exif), dict[str, int]()
+    # A folder that is empty now may become a class.
+    builder.made_from += [folder, *Tree(folder).names]
     for file in files_in(folder, IMAGE_SUFFIXES):
         text = "is in no class's folder, and is left out."
         builder.problems.append(
             Problem("warning", str(file), "", text, "image in no class left out")
         )
     for class_folder in class_folders(folder.absolute()):
-        label, inner = (
-            labels.setdefault(class_folder.name, len(labels)),
-            folders_within(class_folder),
-        )
-        files = [file for each in inner for file in files_in(each, IMAGE_SUFFIXES)]
-        builder.made_from += [*inner, *files]
+        label = labels.setdefault(class_folder.name, len(labels))
+        files = list(Tree(class_folder).files(IMAGE_SUFFIXES))
+        builder.made_from += files
         for image in builder.add_unannotated(
             {str(x.relative_to(class_folder.parent)): x for x in files}
         ):
@@ -45,5 +45,6 @@ def read_class_folders(folder: Path) -> Split:
 
 
 def _has_images(folder: Path) -> bool:
-    inner = (each for each in folders_in(folder) if not each.is_symlink())
-    return bool(files_in(folder, IMAGE_SUFFIXES)) or any(map(_has_images, inner))
+    if folder.parent.resolve().is_relative_to(folder.resolve()):
+        return False  # a link that leads back
+    return bool(files_in(folder, IMAGE_SUFFIXES) or Tree(folder).folders_with(IMAGE_SUFFIXES))

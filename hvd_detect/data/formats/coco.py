@@ -1,30 +1,38 @@
 """Reads COCO instance files."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from hvd_detect.data.example import Split
 from hvd_detect.data.formats.builder import SplitBuilder
+from hvd_detect.data.formats.figures import rotated
 from hvd_detect.data.formats.image_files import ImageFinder
 from hvd_detect.data.formats.json_files import (
     ENTRY_FAULTS,
+    at_entry,
     corners,
     entry_error,
     identifier,
+    image_side,
     read_json,
-    reading,
 )
+from hvd_detect.data.formats.named_objects import rotation_notice
+from hvd_detect.data.formats.reading import Reading
 from hvd_detect.data.images import upright_size
 from hvd_detect.data.outline_store import NO_OUTLINE
 from hvd_detect.data.outlines import read_outline
-from hvd_detect.data.problems import DataError
+from hvd_detect.data.problems import DataError, Problem
 from hvd_detect.data.text_files import flag, number
 
+BRUSHED = "mask marked as a crowd, which only data.crowds=learn learns"
 
-def read_coco(path: Path) -> Split:
-    builder = SplitBuilder(path)
+
+def read_coco(path: Path, reading: Reading) -> Split:
+    builder = SplitBuilder(path, reading.exif)
+    builder.keeps_repeats = True
     builder.made_from.append(path)
 
     def store_polygons(entry: dict[str, Any]) -> dict[str, Any]:
@@ -44,7 +52,12 @@ def read_coco(path: Path) -> Split:
             _read_annotation(entry, index, images, label_of_id, builder)
         except ENTRY_FAULTS as error:
             builder.problems.append(entry_error(path, "annotation", index, error).problem)
-    return builder.finish(classes, label_of_id, lambda _, n: (str(path), f"annotation {n + 1}"))
+    split = builder.finish(classes, label_of_id, lambda _, n: (str(path), f"annotation {n + 1}"))
+    # Roboflow lists the dataset itself as the first category, and as the others' parent.
+    pairs = ((each.get("supercategory"), each["name"]) for each in content["categories"])
+    above = {str(parent) for parent, name in pairs if parent != name}
+    counts = zip(split.classes, split.class_counts.tolist(), strict=True)
+    return replace(split, parents=tuple(name for name, n in counts if name in above and not n))
 
 
 def _read_annotation(
@@ -61,9 +74,12 @@ def _read_annotation(
         raise ValueError(f'category {category} is not listed in "categories"')
     if (image := images[image_id]) is None:
         return
-    box, area = corners(entry["bbox"]), float(entry.get("area") or 0)
+    box: Sequence[float] = corners(entry["bbox"])
+    area = float(entry.get("area") or 0)
     crowd, difficult = _flag(entry, "iscrowd"), _flag(entry, "difficult")
     outline = entry.get("segmentation") or NO_OUTLINE
+    if type(of_cvat := entry.get("attributes")) is dict:
+        box = _as_cvat_means(box, of_cvat, crowd and type(outline) is dict, index, builder)
     if type(outline) is not tuple:
         try:
             outline = builder.outlines.add(read_outline(outline, builder.sizes[image]))
@@ -75,9 +91,21 @@ def _read_annotation(
     builder.add_box(image, index, box, label_of_id[category], area, crowd, difficult, outline)
 
 
-def _side(entry: dict[str, Any], key: str) -> int:
-    value = entry.get(key) or 0
-    return value if type(value) is int else int(number(str(value), key))
+def _as_cvat_means(
+    box: Sequence[float],
+    attributes: dict[str, Any],
+    is_brushed: bool,
+    index: int,
+    builder: SplitBuilder,
+) -> Sequence[float]:
+    """CVAT gives a box as it was before its rotation, and marks each brush mask as a crowd."""
+    where = builder.source, f"annotation {index + 1}"
+    if is_brushed:
+        text = "is a brush mask, which CVAT marks as a crowd. To learn it, set data.crowds=learn."
+        builder.problems.append(Problem("warning", *where, text, BRUSHED))
+    figure = rotated("", box, number(str(attributes.get("rotation") or 0), "the rotation"))
+    builder.problems += [rotation_notice(*where)] if figure.was_rotated else []
+    return figure.box
 
 
 def _flag(entry: dict[str, Any], key: str) -> bool:
@@ -94,7 +122,7 @@ def _in_order(ids: Iterable[str]) -> list[str]:
 def _read_categories(path: Path, entries: list[Any]) -> tuple[tuple[str, ...], dict[str, int]]:
     names: dict[str, str] = {}
     for index, entry in enumerate(entries):
-        with reading(path, "category", index):
+        with at_entry(path, "category", index):
             category, name = identifier(entry["id"]), str(entry["name"]).strip()
             if entry["name"] is None or not name:
                 raise ValueError("its name is empty")
@@ -111,12 +139,12 @@ def _read_images(path: Path, entries: list[Any], builder: SplitBuilder) -> dict[
     split = path.stem.removeprefix("instances_")
     finder = ImageFinder(path, (split, f"images/{split}", "", "images", "data", "JPEGImages"))
     for index, entry in enumerate(entries):
-        with builder.noting_errors(), reading(path, "image", index):
+        with builder.noting_errors(), at_entry(path, "image", index):
             if (image_id := identifier(entry["id"])) in listed:
                 raise ValueError(f"id {image_id} belongs to an earlier image too")
             listed[image_id] = None
             file = finder.find(entry["file_name"])
-            size = _side(entry, "height"), _side(entry, "width")
+            size = image_side(entry, "height"), image_side(entry, "width")
             if min(size) <= 0:
                 builder.made_from.append(file)
                 size = upright_size(file)

@@ -1,33 +1,44 @@
 """Finds the image that an annotation names, as a Windows or Mac computer would."""
 
 import os
+import re
 import unicodedata
 from collections.abc import Collection, Sequence
 from functools import cache
 from pathlib import Path
 
-IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif"}
+from PIL import Image
+
+# Pillow knows these kinds by name, but they hold no picture that it decodes by itself.
+_NOT_PICTURES = {"BUFR", "EPS", "FITS", "GRIB", "HDF5", "IPTC", "MPEG", "PALM", "PDF", "WMF"}
+IMAGE_SUFFIXES = {
+    x for x, kind in Image.registered_extensions().items() if kind not in _NOT_PICTURES
+}
+UNDECODABLE = {".heic", ".heif", ".jxl", ".svg", ".exr", ".dcm", ".nii", ".dng", ".raw"}
+UNDECODABLE |= {".nef", ".cr2", ".cr3", ".arw", ".orf", ".rw2", ".raf"}
+UNDECODABLE -= IMAGE_SUFFIXES
+IMAGE_FOLDER = re.compile(r"(jpe?g|png)?_?(images?|imgs?|photos?|pictures?)(_?\d+)?", re.I)
+
+
+def suffix_of(name: str) -> str:
+    return name[name.rfind(".") :].lower()
+
+
+def image_stem(label: Path) -> str:
+    """The name of a label file's image: "a" for a.xml, and for a.jpg.json."""
+    stem = label.stem
+    return stem.rpartition(".")[0] if suffix_of(stem) in IMAGE_SUFFIXES else stem
 
 
 def files_in(folder: Path, suffixes: Collection[str]) -> list[Path]:
     """A folder's files in order of name, without hidden ones such as a Mac's `._*`."""
-    return [
-        folder / name
-        for name in _names_in(str(folder))
-        if name[name.rfind(".") :].lower() in suffixes
-    ]
+    return [folder / name for name in _names_in(str(folder)) if suffix_of(name) in suffixes]
 
 
 def folders_in(folder: Path) -> list[Path]:
     """A folder's folders in order of name, without hidden ones or any named like an image."""
-    names = (x for x in _names_in(str(folder)) if x[x.rfind(".") :].lower() not in IMAGE_SUFFIXES)
+    names = (x for x in _names_in(str(folder)) if suffix_of(x) not in IMAGE_SUFFIXES)
     return [path for name in names if (path := folder / name).is_dir()]
-
-
-def folders_within(folder: Path) -> list[Path]:
-    """The folder and those in it, to any depth. Links may form a circle, so none is followed."""
-    inner = (each for each in folders_in(folder) if not each.is_symlink())
-    return [folder, *(x for each in inner for x in folders_within(each))]
 
 
 def folded(name: str) -> str:

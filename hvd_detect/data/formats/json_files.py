@@ -1,6 +1,7 @@
 """Reads users' JSON, with errors that name the file and the entry."""
 
 import gc
+import io
 import json
 import math
 import re
@@ -12,16 +13,20 @@ from typing import Any, TextIO
 import rapidjson
 
 from hvd_detect.data.problems import DataError
+from hvd_detect.data.text_files import LFS_POINTER, check_length, number, refuse_lfs_pointer
 
 ENTRY_FAULTS = (KeyError, TypeError, ValueError, AttributeError, OverflowError)
 
 
-def read_json(path: Path, each_object: Callable[[dict[str, Any]], Any] | None = None) -> Any:
+def read_json(
+    path: Path, each_object: Callable[[dict[str, Any]], Any] | None = None, limit: float = math.inf
+) -> Any:
     """A JSON file's content. Python's parser takes twice as long, and holds the whole text."""
     numbers = rapidjson.NM_NATIVE | rapidjson.NM_NAN
     # The collector would walk millions of new objects again and again, and find no cycle.
     gc.disable()
     try:
+        check_length(path, path.stat().st_size, limit)
         with _as_text(path) as text:
             return rapidjson.load(text, object_hook=each_object, number_mode=numbers)
     except OSError as error:
@@ -37,21 +42,27 @@ def read_json(path: Path, each_object: Callable[[dict[str, Any]], Any] | None = 
 
 
 def _as_text(path: Path, errors: str = "strict") -> TextIO:
-    with path.open("rb") as file:
-        return path.open(encoding=json.detect_encoding(file.read(4)), errors=errors)
+    """Opened once, since a pipe can be read only once."""
+    start = (file := path.open("rb")).peek()
+    if start.startswith(LFS_POINTER.encode()):
+        file.close()
+        refuse_lfs_pointer(start, path)
+    return io.TextIOWrapper(file, json.detect_encoding(start[:4]), errors)
 
 
 def _syntax_error(path: Path, error: ValueError) -> DataError:
     offset, cause = re.findall(r"(?:offset (\d+): )?([^:]*?)\.?$", str(error))[0]
+    fix = "Mend it there, or export the file again."
+    if not path.is_file():
+        return DataError(path, f"byte {offset or 0}", f"not valid JSON: {cause}. {fix}")
     with _as_text(path, "replace") as text:
         before = text.read(int(offset or 0)).encode()[: int(offset or 0)]
     line, column = before.count(b"\n") + 1, len(before) - before.rfind(b"\n")
-    fix = "Mend it there, or export the file again."
     return DataError(path, f"line {line}, column {column}", f"not valid JSON: {cause}. {fix}")
 
 
 @contextmanager
-def reading(path: Path, kind: str, index: int) -> Iterator[None]:
+def at_entry(path: Path, kind: str, index: int) -> Iterator[None]:
     try:
         yield
     except ENTRY_FAULTS as error:
@@ -59,11 +70,21 @@ def reading(path: Path, kind: str, index: int) -> Iterator[None]:
 
 
 def entry_error(path: Path | str, kind: str, index: int, error: Exception) -> DataError:
-    """Turns a missing or malformed field of one entry into a message."""
-    text = (
-        f"{error} is missing. Add it." if isinstance(error, KeyError) else f"{error}. Correct it."
-    )
-    return DataError(path, f"{kind} {index + 1}", text.replace(".. ", ". "))
+    return DataError(path, f"{kind} {index + 1}", described(error))
+
+
+def described(error: Exception) -> str:
+    """Turns a missing or malformed field into a message."""
+    if isinstance(error, KeyError):
+        return f"{error} is missing. Add it."
+    text = str(error)[:1000]
+    return text if ". " in text and text.endswith(".") else f"{text.rstrip('.')}. Correct it."
+
+
+def image_side(entry: dict[str, Any], key: str) -> int:
+    """Zero stands for one that is not given."""
+    value = entry.get(key) or 0
+    return max(value if type(value) is int else int(number(str(value), key)), 0)
 
 
 def identifier(value: Any) -> str:

@@ -1,208 +1,240 @@
 """Finds the splits of a dataset, and their format, from its path alone."""
 
 import os
-import re
-from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
+from typing import get_args
 
-from hvd_detect.config.schema import DataConfig
-from hvd_detect.data.example import Split
-from hvd_detect.data.formats import record_sets
+from hvd_detect.config.schema import DataConfig, DataFormat
+from hvd_detect.data.formats import exif, record_sets
 from hvd_detect.data.formats.class_folders import class_folders, read_class_folders
-from hvd_detect.data.formats.coco import read_coco
-from hvd_detect.data.formats.image_files import files_in
-from hvd_detect.data.formats.index_cache import cached
-from hvd_detect.data.formats.records import read_records
+from hvd_detect.data.formats.label_signs import label_files_in
+from hvd_detect.data.formats.loose_layouts import FORMATS, LooseLayout
+from hvd_detect.data.formats.reading import USUAL, Reading
 from hvd_detect.data.formats.shapes import generate_shapes
 from hvd_detect.data.formats.sources import (
     SPLITS,
     Source,
     Sources,
-    by_files,
     by_folders,
-    by_names,
+    by_words,
+    noting,
     split_named,
+    split_of_path,
     undivided,
 )
-from hvd_detect.data.formats.table import read_table
-from hvd_detect.data.formats.voc import read_voc
-from hvd_detect.data.formats.yolo import read_yolo
-from hvd_detect.data.formats.yolo_description import read_description
-from hvd_detect.data.record_files import matching
+from hvd_detect.data.formats.split_lists import Lists
+from hvd_detect.data.formats.tree import Tree
+from hvd_detect.data.formats.usual_layouts import UsualLayouts, make_source
+from hvd_detect.data.problems import Problem
+from hvd_detect.data.text_files import refuse_lfs_pointer, start_of
 from hvd_detect.errors import InputError, suggestion
 
 SHAPES = "shapes"
 
-# Files of the official COCO download that hold no boxes.
-_OTHER_TASKS = ("captions_", "person_keypoints_", "image_info_", "panoptic_", "stuff_")
-# What tells annotations from other files with their suffix.
-_SIGNS = {".json": rb'"annotations"', ".csv": rb"x.?min", ".tsv": rb"x.?min"}
-_SIGNS |= dict.fromkeys((".yaml", ".yml"), rb"names\s*:")
-_PEEK_BYTES = 2**20
+_DEEPEST = 4  # folders below the one that is named
+_WHOLE_SETS = {".json", ".csv", ".tsv", ".yaml", ".yml", ".xml"}
 
 
-def sources_of(config: DataConfig) -> dict[str, Source]:
+def sources_of(config: DataConfig) -> Sources:
     assert config.path is not None
-    sources = find_splits(config.path, config.label_map)
-    return sources | {"val": scored_source(config.val, config.label_map)} if config.val else sources
+    sources = find_splits(config.path, reading := Reading.of(config))
+    require_format(reading, [sources], config.path)
+    if not config.val:
+        return sources
+    sources |= {"val": scored_source(config.val, reading)}
+    return dict(zip(sources, exif.decided_together(list(sources.values())), strict=True))
 
 
-def scored_source(path: str, label_map: str | None = None) -> Source:
+def scored_source(path: str, reading: Reading = USUAL) -> Source:
     """The `val` split of a dataset, or else its `test` split, or else all of it."""
-    sources = find_splits(path, label_map)
+    sources = find_splits(path, reading, to_train=False)
     return next(sources[name] for name in ("val", "test", "train") if name in sources)
 
 
-def find_splits(data: str, label_map: str | None = None) -> Sources:
+def find_splits(data: str, reading: Reading = USUAL, to_train: bool = True) -> Sources:
     """Each of `train`, `val` and `test` that is there. Undivided data is `train`."""
     if data == SHAPES:
         return {name: Source(SHAPES, name, partial(generate_shapes, name)) for name in SPLITS[:2]}
-    path, layouts = Path(os.path.expanduser(data)), _Layouts(label_map)  # noqa: PTH111
+    path, usual = Path(os.path.expanduser(data)), UsualLayouts(reading)  # noqa: PTH111
     if "," in data and not path.exists() and all(map(record_sets.names_records, data.split(","))):
         files = [file for part in data.split(",") for file in record_sets.files_of(part)]
-        sources = {"train": layouts.records(data, files)}
+        sources = {"train": usual.records(data, files)}
     elif "://" in data:
-        sources = layouts.remote(data)
+        sources = usual.remote(data)
     elif path.is_dir():
-        # A faulty file lacks its sign too. If nothing else is there, its reader says what is wrong.
-        sources = layouts.in_folder(path) or _Layouts(label_map, by_signs=False).in_folder(path)
-        sources = sources or by_folders(path, [_classes_in]) or undivided(_classes_in(path, 2))
+        # Of several datasets, not all need to have the format that is asked for.
+        search = _Search(path, reading, to_train)
+        sources = search.find(reading.format) or search.find("auto") or search.refuse()
     elif path.exists():
-        sources = layouts.in_file(path)
+        sources = usual.in_file(path) or _by_list(path, reading)
     elif record_sets.is_pattern(data):
-        sources = {"train": layouts.records(str(path), record_sets.files_of(str(path.absolute())))}
+        sources = {"train": usual.records(str(path), record_sets.files_of(str(path.absolute())))}
     else:
         beside = [str(other) for other in path.parent.glob("*")]
         raise InputError(f"{path} does not exist.{suggestion(str(path), beside)}")
     if not sources:
         raise InputError(
-            f"{data}: no annotations found. Give COCO's .json, Pascal VOC's .xml, a .csv, YOLO's "
-            "data.yaml or TFRecords, or a folder that holds them; for a classifier, a folder for "
-            "each class (docs/formats.md)."
+            f"{data}: no annotations found. Give a dataset's folder or annotation file, in a "
+            "format of docs/formats.md; for a classifier, a folder for each class."
         )
-    return sources
+    return dict(zip(sources, exif.decided_together(list(sources.values())), strict=True))
 
 
-def _source(format: str, name: str | Path, reader: Callable[..., Split], *given: object) -> Source:
-    return Source(
-        format, str(name), partial(cached, partial(reader, *given), repr((format, given)))
-    )
+def require_format(reading: Reading, sets: list[Sources], name: str) -> None:
+    found = sorted({source.format for sources in sets for source in sources.values()})
+    if reading.format not in ("auto", *found):
+        raise InputError(
+            f"{name} has no labels of data.format={reading.format}, but as {' and '.join(found)}. "
+            "Leave that setting out."
+        )
 
 
-class _Layouts:
-    def __init__(self, label_map: str | None, by_signs: bool = True) -> None:
-        self._label_map, self._by_signs = label_map, by_signs
+def formats_in(folder: Path, reading: Reading) -> list[str]:
+    """Each format in which the folder has labels for boxes."""
+    search, found = _Search(folder, reading._replace(wants_classes=False), False), []
+    for format in (x for x in get_args(DataFormat) if x not in ("auto", "folders")):
+        with suppress(InputError):
+            found += [format] if search.labelled(format) else []
+    return found
 
-    def in_file(self, path: Path) -> Sources:
-        suffix = path.suffix.lower()
-        if suffix in (".yaml", ".yml"):
-            return _yolo_splits(path)
-        if suffix == ".json":
-            source = _source("coco", path, read_coco, path)
-        elif suffix in (".csv", ".tsv"):
-            source = _source("csv", path, read_table, path)
-        elif suffix == ".xml":
-            source = _source("voc", path, read_voc, path, path.parent)
-        elif suffix == ".txt" and path.absolute().parent.parent.name == "ImageSets":
-            source = _source(
-                "voc", path, read_voc, path, path.absolute().parents[2] / "Annotations"
-            )
-        elif record_sets.is_record(path.name) or suffix in ("", ".gz"):
-            source = self.records(str(path), [str(path.absolute())])
-        else:
+
+class _Search:
+    """Looks for labels in the usual places, then further down, and last for a folder per class."""
+
+    def __init__(self, folder: Path, reading: Reading, to_train: bool) -> None:
+        self._folder, self._reading, self._to_train = folder, reading, to_train
+
+    @cached_property
+    def _tree(self) -> Tree:
+        return Tree(self._folder.absolute())
+
+    def find(self, format: str) -> Sources:
+        if format == "folders":
+            return self._class_folders()
+        if (sources := self.labelled(format)) or format != "auto":
+            return sources
+        # A faulty file lacks its sign too. If nothing else is there, its reader says what is wrong.
+        sources = UsualLayouts(self._reading, by_signs=False).in_folder(self._folder)
+        classes = self._class_folders()
+        if classes and any(label_files_in(self._tree)):
             return {}
-        return {"train": source}
+        return classes or sources
 
-    def in_folder(self, folder: Path) -> Sources:
-        """A folder's splits. Of several forms of labels, the first that is found here is used."""
-        return (
-            self._by_image_sets(folder)
-            or by_folders(folder, [_voc_in, self._coco_in])
-            or by_names(self._coco_in(folder))
-            or undivided(_voc_in(folder) or self._coco_in(folder))
-            or self._by_yolo(folder)
-            or by_folders(folder, [self._records_in, self._tables_in])
-            or max(map(by_files, (self._records_in(folder), self._tables_in(folder))), key=len)
+    def refuse(self) -> Sources:
+        """Raises if the folder has what looks like labels."""
+        if file := next(label_files_in(self._tree), None):
+            refuse_lfs_pointer(start_of(file).encode(), file)
+            hint = " For a classifier's folders, set data.format=folders."
+            raise InputError(
+                f"{file} looks like labels, but in no format that is known. Export them as COCO, "
+                "Pascal VOC or YOLO (docs/formats.md)." + (hint if self._class_folders() else "")
+            )
+        return {}
+
+    def labelled(self, format: str) -> Sources:
+        usual = UsualLayouts(self._reading, only=format)
+        sources = usual.in_folder(self._folder)
+        if sources and (self._reading.first_rules or not _named_split(sources)):
+            return sources
+        if self._reading.wants_classes and not sources and format == "auto":
+            classes = self._class_folders(fewest=2)
+            if "train" in classes:
+                return classes
+        if not sources or self._to_train:
+            further = self._further_down(usual, format)
+            if further and not (sources and _named_split(further)):
+                sources = further
+        return self._as_named(sources)
+
+    def _as_named(self, sources: Sources) -> Sources:
+        """A lone test.record is for training only if nothing else might be."""
+        if not (self._to_train and (split := _named_split(sources))):
+            return sources
+        source, folders = sources["train"], self._tree.names.items()
+        for folder in (x for x, names in folders if names):
+            if split_of_path(folder, self._tree.root) == "train":
+                raise InputError(
+                    f"{source.name} is a {split} split, and the labels of {folder} are not found. "
+                    "Name the training data with --data, and this file with --val."
+                )
+        text = f"is used for training, though it is named as a {split} split: there is no other."
+        return {"train": noting(source, [Problem("warning", source.name, "", text)])}
+
+    def _further_down(self, usual: UsualLayouts, format: str) -> Sources:
+        loose = LooseLayout(self._tree, [x for x in FORMATS if format in ("auto", x.name)])
+        below = self._described_below(usual, set(loose.labels))
+        homes = {label.parent for label in loose.labels}
+        if homes and not any(home.is_relative_to(x) for x in below for home in homes):
+            return _sources_of(loose, self._reading)
+        if len(below) < 2:
+            return next(iter(below.values()), {})
+        splits = [split_of_path(x, self._tree.root) for x in below]
+        if all(splits) and all(len(each) == 1 for each in below.values()):
+            lone = (source for each in below.values() for source in each.values())
+            return by_words(list(zip(splits, lone, strict=True)))
+        first, second, *_ = below
+        raise InputError(
+            f"{first} and {second} each hold a dataset. Name one, or each with a --data of its own."
         )
 
-    def remote(self, url: str) -> Sources:
-        if record_sets.names_records(url):
-            return {"train": self.records(url, record_sets.files_of(url))}
-        return by_files(self._record_sets(matching(f"{url.rstrip('/')}/*")))
+    def _described_below(self, usual: UsualLayouts, labels: set[Path]) -> dict[Path, Sources]:
+        """The topmost folders with a file that describes a whole set, or with VOC's lists."""
+        root, found = self._tree.root, dict[Path, Sources]()
+        homes = {x.parent for x in self._tree.files(_WHOLE_SETS) if x not in labels}
+        for folder, names in self._tree.names.items():
+            if folder.name == "ImageSets" or any(map(record_sets.is_record, names)):
+                homes.add(folder)
+        for folder in sorted({x for home in homes for x in (home, *home.parents)}):
+            depth = len(folder.parts) - len(root.parts)
+            is_new = 0 < depth <= _DEEPEST and found.keys().isdisjoint(folder.parents)
+            if is_new and (sources := usual.in_folder(folder)):
+                is_loose = next(iter(sources.values())).format == "voc"
+                found |= (
+                    {} if is_loose and not (folder / "ImageSets").is_dir() else {folder: sources}
+                )
+        return found
 
-    def records(self, name: str, files: list[str]) -> Source:
-        label_map = self._label_map or record_sets.label_map_near(files[0])
-        return _source("tfrecord", name, read_records, name, files, label_map)
+    def _class_folders(self, fewest: int = 1) -> Sources:
+        """`fewest` is the least number of classes in a training split."""
 
-    def _by_image_sets(self, folder: Path) -> Sources:
-        files = files_in(folder / "ImageSets" / "Main", {".txt"})
-        # Not the lists for single classes, such as cat_train.txt.
-        lists = {split_named(x.stem) or x.stem.lower(): x for x in files[::-1] if x.stem.isalpha()}
-        if "train" not in lists and "trainval" in lists:
-            lists = lists | {"train": lists["trainval"]}
-            lists.pop("val", None)  # it lies within trainval
-        return {name: self.in_file(lists[name])["train"] for name in SPLITS if name in lists}
+        def classes_in(folder: Path) -> list[Source]:
+            least = (
+                2
+                if folder == self._folder
+                else fewest
+                if split_named(folder.name) == "train"
+                else 1
+            )
+            source = make_source("folders", folder, read_class_folders, self._reading, folder)
+            return [source] if len(class_folders(folder)) >= least else []
 
-    def _by_yolo(self, folder: Path) -> Sources:
-        files = self._files(folder, ".yaml", ".yml")
-        usual = [file for file in files if file.stem.lower() in ("data", "dataset")]
-        candidates = usual or files * self._by_signs
-        if len(candidates) > 1:
-            raise InputError(f"{candidates[0]} and {candidates[1]} both describe a set. Name one.")
-        return _yolo_splits(candidates[0]) if candidates else {}
-
-    def _coco_in(self, folder: Path) -> list[Source]:
-        files = self._files(folder / "annotations", ".json") or self._files(folder, ".json")
-        return [self.in_file(x)["train"] for x in files if not x.name.startswith(_OTHER_TASKS)]
-
-    def _tables_in(self, folder: Path) -> list[Source]:
-        found = (self._files(place, ".csv", ".tsv") for place in _usual_places(folder))
-        return [self.in_file(file)["train"] for file in next(filter(None, found), [])]
-
-    def _records_in(self, folder: Path) -> list[Source]:
-        listings = (sorted(map(str, place.absolute().glob("*"))) for place in _usual_places(folder))
-        return next(filter(None, map(self._record_sets, listings)), [])
-
-    def _record_sets(self, files: list[str]) -> list[Source]:
-        sets = record_sets.sets_among(files)
-        for shards in sets.values():
-            record_sets.require_all_shards(shards)
-        return [self.records(name, shards) for name, shards in sets.items()]
-
-    def _files(self, folder: Path, *suffixes: str) -> list[Path]:
-        return [
-            file for file in files_in(folder, suffixes) if not self._by_signs or _has_sign(file)
-        ]
+        return by_folders(self._folder, [classes_in]) or undivided(classes_in(self._folder))
 
 
-def _has_sign(file: Path) -> bool:
-    if not file.is_file():
-        return False
-    with file.open("rb") as stream:
-        start = stream.read(_PEEK_BYTES)
-    sign = _SIGNS[file.suffix.lower()]
-    if file.suffix.lower() == ".json" and len(start) == _PEEK_BYTES:
-        sign = rb'"(annotations|images|categories)"'
-    return bool(re.search(sign, start.replace(b"\0", b""), re.I))
+def _named_split(sources: Sources) -> str:
+    """`val` or `test`, if all that was found is one file that is named so."""
+    source = sources.get("train")
+    if len(sources) != 1 or source is None or Path(source.name).is_dir():
+        return ""
+    return split_named(Path(source.name).stem).removeprefix("train")
 
 
-def _usual_places(folder: Path) -> list[Path]:
-    return [folder, folder / "annotations", folder / "data"]
+def _by_list(file: Path, reading: Reading) -> Sources:
+    """The images of a list such as train.txt, or of the lists in Darknet's obj.data."""
+    if file.suffix.lower() not in (".txt", ".data", ".names"):
+        return {}
+    root = file.absolute().parent
+    root = next((x.parent for x in (root, root.parent) if x.name == "ImageSets"), root)
+    loose = LooseLayout(Tree(root), [x for x in FORMATS if reading.format in ("auto", x.name)])
+    return _sources_of(loose, reading, {"train": [file]} if file.suffix.lower() == ".txt" else None)
 
 
-def _voc_in(folder: Path) -> list[Source]:
-    places = (folder, folder / "Annotations", folder / "annotations")
-    found = [place for place in places if files_in(place, {".xml"})]
-    return [_source("voc", folder, read_voc, folder, place) for place in found[:1]]
-
-
-def _classes_in(folder: Path, fewest: int = 1) -> list[Source]:
-    found = len(class_folders(folder)) >= fewest
-    return [_source("folders", folder, read_class_folders, folder)] if found else []
-
-
-def _yolo_splits(file: Path) -> Sources:
-    description = read_description(file)
-    names = [name for name in SPLITS if name in description.splits]
-    return {name: _source("yolo", file, read_yolo, description, name) for name in names}
+def _sources_of(loose: LooseLayout, reading: Reading, lists: Lists | None = None) -> Sources:
+    if not (format := loose.format):
+        return {}
+    return {
+        split: make_source(format.name, files.root, format.read, reading, files)
+        for split, files in loose.splits(lists).items()
+    }

@@ -5,12 +5,13 @@ import re
 from collections import defaultdict
 
 from hvd_detect.data.formats.label_map import read_label_map
-from hvd_detect.data.record_files import matching
+from hvd_detect.data.record_files import holds_one_record, matching
 from hvd_detect.errors import InputError
 
 _SUFFIX = r"\.(?:tf)?rec(?:ords?)?"
 _SHARD = re.compile(r"(.*)[-_](\d+)-of-(\d+)([^/]*)")
 _RECORD = re.compile(rf".*({_SUFFIX}(?:-\d+)?|-\d+-of-\d+)(?:\.gz(?:ip)?)?", re.I)
+_NUMBERED = re.compile(rf"(?<=[-_])\d+(?={_SUFFIX}$)|(?<=record-)\d+$", re.I)
 _SHARD_COUNT = re.compile(r"(.*)@(\d+)(\.[^/]*)?")
 
 
@@ -39,14 +40,22 @@ def files_of(pattern: str) -> list[str]:
     return files
 
 
-def sets_among(files: list[str]) -> dict[str, list[str]]:
-    """The files of each set of shards, or each single file, under a name for them."""
+def sets_among(files: list[str], join_numbered: bool) -> dict[str, list[str]]:
+    """The files of each set of shards, or each single file, under a name for them.
+
+    Files that differ only in a last number are shards too. So are VoTT's, with one image each.
+    """
+    files = [x for x in files if is_record(x) and not x.rpartition("/")[2].startswith(".")]
+    is_plain = len(files) > 2 and not any(map(_SHARD.fullmatch, files))
+    if is_plain and all(map(holds_one_record, files[:20])):
+        return {files[0].rpartition("/")[0]: files}
     sets = defaultdict(list)
     for file in files:
-        if is_record(file) and not file.rpartition("/")[2].startswith("."):
-            shard = _SHARD.fullmatch(file)
-            sets[f"{shard[1]}@{int(shard[3])}{shard[4]}" if shard else file].append(file)
-    return sets
+        if shard := _SHARD.fullmatch(file):
+            sets[f"{shard[1]}@{int(shard[3])}{shard[4]}"].append(file)
+        else:
+            sets[_NUMBERED.sub("*", file) if join_numbered else file].append(file)
+    return {name if "@" in name or each[1:] else each[0]: each for name, each in sets.items()}
 
 
 def require_all_shards(files: list[str]) -> None:

@@ -1,14 +1,17 @@
-"""Indexes the TFRecords of the Object Detection API and TF-slim. Images stay in their files."""
+"""Indexes records of the Object Detection API, TF-slim and TFDS. Images stay in their files."""
 
 import math
-from collections.abc import Sequence
+import zlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from hvd_detect.data.example import Split
+from hvd_detect.data.formats import tfds
 from hvd_detect.data.formats.builder import SplitBuilder
-from hvd_detect.data.formats.label_map import read_label_map, read_slim_labels
+from hvd_detect.data.formats.label_map import LabelMap, read_label_map, read_slim_labels
+from hvd_detect.data.formats.reading import USUAL, Reading
 from hvd_detect.data.images import stored_size
 from hvd_detect.data.outline_store import NO_OUTLINE, count_masks, in_record
 from hvd_detect.data.problems import Problem, at_place
@@ -21,8 +24,10 @@ _OPTIONAL = ("area", "is_crowd", "group_of", "difficult", "class/text", "class/l
 _MIXED = "some records have boxes, and some only image/class/label. Keep the two kinds apart."
 
 
-def read_records(source: str, files: Sequence[str], label_map: str | None) -> Split:
-    builder, records = SplitBuilder(source), []
+def read_records(
+    source: str, files: Sequence[str], label_map: str | None, reading: Reading = USUAL
+) -> Split:
+    builder, records = SplitBuilder(source, reading.exif), []
     builder.made_from += [*files, *filter(None, [label_map])]
     classes = _Classes(label_map, builder)
     for file in files:
@@ -30,8 +35,13 @@ def read_records(source: str, files: Sequence[str], label_map: str | None) -> Sp
             for record, data in scan_records(file):
                 with builder.noting_errors():
                     features = features_of(record, data)
-                    record = record._replace(image_name=_first_text(features, "image/filename"))
+                    record = record._replace(
+                        image_name=_first_text(features, "image/filename"),
+                        image_checksum=zlib.crc32(features["image/encoded"].bytes_list.value[0]),
+                    )
                     with at_place(file, record.place):
+                        if tfds.recognises(features):
+                            classes.use_names_of_tfds(tfds.translate(features), record)
                         image = _add_image(features, record, builder)
                         records.append(record)
                         add = _add_class if _has_one_class(features) else _add_boxes
@@ -60,14 +70,24 @@ class _Classes:
         self.known = read_label_map(label_map) if label_map else None
         self.seen: dict[str, int] = {}
         self._pairs: set[tuple[str, int | None]] = set()
-        self.has_only_numbers, self.are_of_images = True, False
+        self.has_only_numbers, self.are_of_images, self._is_tfds = True, False, False
 
     def use_slims_labels(self, record: Record) -> None:
-        file = record.file.rpartition("/")[0] + "/labels.txt"
         self.are_of_images = True
-        self._builder.made_from.append(file)
+        if not self._is_tfds:
+            self._use_names("labels.txt", read_slim_labels, record)
+
+    def use_names_of_tfds(self, name: str | None, record: Record) -> None:
+        if not self._is_tfds:
+            self._is_tfds, self.known = True, None
+            if name:
+                self._use_names(name, tfds.read_names, record)
+
+    def _use_names(self, name: str, read: Callable[[str], LabelMap], record: Record) -> None:
+        """From the file of that name, if it lies beside the record."""
+        self._builder.made_from.append(file := f"{record.file.rpartition('/')[0]}/{name}")
         if file_stamp(file) != NO_FILE:
-            self._file, self.known = file, read_slim_labels(file)
+            self._file, self.known = file, read(file)
 
     def id_of_text(self) -> dict[str, str] | None:
         """Without a label map, the records' own ids, if they pair off with the texts."""
@@ -84,7 +104,7 @@ class _Classes:
             return self.seen.setdefault(text or str(id), len(self.seen))
         by_id, by_text = self.known.label_of_id.get(str(id)), self.known.label_of_text.get(text)
         if not text and by_id is None:
-            hint = ", whose ids count from 1" if not self.are_of_images else ""
+            hint = ", whose ids count from 1" if not (self.are_of_images or self._is_tfds) else ""
             raise ValueError(f"class {id} is not in {self._file}{hint}. Add it.")
         if text and by_text is None:
             hint = suggestion(text, self.known.label_of_text) or " Add it there."

@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,7 +36,7 @@ def by_folders(folder: Path, finders: Sequence[Finder]) -> Sources:
         if (split_named(inner.stem) or split_hinted(inner.stem)) and inner.is_dir():
             sources = next(filter(None, (find(inner) for find in finders)), [])
             found += [(inner.stem, source) for source in sources]
-    return _by_words(found)
+    return by_words(found)
 
 
 def by_files(sources: list[Source]) -> Sources:
@@ -46,24 +45,23 @@ def by_files(sources: list[Source]) -> Sources:
 
 
 def by_names(sources: list[Source]) -> Sources:
-    return _by_words([(Path(source.name).stem, source) for source in sources])
+    return by_words([(Path(source.name).stem, source) for source in sources])
 
 
-def _by_words(named: list[tuple[str, Source]]) -> Sources:
+def by_words(named: list[tuple[str, Source]]) -> Sources:
     clear = [(split_named(name), source) for name, source in named if split_named(name)]
     taken = {"", *dict(clear)}
     hinted = [(split_hinted(name), source) for name, source in named if not split_named(name)]
     sources = _one_each(clear + [each for each in hinted if each[0] not in taken])
     unused = [source.name for _, source in named if source not in sources.values()]
+    text = "is not used: its name does not say which split it is. Name it with --data or --val."
     for name in list(sources)[:1]:
-        sources[name] = sources[name]._replace(read=partial(_noting, sources[name].read, unused))
+        sources[name] = noting(sources[name], [Problem("warning", x, "", text) for x in unused])
     return sources
 
 
-def _noting(read: Callable[[], Split], unused: list[str]) -> Split:
-    text = "is not used: its name does not say which split it is. Name it with --data or --val."
-    split, notes = read(), (Problem("warning", name, "", text) for name in unused)
-    return replace(split, problems=(*split.problems, *notes))
+def noting(source: Source, problems: Sequence[Problem]) -> Source:
+    return source._replace(read=lambda: source.read().noting(problems))
 
 
 def undivided(sources: list[Source]) -> Sources:
@@ -95,3 +93,10 @@ def split_hinted(name: str) -> str:
     """The split by words that count only where no name has one of the usual ones."""
     words = re.findall("[a-z]+", name.lower())
     return "train" if "trainval" in words else "val" if "eval" in words else ""
+
+
+@lru_cache(2**12)
+def split_of_path(folder: Path, root: Path) -> str:
+    """The split that the topmost of its folders below `root` names, or nothing."""
+    parts = folder.relative_to(root).parts if folder.is_relative_to(root) else ()
+    return next(filter(None, (split_named(x) or split_hinted(x) for x in parts)), "")

@@ -5,91 +5,46 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from hvd_detect.data.example import Split
 from hvd_detect.data.formats.builder import SplitBuilder
 from hvd_detect.data.formats.image_files import IMAGE_SUFFIXES, files_in, folded
+from hvd_detect.data.formats.reading import Reading
+from hvd_detect.data.formats.tree import Tree
 from hvd_detect.data.formats.yolo_description import Description
-from hvd_detect.data.images import upright_size
-from hvd_detect.data.problems import DataError, Problem, at_place
-from hvd_detect.data.text_files import number, read_lines
-from hvd_detect.limits import MOST_FRACTION
+from hvd_detect.data.formats.yolo_lines import Names, YoloLines
+from hvd_detect.data.problems import DataError, Problem
+from hvd_detect.data.text_files import read_lines
 
-# A box may stick out of its image, but not by this much.
 _TWINS = ("labels", "Labels", "LABELS")
 _NOT_LABELS = ("classes", "labels", "readme")
 
 
-def read_yolo(description: Description, split: str) -> Split:
-    builder = SplitBuilder(f"{description.file} ({split})")
-    builder.made_from.append(description.file)
-    labels: dict[str, int] = {}
-    label_of_id = {
-        str(id): labels.setdefault(name, len(labels))
-        for id, name in sorted(description.names.items())
-    }
+def read_yolo(description: Description, split: str, reading: Reading) -> Split:
+    builder = SplitBuilder(f"{description.file} ({split})", reading.exif)
+    builder.made_from += [description.file, description.file.parent]
+    points = (
+        "polygon" if reading.first_rules and reading.yolo_points == "auto" else reading.yolo_points
+    )
+    lines = YoloLines(builder, "landmarks" if description.has_keypoints else points)
+    lines.learn(names := Names(description.file, description.names))
     images = [
         file for entry in description.splits[split] for file in _images(description, entry, builder)
     ]
-    label_files, read = _label_files(images, builder), []
+    label_files = _label_files(images, builder)
     for file in images:
-        with builder.noting_errors():
-            builder.made_from.append(file)
-            image = builder.add_image(file.stem, str(file), upright_size(file))
-            read.append(label_file := label_files[file])
-            for line, text in read_lines(label_file) if label_file else ():
-                with builder.noting_errors(), at_place(label_file, f"line {line}"):
-                    _add_line(text, line, image, label_of_id, description, builder)
-    return builder.finish(tuple(labels), label_of_id, lambda i, n: (str(read[i]), f"line {n}"))
-
-
-def _add_line(
-    text: str,
-    line: int,
-    image: int,
-    label_of_id: dict[str, int],
-    description: Description,
-    builder: SplitBuilder,
-) -> None:
-    # Commas separate the numbers, unless they are decimal commas.
-    separator = r"[\s;]+" if re.search(r"\d[\s;]+[-\d]", text) else r"[\s,]+"
-    words = re.split(separator, text.partition("#")[0].strip(" \t,;"))
-    if words == [""]:
-        return
-    id, *values = (number(word, "each value") for word in words)
-    values = values[:4] if description.has_keypoints else values
-    if len(values) < 4 or len(values) % 2:
-        raise ValueError(
-            f"has {len(words)} numbers. Write a class and then x, y, width and height, or a class "
-            "and a polygon's points, with no score."
-        )
-    if (label := label_of_id.get(f"{id:.12g}")) is None:
-        raise ValueError(
-            f"class {id:g} is not among the {len(label_of_id)} names in {description.file.name}, "
-            "which count from 0. Add it there, or correct the line."
-        )
-    if (largest := max(map(abs, values))) > MOST_FRACTION:
-        raise ValueError(
-            f"{largest:g} looks like pixels, where fractions from 0 to 1 belong. Divide by the "
-            "image's width and height."
-        )
-    points = np.reshape(values, (-1, 2))
-    if len(points) == 2:
-        points = points[0] + points[1] * [[-0.5], [0.5]]
-    points = (points * builder.sizes[image][::-1]).round(2)
-    if len(points) == 2:
-        builder.add_box(image, line, points.ravel().tolist(), label)
-        return
-    x, y = points.T
-    area = abs(x @ np.roll(y, 1) - y @ np.roll(x, 1)) / 2
-    box, outline = (x.min(), y.min(), x.max(), y.max()), builder.outlines.add([points.ravel()])
-    builder.add_box(image, line, box, label, area, outline=outline)
+        lines.add(file, label_files[file], names)
+    return lines.finish()
 
 
 def _images(description: Description, entry: str, builder: SplitBuilder) -> list[Path]:
     here = description.file.absolute().parent
-    roots = [here / description.root.replace("\\", "/"), here]
+    # Its `path` may be another computer's too.
+    root = Path(description.root.replace("\\", "/"))
+    roots = [
+        here / root,
+        here,
+        *(here.joinpath(*root.parts[n:]) for n in range(1, len(root.parts))),
+    ]
     path = _relocated(entry, roots)
     # Cut down to "images", the paths of two splits would lead to one folder.
     others = [each for entries in description.splits.values() for each in entries]
@@ -102,12 +57,8 @@ def _images(description: Description, entry: str, builder: SplitBuilder) -> list
         raise DataError(description.file, "", text)
     builder.made_from.append(path)
     if path.is_dir():
-        found = []
-        for folder, inner, _ in os.walk(path, followlinks=True):
-            inner[:] = sorted(name for name in inner if not name.startswith((".", "__MACOSX")))
-            found += files_in(Path(folder), IMAGE_SUFFIXES)
-            builder.made_from.append(folder)
-        return found
+        builder.made_from += (tree := Tree(path)).names
+        return list(tree.files(IMAGE_SUFFIXES))
     listed = []
     for line, name in read_lines(path):
         with builder.noting_errors():
@@ -136,7 +87,7 @@ def _label_files(images: Sequence[Path], builder: SplitBuilder) -> dict[Path, Pa
         places = dict.fromkeys((folder, Path(twin)))
         files = [file for place in places for file in files_in(place, {".txt"})]
         by_folder[folder] = {folded(f.stem): f for f in files} | {f.stem: f for f in files}
-        builder.made_from += [*places, *files]
+        builder.made_from += [folder, *twins, *files]
         stems = {folded(image.stem) for image in files_in(folder, IMAGE_SUFFIXES)}
         for file in files:
             if folded(file.stem) not in stems and not folded(file.stem).startswith(_NOT_LABELS):

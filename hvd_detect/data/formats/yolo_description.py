@@ -14,7 +14,7 @@ from hvd_detect.data.text_files import read_bytes
 
 class Description(NamedTuple):
     file: Path
-    names: dict[int, str]
+    names: dict[str, str]  # by id, in order
     splits: dict[str, tuple[str, ...]]  # folders of images, or lists of them, as written
     root: str
     has_keypoints: bool
@@ -46,7 +46,7 @@ def read_description(file: Path) -> Description:
     return Description(file, names, splits, folder, "kpt_shape" in nodes)
 
 
-def _read_names(node: yaml.Node, file: Path) -> dict[int, str]:
+def _read_names(node: yaml.Node, file: Path) -> dict[str, str]:
     if isinstance(node, yaml.ScalarNode) or not node.value:
         raise _error(file, node, "names must be a list, such as [cat, dog].")
     names: dict[int, str] = {}
@@ -56,7 +56,7 @@ def _read_names(node: yaml.Node, file: Path) -> dict[int, str]:
         if not (re.fullmatch("[0-9]{1,9}", id) and name) or int(id) in names:
             raise _error(file, value, "each class needs a name, and a number of its own from 0.")
         names[int(id)] = name
-    return names
+    return {str(id): name for id, name in sorted(names.items())}
 
 
 def _text(node: yaml.Node, file: Path) -> str:

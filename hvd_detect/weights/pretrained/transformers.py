@@ -1,6 +1,7 @@
 """Imports DETR and D-FINE from a folder that the transformers library wrote."""
 
 import json
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -105,7 +106,11 @@ def convert_transformers(folder: Path) -> Converted:
     kind = config.get("model_type")
     converters = {"detr": (_detr, _DETR, _DETR_CHOICES), "d_fine": (_dfine, _DFINE, _DFINE_CHOICES)}
     if kind not in converters:
-        use = f" As a backbone, give it as model.weights={folder}." if kind == "dinov2" else ""
+        use = (
+            f" As a backbone, give it as {shlex.quote(f'model.weights={folder}')}."
+            if kind == "dinov2"
+            else ""
+        )
         raise InputError(
             f'{folder} is a model of the transformers library, of type "{kind}". Of its detectors, '
             f"we read DETR and D-FINE.{use}"

@@ -1,0 +1,34 @@
+"""The choices that decide how a dataset's files are read."""
+
+from typing import NamedTuple
+
+from hvd_detect.config.schema import DataConfig
+
+
+class Reading(NamedTuple):
+    # As the keys of these names under `data`.
+    label_map: str | None = None
+    format: str = "auto"
+    exif: str = "auto"
+    yolo_points: str = "auto"
+    # A classifier takes a folder for each class as such, though label files lie in it.
+    wants_classes: bool = False
+    # A run keeps the splits that it began with, even where a new run would find better ones.
+    first_rules: bool = False
+
+    @staticmethod
+    def of(config: DataConfig, wants_classes: bool = False, first_rules: bool = False) -> "Reading":
+        keys = config.label_map, config.format, config.exif, config.yolo_points
+        return Reading(*keys, wants_classes, first_rules)
+
+
+USUAL = Reading()
+# What a command that only reads data takes.
+READING_KEYS = ("data.label_map", "data.format", "data.exif", "data.yolo_points", "data.crowds")
+
+
+def reading_settings(config: DataConfig) -> list[str]:
+    """Those that are set, as a command line gives them."""
+    names = (key.removeprefix("data.") for key in READING_KEYS)
+    changed = (name for name in names if getattr(config, name) != getattr(DataConfig(), name))
+    return [f"data.{name}={getattr(config, name)}" for name in changed]

@@ -1,0 +1,57 @@
+"""Reads Supervisely's projects, with DATASET/ann/NAME.jpg.json for DATASET/img/NAME.jpg."""
+
+import base64
+import zlib
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hvd_detect.data.formats import figures
+from hvd_detect.data.formats.figures import Boxless, Figure, Size, as_points
+from hvd_detect.data.formats.json_files import image_side, read_json
+from hvd_detect.data.formats.label_files import Format, Parsed, read_label_files
+from hvd_detect.limits import MOST_TEXT_BYTES
+
+
+def _recognises(_: Path, start: str) -> bool:
+    return '"objects"' in start and ('"classTitle"' in start or '"size"' in start)
+
+
+def _parse(file: Path) -> Parsed:
+    content = read_json(file, limit=MOST_TEXT_BYTES)
+    size = image_side(content["size"], "height"), image_side(content["size"], "width")
+    return Parsed(list(enumerate(content["objects"], 1)), size)
+
+
+def _figure(entry: Any, size: Size) -> Figure | Boxless:
+    name, kind = figures.class_name(entry["classTitle"]), entry.get("geometryType")
+    if entry.get("bitmap"):
+        pixels = figures.png_pixels(_unpacked(entry["bitmap"]["data"]), size)
+        return figures.bitmap(name, pixels, entry["bitmap"]["origin"], size)
+    if kind not in (None, "rectangle", "polygon"):
+        return Boxless(str(kind))
+    # Early exports name no geometry.
+    points = as_points(entry["points"]["exterior"], 1 if kind is None else 2)
+    if len(points) < 3 or kind == "rectangle":
+        return Figure(name, figures.hull(points)) if len(points) > 1 else Boxless("point")
+    holes = [as_points(each, 3) for each in entry["points"].get("interior") or ()]
+    area = figures.polygon_area(points) - sum(map(figures.polygon_area, holes))
+    # One line goes round each hole and back, since what it encloses twice is left empty.
+    detours = [part for hole in holes for part in (points[:1], hole, hole[:1], points[:1])]
+    return Figure(name, figures.hull(points), [np.concatenate([points, *detours]).ravel()], area)
+
+
+def _unpacked(text: str) -> bytes:
+    content = base64.b64decode(text)
+    if content.startswith(b"\x89PNG"):
+        return content
+    try:
+        return zlib.decompressobj().decompress(content, MOST_TEXT_BYTES)
+    except zlib.error as error:
+        raise ValueError("its bitmap is damaged.") from error
+
+
+_read = partial(read_label_files, _parse, _figure, "object")
+SUPERVISELY = Format("supervisely", ".json", _recognises, _read)

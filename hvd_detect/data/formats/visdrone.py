@@ -1,0 +1,32 @@
+"""Reads VisDrone's labels: left,top,width,height,counts,class,truncation,occlusion."""
+
+import re
+from functools import partial
+from pathlib import Path
+
+from hvd_detect.data.formats.figures import REGION, Figure, Size
+from hvd_detect.data.formats.label_files import Format, as_lines, read_label_files
+from hvd_detect.data.text_files import number
+
+# Its own kit scores neither the first, its ignored regions, nor the last, "others".
+_NAMES = [REGION, "pedestrian", "people", "bicycle", "car", "van", "truck", "tricycle"]
+_NAMES += ["awning-tricycle", "bus", "motor", REGION]
+_LINE = re.compile(r"\s*(-?\d+ *, *){4}[01] *, *\d\d?( *, *-?\d){2}[ ,\t]*([\r\n]|$)")
+
+
+def _recognises(_: Path, start: str) -> object:
+    return _LINE.match(start)
+
+
+def _figure(line: str, _: Size) -> Figure:
+    values = [number(word, "each value") for word in line.rstrip(", ").split(",")]
+    if len(values) != 8:
+        raise ValueError(f"has {len(values)} values. Write eight, with commas between them.")
+    x, y, width, height, counts, id = values[:6]
+    if id not in range(len(_NAMES)):
+        raise ValueError(f"class {id:g} is not one of VisDrone's, which go from 0 to 11.")
+    return Figure(_NAMES[int(id)], (x, y, x + width, y + height), difficult=not counts)
+
+
+_read = partial(read_label_files, as_lines, _figure, "line")
+VISDRONE = Format("visdrone", ".txt", _recognises, _read)
