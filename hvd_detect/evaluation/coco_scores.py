@@ -86,7 +86,7 @@ def _accumulate(
 
 
 def _precisions(hits: np.ndarray, misses: np.ndarray, objects: int) -> np.ndarray:
-    """hits, misses: [IoUs, detections], best first. Gives the best precision from each recall on."""
+    """hits, misses: [IoUs, detections], best first. The best precision from each recall on."""
     result = np.zeros((len(hits), len(_RECALLS)))
     for row, (is_hit, misses_so_far) in enumerate(zip(hits, misses.cumsum(axis=1), strict=True)):
         # Precision peaks at a hit, so only those places count.

@@ -75,9 +75,13 @@ class Model(ABC):
         """Of a variable in `class_layers`, so that a fine-tuning keeps its known classes."""
         return ClassAxis()
 
-    def training_pass(self, batch: Batch, sum_over_ranks: SumOverRanks = alone) -> TrainingPass:
+    def training_pass(
+        self, batch: Batch, sum_over_ranks: SumOverRanks = alone, fixes_norms: bool = False
+    ) -> TrainingPass:
         """The losses in a context of their own. Only a sync norm calls `sum_over_ranks`."""
-        with ForwardContext(batch.seeds, sum_over_ranks).active() as context:
+        with ForwardContext(
+            batch.seeds, sum_over_ranks, fixes_norms=fixes_norms
+        ).active() as context:
             terms = self.losses(batch, context)
         images = context.images
         for name, term in terms.items():

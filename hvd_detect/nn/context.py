@@ -26,6 +26,7 @@ class ForwardContext:
     """One forward pass. With `seeds`, one for each image, it trains; without, it predicts.
 
     A `portable` pass is traced for an export, and so leaves out what suits only this machine.
+    A pass that `fixes_norms` holds each frozen norm's values as they are when it is traced.
     """
 
     def __init__(
@@ -33,8 +34,9 @@ class ForwardContext:
         seeds: tf.Tensor | None = None,
         sum_over_ranks: SumOverRanks = alone,
         portable: bool = False,
+        fixes_norms: bool = False,
     ) -> None:
-        self.is_training, self.portable = seeds is not None, portable
+        self.is_training, self.portable, self.fixes_norms = seeds is not None, portable, fixes_norms
         self.images = 0 if seeds is None else seeds.shape[0]
         self._seeds, self._sum, self._serials = seeds, sum_over_ranks, itertools.count()
         self._changes: dict[int, list[tf.Tensor]] = defaultdict(list)

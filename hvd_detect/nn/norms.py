@@ -41,8 +41,18 @@ class Norm:
         """The norm as a factor and a shift, if that is all that it does in this pass."""
         if self._kind == "group" or (self._kind != "frozen" and current_context().is_training):
             return None
-        factor = self._scale * tf.math.rsqrt(self._variance + self._epsilon)
-        return factor, self._bias - self._mean * factor
+        values = self._scale, self._bias, self._mean, self._variance
+        if self._kind == "frozen" and current_context().fixes_norms:
+            values = self._as_constants()
+        scale, bias, mean, variance = values
+        factor = scale * tf.math.rsqrt(variance + self._epsilon)
+        return factor, bias - mean * factor
+
+    def _as_constants(self) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, tf.Tensor]:
+        with tf.init_scope():
+            values = [x.numpy() for x in (self._scale, self._bias, self._mean, self._variance)]
+        scale, bias, mean, variance = map(tf.constant, values)
+        return scale, bias, mean, variance
 
     def __call__(self, x: tf.Tensor) -> tf.Tensor:
         if affine := self.as_affine():

@@ -31,4 +31,5 @@ class DirectCall:
 
 
 def _shapes(tensors: tuple[tf.Tensor, ...]) -> tuple[Any, ...]:
-    return tuple(tuple(x.shape) for x in tensors)
+    # `shape` would build an object for each.
+    return tuple(x._shape_tuple() for x in tensors)

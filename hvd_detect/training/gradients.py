@@ -41,6 +41,8 @@ class Gradients:
         self._model, self._optimizer, self._buckets, self._world = model, optimizer, buckets, world
         self._local_batch, self._global_batch = plan.local_batches[world.rank], plan.global_batch
         self._passes, self._pass_size = plan.passes(self._local_batch)
+        # Frozen norms are half of a ResNet's variables, and each costs time at each launch.
+        self._fixes_norms = bool(plan.config.train.xla)
         self.rows = self._passes * self._pass_size
 
     def __call__(self, batch: Batch, counted: tf.Tensor) -> Sums:
@@ -56,7 +58,9 @@ class Gradients:
 
     def _one_pass(self, batch: Batch, weights: tf.Tensor) -> _PassSums:
         with tf.GradientTape() as tape:
-            terms, updates = self._model.training_pass(batch, self._sum_over_ranks)
+            terms, updates = self._model.training_pass(
+                batch, self._sum_over_ranks, self._fixes_norms
+            )
             objective = tf.reduce_sum(tf.add_n(list(terms.values())) * weights)
             objective *= self._optimizer.loss_scale()
         if stray := self._model.find_stray(tape):

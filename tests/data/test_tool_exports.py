@@ -149,11 +149,11 @@ def test_a_rotated_box_becomes_its_upright_hull_with_a_notice(tmp_path):
         tools.cvat(tmp_path / "cvat"), 'xtl="10.00" ytl="20.00" xbr="70.00" ybr="60.00"', turned
     )
     replace_in(tools.dota(tmp_path / "dota"), "10 20 70 20 70 60 10 60", "40 20 70 40 40 60 10 40")
-    written(
-        formats.voc(tmp_path / "voc"),
-        (tmp_path / "voc" / "a.xml").read_text().replace("bndbox", "robndbox", 2)
-        .replace("<xmin>10</xmin>", "<cx>40</cx><cy>40</cy><w>40</w><h>60</h><angle>1.5708</angle>"),
-    )  # fmt: skip
+    voc = formats.voc(tmp_path / "voc")
+    written(voc, voc.read_text().replace("bndbox", "robndbox", 2))
+    replace_in(
+        voc, "<xmin>10", "<cx>40</cx><cy>40</cy><w>40</w><h>60</h><angle>1.5708</angle><xmin>10"
+    )
     coco = formats.coco(tmp_path / "coco")
     written(coco, coco.read_text().replace("\n", "").replace(" ", ""))
     replace_in(coco, "[10,20,60,40]", '[20,10,40,60],"attributes":{"rotation":270.0}')

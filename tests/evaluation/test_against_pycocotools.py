@@ -100,7 +100,7 @@ def test_memory_does_not_grow_with_images_times_classes(tmp_path):
     tracemalloc.start()
     try:
         assert score_results(*files, 100)["bbox/AP"] > 0
-        # An entry for each image, class and size would take 40 MB in pointers alone, like our table.
+        # The table of precisions takes 39 MB, and is copied once to average it.
         assert tracemalloc.get_traced_memory()[1] < 70e6
     finally:
         tracemalloc.stop()

@@ -9,6 +9,8 @@ import statistics
 import time
 from pathlib import Path
 
+import numpy as np
+
 from hvd_detect import train as train_command
 from hvd_detect.command import run_command
 from hvd_detect.entry import request_for
@@ -29,6 +31,10 @@ def steps(world, output, speeds, *arguments):
 
     request = request_for(**train_command.read_arguments([*arguments, "train.steps=100000"]))
     replica = Replica(world.from_chief(lambda: make_plan(request, world.placements)), world)
+    # XLA would simplify away a norm of zeros and ones, which no trained one is.
+    random = np.random.default_rng(0)
+    for variable in (x for x in replica.model.variables.values() if x.shape.rank == 1):
+        variable.assign(random.uniform(0.5, 1, variable.shape).astype(np.float32))
     replica.batches = itertools.repeat(next(replica.batches))
     for _ in range(WARM_UP):
         replica.advance()
