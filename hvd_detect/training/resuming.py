@@ -133,9 +133,9 @@ def refuse_other_run(
     ]
     changes += [] if is_same_data else ["the training images, or their objects"]
     if changes:
+        going_on = "add train.patience=none" if step < end else "raise train.epochs or train.steps"
         raise InputError(
             f"{output} holds a finished run, which differs from this one and is left untouched:\n  "
             + "\n  ".join(changes)
-            + "\nFor a new run, use another --output. To go on with that one, raise train.epochs "
-            "or train.steps."
+            + f"\nFor a new run, use another --output. To go on with that one, {going_on}."
         )

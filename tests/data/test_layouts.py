@@ -1,6 +1,7 @@
 """Labels are found wherever they lie, and what is not used is counted."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from hvd_detect.data.images import load_picture
 from hvd_detect.errors import InputError
 from tests.data import formats
 from tests.data import tool_exports as tools
-from tests.data.formats import OBJECTS, SIZE, WRITERS, assert_clean, look, written
+from tests.data.formats import OBJECTS, SIZE, WRITERS, assert_clean, look, replace_in, written
 from tests.data.test_images import exif
 from tests.data.test_tool_exports import messages
 from tests.sample_data import write_class_folders, write_image, write_json, write_voc
@@ -277,3 +278,52 @@ def _counted(calls):
     from difflib import SequenceMatcher
 
     return lambda self, a, set_seq1=SequenceMatcher.set_seq1: (calls.append(a), set_seq1(self, a))
+
+
+def test_darknets_own_files_do_not_name_a_users_classes(tmp_path):
+    tools.cvat_yolo(tmp_path)
+    written(tmp_path / "coco.data", "train = /home/x/trainvalno5k.txt\nnames = data/coco.names")
+    written(tmp_path / "coco.names", "person\nbicycle")
+    assert_clean(tmp_path)
+    replace_in(tmp_path / "coco.data", "trainvalno5k", "train")
+    assert "both describe a set" in messages(look(tmp_path))
+    assert_clean(tmp_path / "obj.data")
+
+
+def test_a_label_whose_frame_is_gone_does_not_take_another_videos(tmp_path):
+    for video in ("v1", "v2"):
+        formats.images(tmp_path / "images" / video)
+        tools.lines(tmp_path / "labels" / video, tools.yolo_line)
+    (tmp_path / "labels" / "v1" / "a.txt").unlink()
+    (tmp_path / "images" / "v2" / "a.jpg").unlink()
+    found = look(tmp_path)
+    assert sorted(found.splits["train"].examples.object_counts) == [0, 1, 1, 1, 1]
+    assert "v2/a.txt: looks like labels" in messages(found)
+
+
+def test_a_list_means_the_image_in_the_folder_that_it_gives(tmp_path):
+    tools.kitti(tmp_path / "kitti")
+    formats.images(tmp_path / "kitti" / "testing" / "image_2")
+    for split, names in {"train": "a\nc", "val": "b", "test": "a\nb\nc"}.items():
+        written(tmp_path / "kitti" / "ImageSets" / f"{split}.txt", names)
+    assert ids(tmp_path / "kitti") == {"train": "ac", "val": "b"}
+    tools.labelimg_yolo(tmp_path / "yolo" / "pos")
+    formats.images(tmp_path / "yolo" / "neg")
+    written(tmp_path / "yolo" / "train_list.txt", "pos/a.jpg\nneg/b.jpg")
+    assert look(tmp_path / "yolo").splits["train"].examples.object_counts.tolist() == [2, 0]
+
+
+def test_a_photograph_that_was_downloaded_for_two_classes_is_one(tmp_path):
+    first, second = tools.oid_toolkit(tmp_path).read_text().splitlines()
+    classes = tmp_path / "Dataset" / "train"
+    written(classes / "Cat_Dog" / "Label" / "a.txt", first)
+    written(classes / "Dog" / "Label" / "a.txt", second)
+    shutil.copy(classes / "Cat_Dog" / "a.jpg", classes / "Dog")
+    assert assert_clean(tmp_path).problems == []
+
+
+def test_predictions_and_a_stray_file_are_not_taken_for_the_labels(tmp_path):
+    tools.label_studio_yolo(tmp_path)
+    tools.labelimg_yolo(tmp_path / "runs" / "detect" / "exp")
+    write_voc(tmp_path / "labels" / "b.xml", SIZE, OBJECTS["a"])
+    assert "b.xml: looks like labels" in messages(assert_clean(tmp_path))

@@ -100,6 +100,12 @@ def test_a_table_may_be_of_any_length_but_not_its_lines(write, tmp_path):
             "line 2: class 2 is not among the 2 names in classes",
         ),
         (tools.labelme, '"label": "dog"', '"name": "dog"', "a.json, shape 2: 'label' is missing"),
+        (
+            tools.labelme,
+            '"rectangle"\n  },',
+            '"box"\n  },',
+            'shape 1: its kind, "box", is not known',
+        ),
         (tools.supervisely, '"dog"', '""', "a.jpg.json, object 2: it has no class"),
         (tools.cvat, 'xtl="90.00"', "", "annotations.xml, a.jpg, shape 2: xtl must be a number"),
         (tools.open_images, "0.0625", "10", "line 2: needs a LabelName, and corners that are fr"),
@@ -109,6 +115,14 @@ def test_a_table_may_be_of_any_length_but_not_its_lines(write, tmp_path):
 def test_a_fault_is_named_with_its_place(write, old, new, message, tmp_path):
     replace_in(write(tmp_path), old, new)
     assert [message in str(error) for error in look(tmp_path).errors] == [True]
+
+
+def test_files_that_went_through_a_spreadsheet_give_the_same(tmp_path):
+    replace_in(tools.visdrone(tmp_path / "visdrone"), ",", ";")
+    assert look(tmp_path / "visdrone").counts()["train"]["boxes"] == 4
+    tools.open_images(tmp_path / "open")
+    written(next(tmp_path.rglob("classes.csv")), "cat;/m/0cat;a remark\ndog;/m/0dog;\n")
+    assert_clean(tmp_path / "open")
 
 
 def test_makesenses_early_files_have_no_header(tmp_path):

@@ -37,6 +37,10 @@ def _read(given: LabelFiles, reading: Reading) -> Split:
             "labels, with a name on each line."
         )
         builder.problems.append(Problem("warning", str(unnamed[0].parent), "", text))
+    used = {x.file for x in named.values() if x and x.file and not reading.label_map}
+    for file in sorted(x for x in used if not x.is_relative_to(given.root)):
+        text = "names the classes, from outside the dataset. data.label_map names another."
+        builder.problems.append(Problem("warning", str(file), "", text))
     numbered = _numbered(unnamed)
     for folder in sorted(named):
         lines.learn(names := named[folder] or numbered)
@@ -58,7 +62,8 @@ def _names_near(folder: Path, root: Path, chosen: str | None) -> Names | None:
     if chosen:
         return _read_names(Path(chosen))
     above = [x for x in (folder, *folder.parents) if x.is_relative_to(root.parent)]
-    for place in (each for x in above for each in (x, x / "data", x / "cfg")):
+    places = [each for x in above[:-1] for each in (x, x / "data", x / "cfg")]
+    for place in (*places, *above[-1:]):
         if named := darknet_settings(place).get("names"):
             return _read_names(named)
         files = files_in(place, {".names", ".labels", ".txt"})

@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,6 +39,13 @@ def class_name(value: Any) -> str:
     if not isinstance(value, str | int) or not (name := str(value).strip()):
         raise ValueError("it has no class. Give it one.")
     return name
+
+
+def boxless(kind: str, known: Collection[str]) -> Boxless:
+    """A kind that is not known may well have a box."""
+    if kind not in known:
+        raise ValueError(f'its kind, "{kind[:40]}", is not known. Draw a rectangle or a polygon.')
+    return Boxless(kind)
 
 
 def as_points(values: Any, fewest: int) -> np.ndarray:

@@ -66,10 +66,17 @@ def read_label_files(
     entry_word: str,
     given: LabelFiles,
     reading: Reading,
+    joins_copies: bool = False,
 ) -> Split:
-    """`figure_of` takes an entry and its image's size. `entry_word` is what an error calls it."""
-    builder, read = given.builder(reading), list[Path]()
-    objects = NamedObjects(builder, lambda image, n: (str(read[image]), f"{entry_word} {n}"))
+    """`figure_of` takes an entry and its image's size. `entry_word` is what an error calls it.
+
+    With `joins_copies`, label files of one name describe one photograph.
+    """
+    builder, image_of_stem = given.builder(reading), dict[str, int]()
+    origins: list[tuple[Path, int]] = []
+    objects = NamedObjects(
+        builder, lambda _, n: (str(origins[n][0]), f"{entry_word} {origins[n][1]}")
+    )
     for file in given.files:
         with builder.noting_errors():
             try:
@@ -83,12 +90,14 @@ def read_label_files(
             if not all(size):
                 builder.made_from.append(picture)
                 size = upright_size(picture)
-            image = builder.add_image(stem, str(picture), size)
-            read.append(file)
+            if not (joins_copies and stem in image_of_stem):
+                image_of_stem[stem] = builder.add_image(stem, str(picture), size)
+            image = image_of_stem[stem]
             for number, entry in entries:
                 try:
                     if figure := figure_of(entry, builder.sizes[image]):
-                        objects.add(image, number, figure)
+                        origins.append((file, number))
+                        objects.add(image, len(origins) - 1, figure)
                 except ENTRY_FAULTS as error:
                     place = f"{entry_word} {number}"
                     builder.problems.append(Problem("error", str(file), place, described(error)))

@@ -8,7 +8,7 @@ from hvd_detect.data.formats import makesense
 from hvd_detect.data.formats.image_files import IMAGE_SUFFIXES, folded, image_stem, suffix_of
 from hvd_detect.data.formats.record_sets import is_record
 from hvd_detect.data.formats.tree import Tree
-from hvd_detect.data.text_files import LFS_POINTER, PEEK_BYTES, start_of
+from hvd_detect.data.text_files import LFS_POINTER, PEEK_BYTES, first_words, start_of
 
 # Files of the official COCO download that hold no boxes.
 OTHER_TASKS = ("captions_", "person_keypoints_", "image_info_", "panoptic_", "stuff_")
@@ -16,11 +16,11 @@ _SIGNS = {".json": r'"annotations"', ".csv": r"x.?min", ".tsv": r"x.?min"}
 _SIGNS |= dict.fromkeys((".yaml", ".yml"), r"names\s*:")
 _TEXTS = {".txt", ".xml", ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".mat", ".odgt"}
 _BOX_WORDS = re.compile(
-    r'x.?min|b(ounding|nd)?.?box|"(annotations|shapes|regions|coordinates|polygons?|box2d)"|<box '
+    r'x.?min|\bb(ounding|nd)?.?box|"(annotations|shapes|regions|coordinates|polygons?|box2d)"|<box '
     r"|rectanglelabels|\bx_?1\b.{1,9}\by_?1\b|\bx\b.{1,9}\by\b.{1,9}\bw(idth)?\b",
     re.I,
 )
-_BOX_NAMES = re.compile(r"annot|bbo?x|boxes|(\b|_)gt(\b|_)", re.I)
+_BOX_NAMES = re.compile(r"annot|detections|bbo?x|boxes|(\b|_)gt(\b|_)", re.I)
 _PROSE = ("readme", "license", "licence", "notice", "requirements")
 _LOOKS = 20  # in a folder, for each suffix
 
@@ -64,6 +64,11 @@ def _holds_boxes(file: Path, has_image: bool) -> bool:
     start = start_of(file)[: 2**16]
     if _BOX_WORDS.search(start) or start.startswith(LFS_POINTER):
         return True
+    if not start.strip():
+        # As a failed export leaves it.
+        return bool(_BOX_NAMES.search(file.stem)) and not has_image
     has_numbers = re.search(r"(\d[\d.]{0,30}[\s,;]{1,4}-?){3}\d", start) or file.suffix == ".mat"
+    if "".join(first_words(start)[:1]).endswith(":"):
+        return False  # such as KITTI's calibration
     is_yolo = re.match(r"\s*\d+( +[01]?\.\d+){4}", start)
     return bool(is_yolo or (has_numbers and (has_image or _BOX_NAMES.search(file.stem))))

@@ -32,7 +32,7 @@ def _parse(file: Path) -> Parsed:
 
 
 def _kind(shape: Any) -> str:
-    return str(shape.get("shape_type") or "polygon")
+    return str(shape.get("shape_type") or "polygon").strip().lower()
 
 
 def _figure(shapes: list[Any], size: Size) -> Figure | Boxless | None:
@@ -54,7 +54,7 @@ def _figure(shapes: list[Any], size: Size) -> Figure | Boxless | None:
     if kind == "mask":
         pixels = figures.png_pixels(base64.b64decode(shape["mask"]), size)
         return figures.bitmap(name, pixels, as_points(shape["points"], 1)[0], size)
-    return Boxless(kind)
+    return figures.boxless(kind, ("point", "points", "line", "linestrip", "cuboid"))
 
 
 _read = partial(read_label_files, _parse, _figure, "shape")

@@ -24,10 +24,10 @@ from hvd_detect.data.formats.sources import (
     split_of_path,
     undivided,
 )
-from hvd_detect.data.formats.split_lists import Lists
+from hvd_detect.data.formats.split_lists import Lists, darknet_lists, darknet_settings
 from hvd_detect.data.formats.tree import Tree
 from hvd_detect.data.formats.usual_layouts import UsualLayouts, make_source
-from hvd_detect.data.problems import Problem
+from hvd_detect.data.problems import DataError, Problem
 from hvd_detect.data.text_files import refuse_lfs_pointer, start_of
 from hvd_detect.errors import InputError, suggestion
 
@@ -115,12 +115,10 @@ class _Search:
             return self._class_folders()
         if (sources := self.labelled(format)) or format != "auto":
             return sources
+        if classes := self._class_folders():
+            return {} if any(label_files_in(self._tree)) else classes
         # A faulty file lacks its sign too. If nothing else is there, its reader says what is wrong.
-        sources = UsualLayouts(self._reading, by_signs=False).in_folder(self._folder)
-        classes = self._class_folders()
-        if classes and any(label_files_in(self._tree)):
-            return {}
-        return classes or sources
+        return UsualLayouts(self._reading, by_signs=False).in_folder(self._folder)
 
     def refuse(self) -> Sources:
         """Raises if the folder has what looks like labels."""
@@ -136,7 +134,8 @@ class _Search:
     def labelled(self, format: str) -> Sources:
         usual = UsualLayouts(self._reading, only=format)
         sources = usual.in_folder(self._folder)
-        if sources and (self._reading.first_rules or not _named_split(sources)):
+        is_whole = "train" in sources and not _named_split(sources)
+        if is_whole or (sources and self._reading.first_rules):
             return sources
         if self._reading.wants_classes and not sources and format == "auto":
             classes = self._class_folders(fewest=2)
@@ -189,7 +188,7 @@ class _Search:
         for folder in sorted({x for home in homes for x in (home, *home.parents)}):
             depth = len(folder.parts) - len(root.parts)
             is_new = 0 < depth <= _DEEPEST and found.keys().isdisjoint(folder.parents)
-            if is_new and (sources := usual.in_folder(folder)):
+            if is_new and (sources := _described_in(folder, usual)):
                 is_loose = next(iter(sources.values())).format == "voc"
                 found |= (
                     {} if is_loose and not (folder / "ImageSets").is_dir() else {folder: sources}
@@ -213,6 +212,13 @@ class _Search:
         return by_folders(self._folder, [classes_in]) or undivided(classes_in(self._folder))
 
 
+def _described_in(folder: Path, usual: UsualLayouts) -> Sources:
+    # Further down, a faulty file may be anything. If it looks like labels, that is told later.
+    with suppress(DataError):
+        return usual.in_folder(folder)
+    return {}
+
+
 def _named_split(sources: Sources) -> str:
     """`val` or `test`, if all that was found is one file that is named so."""
     source = sources.get("train")
@@ -228,7 +234,11 @@ def _by_list(file: Path, reading: Reading) -> Sources:
     root = file.absolute().parent
     root = next((x.parent for x in (root, root.parent) if x.name == "ImageSets"), root)
     loose = LooseLayout(Tree(root), [x for x in FORMATS if reading.format in ("auto", x.name)])
-    return _sources_of(loose, reading, {"train": [file]} if file.suffix.lower() == ".txt" else None)
+    if file.suffix.lower() == ".txt":
+        return _sources_of(loose, reading, {"train": [file]})
+    names = darknet_settings(file).get("names") if file.suffix.lower() == ".data" else file
+    reading = reading._replace(label_map=reading.label_map or (str(names) if names else None))
+    return _sources_of(loose, reading, darknet_lists(file))
 
 
 def _sources_of(loose: LooseLayout, reading: Reading, lists: Lists | None = None) -> Sources:

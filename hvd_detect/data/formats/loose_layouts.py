@@ -3,6 +3,7 @@
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path, PureWindowsPath
 
 from hvd_detect.data.formats import split_lists
@@ -46,7 +47,12 @@ class LooseLayout:
         self._index = ImageIndex(self._root, self._images)
         by_format: dict[Format | str, list[Path]] = defaultdict(list)
         for suffix in {each.suffix for each in formats}:
-            for folder in tree.folders_with({suffix}):
+            # YOLO's own tools write their predictions under runs/, in the form of labels.
+            for folder in (
+                x
+                for x in tree.folders_with({suffix})
+                if "runs" not in x.relative_to(tree.root).parts
+            ):
                 files = [folder / x for x in tree.names[folder] if suffix_of(x) == suffix]
                 paired = [x for x in files if self._index.has(image_stem(x))]
                 # Other text files list classes or splits. XML and JSON may name their image inside.
@@ -55,7 +61,11 @@ class LooseLayout:
                     strays = set(files) - set(paired)
                     paired += [x for x in sorted(strays) if _format_of([x], suffix) == format]
                 by_format[format or ""] += paired
-        self.format = next((each for each in formats if by_format[each]), None)
+                if format and paired:
+                    self._index.settle(paired)
+        # A few stray files of another format do not count.
+        most = max((len(by_format[each]) for each in formats), default=0)
+        self.format = next((each for each in formats if 2 * len(by_format[each]) > most), None)
         self.labels = (
             sorted(by_format[self.format] + by_format[self.format.suffix]) if self.format else []
         )
@@ -64,7 +74,12 @@ class LooseLayout:
         """By the `lists`, or those that lie there, or else by the folders' names."""
         pairs, problems = self._pairs(), defaultdict[str, list[Problem]](list)
         lists = lists or self._lists()
-        parts = _by_lists(pairs, lists, problems) if lists else self._by_folders(pairs)
+        parts = self._by_lists(pairs, lists, problems) if lists else {}
+        listed = {pair for part in parts.values() for pair in part}
+        parts = self._by_folders([pair for pair in pairs if pair not in listed]) | parts
+        if self.format is not DARKNET:
+            # KITTI lists a test split, whose labels it keeps to itself.
+            parts = {x: part for x, part in parts.items() if problems[x] or any(y for y, _ in part)}
         made_from = [*self._folders, *(file for files in lists.values() for file in files)]
         return {
             split: LabelFiles(
@@ -101,10 +116,11 @@ class LooseLayout:
             nearest = [x for x in labels if nearness(x.parent, image.parent) == best]
             # Two that differ in the image's suffix, or in their case, belong to two images.
             pairs += [(x, image) for x in nearest if x.parent == nearest[0].parent]
-        taken = {(image.parent, folded(image.stem)) for image in claims}
-        folders = {image.parent for image in claims}
+        # Splits may link to one folder of images.
+        folders = {folder: folder.resolve() for folder in {image.parent for image in claims}}
+        taken = {(folders[image.parent], folded(image.stem)) for image in claims}
         others = (x for x in self._images if x.parent in folders)
-        pairs += [(None, x) for x in others if (x.parent, folded(x.stem)) not in taken]
+        pairs += [(None, x) for x in others if (folders[x.parent], folded(x.stem)) not in taken]
         return sorted(pairs, key=lambda pair: str(pair[0] or pair[1]))
 
     def _lists(self) -> Lists:
@@ -120,6 +136,31 @@ class LooseLayout:
             if lists := split_lists.lists_by_class(sets / "Main"):
                 return lists
         return {}
+
+    def _by_lists(
+        self, pairs: list[_Pair], lists: Lists, problems: dict[str, list[Problem]]
+    ) -> dict[str, list[_Pair]]:
+        paired, by_stem = {image for _, image in pairs}, defaultdict[str, list[_Pair]](list)
+        for pair in (*pairs, *((None, x) for x in self._images if x not in paired)):
+            by_stem[folded(image_stem(_any_of(pair)))].append(pair)
+
+        def fit(split: str, written: PureWindowsPath, pair: _Pair) -> tuple[int, bool, bool]:
+            folder = _any_of(pair).parent
+            alike = os.path.commonprefix([folder.parts[::-1], written.parent.parts[::-1]])  # noqa: RUF071
+            is_test = split == split_of_path(folder, self._root) == "test"
+            return len(alike), is_test, bool(pair[0])
+
+        parts: dict[str, list[_Pair]] = {split: [] for split in lists}
+        for split, files in lists.items():
+            without = split_lists.overlapping(lists, split)
+            for file, line, name in split_lists.listed_names(files, without):
+                written = PureWindowsPath(name)
+                if found := by_stem.get(folded(written.name)) or by_stem.get(folded(written.stem)):
+                    parts[split].append(max(found, key=partial(fit, split, written)))
+                else:
+                    text = f"{name} is missing. Add it, or remove the line."
+                    problems[split].append(Problem("error", str(file), f"line {line}", text))
+        return parts
 
     def _by_folders(self, pairs: list[_Pair]) -> dict[str, list[_Pair]]:
         parts: dict[str, list[_Pair]] = defaultdict(list)
@@ -150,33 +191,5 @@ def _format_of(files: Sequence[Path], suffix: str) -> Format | str | None:
     return next((format for format, _ in Counter(filter(None, votes)).most_common(1)), None)
 
 
-def _by_lists(
-    pairs: list[_Pair], lists: Lists, problems: dict[str, list[Problem]]
-) -> dict[str, list[_Pair]]:
-    by_stem: dict[str, list[_Pair]] = defaultdict(list)
-    for pair in pairs:
-        by_stem[folded(image_stem(_any_of(pair)))].append(pair)
-    parts: dict[str, list[_Pair]] = {split: [] for split in lists}
-    for split, files in lists.items():
-        for file, line, name in split_lists.listed_names(
-            files, split_lists.overlapping(lists, split)
-        ):
-            written = PureWindowsPath(name)
-            if found := by_stem.get(folded(written.name)) or by_stem.get(folded(written.stem)):
-                parts[split].append(max(found, key=lambda x: _likeness(_any_of(x), written)))
-            else:
-                text = f"{name} is missing. Add it, or remove the line."
-                problems[split].append(Problem("error", str(file), f"line {line}", text))
-    if "train" not in parts:
-        listed = {pair for part in parts.values() for pair in part}
-        parts |= {"train": rest} if (rest := [x for x in pairs if x not in listed]) else {}
-    return parts
-
-
 def _any_of(pair: _Pair) -> Path:
     return next(filter(None, reversed(pair)))
-
-
-def _likeness(file: Path, written: PureWindowsPath) -> int:
-    """How many of their last folders have the same names."""
-    return len(os.path.commonprefix([file.parent.parts[::-1], written.parent.parts[::-1]]))  # noqa: RUF071

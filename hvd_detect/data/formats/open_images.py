@@ -1,5 +1,6 @@
 """Reads Open Images: its CSV files, and the folders that the OIDv4 ToolKit downloads."""
 
+import csv
 import re
 from collections.abc import Sequence
 from functools import partial
@@ -75,10 +76,15 @@ def read_open_images(file: Path, root: Path, reading: Reading) -> Split:
 
 
 def _class_names(files: Sequence[Path]) -> dict[str, str]:
-    """No class's code holds a separator, so the first one in a line ends it."""
-    lines = (re.split("[,;\t]", line, maxsplit=1) for file in files for line in lines_of(file))
-    pairs = ([cell.strip('" \t\n,;') for cell in cells] for cells in lines if len(cells) == 2)
-    return {code: name for code, name in pairs if name}
+    """A row has a class's code, such as /m/01yrx, and its name."""
+    names = {}
+    for line in (line[: 2**12] for file in files for line in lines_of(file)):
+        # No code holds a separator, so the first in a line is the file's.
+        if separator := re.search("[,;\t|]", line):
+            cells = next(csv.reader([line], delimiter=separator[0], skipinitialspace=True))
+            cells = sorted(filter(None, map(str.strip, cells)), key=lambda x: not x.startswith("/"))
+            names |= {cells[0]: cells[1]} if cells[1:] else {}
+    return names
 
 
 def _recognises_label(file: Path, start: str) -> bool:
@@ -95,5 +101,6 @@ def _figure(line: str, _: Size) -> Figure:
     return Figure(" ".join(words[:-4]), [number(word, "each corner") for word in words[-4:]])
 
 
-_read = partial(read_label_files, as_lines, _figure, "line")
+# A photograph is downloaded once for each class that it shows, with only that class's boxes.
+_read = partial(read_label_files, as_lines, _figure, "line", joins_copies=True)
 DOWNLOADED = Format("open_images", ".txt", _recognises_label, _read)

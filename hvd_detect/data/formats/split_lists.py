@@ -7,17 +7,19 @@ from pathlib import Path, PureWindowsPath
 from hvd_detect.data.formats.image_files import files_in
 from hvd_detect.data.formats.sources import SPLITS, split_named
 from hvd_detect.data.text_files import read_lines
+from hvd_detect.errors import InputError
 
 Lists = dict[str, list[Path]]
 
+_LIST = re.compile(r"(?P<word>[a-z]+?)([-_ ]?(list|set|split|files|images|ids))?", re.I)
 _FOR_A_CLASS = re.compile(r".+_(train|val|trainval|test)", re.I)
 # In a list for a class, each name is followed by whether its image shows that class.
 _MARK = re.compile(r"\s+(-1|0|1)$")
 
 
 def lists_in(folder: Path) -> Lists:
-    files = files_in(folder, {".txt"})
-    return _by_split({x.stem.lower(): [x] for x in files[::-1] if x.stem.isalpha()})
+    named = ((_LIST.fullmatch(x.stem), x) for x in files_in(folder, {".txt"})[::-1])
+    return _by_split({found["word"].lower(): [x] for found, x in named if found})
 
 
 def lists_by_class(folder: Path) -> Lists:
@@ -29,22 +31,28 @@ def lists_by_class(folder: Path) -> Lists:
     return _by_split(found)
 
 
-def darknet_settings(folder: Path) -> dict[str, Path]:
-    """The files that a `.data` file there names, by its keys. They lie beside it, or nowhere."""
-    lines = (x for file in files_in(folder, {".data"})[:1] if _is_short(file) for x in _text(file))
-    pairs = ((key.strip(), value.strip()) for key, _, value in (x.partition("=") for x in lines))
-    beside = {file.name: file for file in files_in(folder, {".txt", ".names", ".list", ".labels"})}
-    names = {key: PureWindowsPath(value).name for key, value in pairs}
+def darknet_settings(path: Path) -> dict[str, Path]:
+    """The files that a `.data` file names and that lie beside it. `path` may be its folder."""
+    if not path.is_file():
+        found = {x: darknet_settings(x) for x in files_in(path, {".data"}) if _is_short(x)}
+        # Darknet brings some of its own, whose lists are absent.
+        usable = [file for file, settings in found.items() if "train" in settings] or list(found)
+        if other := next((x for x in usable if found[x] != found[usable[0]]), None):
+            raise InputError(f"{usable[0]} and {other} both describe a set. Name one with --data.")
+        return found[usable[0]] if usable else {}
+    beside = {x.name: x for x in files_in(path.parent, {".txt", ".names", ".list", ".labels"})}
+    pairs = (text.partition("=")[::2] for _, text in read_lines(path))
+    names = {key.strip(): PureWindowsPath(value.strip()).name for key, value in pairs}
     return {key: beside[name] for key, name in names.items() if name in beside}
 
 
-def darknet_lists(folder: Path) -> Lists:
-    return _by_split({key: [file] for key, file in darknet_settings(folder).items()})
+def darknet_lists(path: Path) -> Lists:
+    return _by_split({key: [file] for key, file in darknet_settings(path).items()})
 
 
 def overlapping(lists: Lists, split: str) -> list[Path]:
     """The lists whose images that split must not have. VoTT divides each class by itself."""
-    is_by_class = not lists[split][0].stem.isalpha() and len(lists[split]) > 1
+    is_by_class = len(lists[split]) > 1
     return lists.get("train", []) if is_by_class and split != "train" else []
 
 
@@ -71,7 +79,3 @@ def _by_split(by_word: Lists) -> Lists:
 
 def _is_short(file: Path) -> bool:
     return file.is_file() and file.stat().st_size < 2**12
-
-
-def _text(file: Path) -> list[str]:
-    return [text for _, text in read_lines(file)]

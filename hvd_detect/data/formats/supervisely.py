@@ -26,14 +26,17 @@ def _parse(file: Path) -> Parsed:
 
 
 def _figure(entry: Any, size: Size) -> Figure | Boxless:
-    name, kind = figures.class_name(entry["classTitle"]), entry.get("geometryType")
+    name, kind = (
+        figures.class_name(entry["classTitle"]),
+        str(entry.get("geometryType") or "").strip().lower(),
+    )
     if entry.get("bitmap"):
         pixels = figures.png_pixels(_unpacked(entry["bitmap"]["data"]), size)
         return figures.bitmap(name, pixels, entry["bitmap"]["origin"], size)
-    if kind not in (None, "rectangle", "polygon"):
-        return Boxless(str(kind))
+    if kind not in ("", "rectangle", "polygon"):
+        return figures.boxless(kind, ("point", "line", "polyline", "graph", "cuboid", "cuboid_2d"))
     # Early exports name no geometry.
-    points = as_points(entry["points"]["exterior"], 1 if kind is None else 2)
+    points = as_points(entry["points"]["exterior"], 2 if kind else 1)
     if len(points) < 3 or kind == "rectangle":
         return Figure(name, figures.hull(points)) if len(points) > 1 else Boxless("point")
     holes = [as_points(each, 3) for each in entry["points"].get("interior") or ()]

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from hvd_detect.data.formats.image_files import IMAGE_SUFFIXES, suffix_of
+from hvd_detect.data.formats.sources import split_of_path
 
 # A folder with one of these is a run or a Python environment.
 _NOT_DATA = {"metrics.jsonl", "pyvenv.cfg"}
@@ -21,13 +22,17 @@ class Tree:
         self.root = root
         self.passed_over: list[tuple[Path, str]] = []  # folders, each with the reason
         found: dict[Path, list[str]] = {}
-        seen = set(map(str, Path(os.path.realpath(root)).parents))
-        waiting = deque([root])
+        seen: set[tuple[Path, str]] = set()
+        waiting, top = deque([root]), Path(os.path.realpath(root))
         while waiting:
-            if (real := os.path.realpath(folder := waiting.popleft())) in seen:
+            real = Path(os.path.realpath(folder := waiting.popleft()))
+            places = (top, Path(os.path.realpath(folder.parent))) if folder != root else ()
+            # Each split may link to one folder of images.
+            key = real, split_of_path(folder, root)
+            if key in seen or any(place.is_relative_to(real) for place in places):
                 self.passed_over.append((folder, f"is a link that leads back to {real}"))
                 continue
-            seen.add(real)
+            seen.add(key)
             try:
                 with os.scandir(folder) as listing:
                     entries = [x for x in listing if not x.name.startswith((".", "__MACOSX"))]

@@ -129,7 +129,7 @@ class UsualLayouts:
     def _has_voc(self, folder: Path) -> bool:
         """Whether it has XML files whose images lie in the usual folders."""
         files = files_in(folder, {".xml"})
-        if not (files and self._by_signs):
+        if self._reading.first_rules or not (files and self._by_signs):
             return bool(files)
         images = (
             x for place in usual_image_folders(folder) for x in files_in(place, IMAGE_SUFFIXES)

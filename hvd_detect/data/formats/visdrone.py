@@ -11,15 +11,17 @@ from hvd_detect.data.text_files import number
 # Its own kit scores neither the first, its ignored regions, nor the last, "others".
 _NAMES = [REGION, "pedestrian", "people", "bicycle", "car", "van", "truck", "tricycle"]
 _NAMES += ["awning-tricycle", "bus", "motor", REGION]
-_LINE = re.compile(r"\s*(-?\d+ *, *){4}[01] *, *\d\d?( *, *-?\d){2}[ ,\t]*([\r\n]|$)")
+_LINE = re.compile(r"\s*(-?\d+,){4}[01],\d\d?(,-?\d){2},*([\r\n]|$)")
 
 
 def _recognises(_: Path, start: str) -> object:
-    return _LINE.match(start)
+    return _LINE.match(re.sub(r" *[,;\t] *", ",", start[: 2**10].replace('"', "")))
 
 
-def _figure(line: str, _: Size) -> Figure:
-    values = [number(word, "each value") for word in line.rstrip(", ").split(",")]
+def _figure(line: str, _: Size) -> Figure | None:
+    if not (line := line.replace('"', "").rstrip(",;\t ")):
+        return None
+    values = [number(word, "each value") for word in re.split("[,;\t]", line)]
     if len(values) != 8:
         raise ValueError(f"has {len(values)} values. Write eight, with commas between them.")
     x, y, width, height, counts, id = values[:6]
