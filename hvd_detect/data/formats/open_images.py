@@ -77,7 +77,7 @@ def read_open_images(file: Path, root: Path, reading: Reading) -> Split:
 
 def _class_names(files: Sequence[Path]) -> dict[str, str]:
     """A row has a class's code, such as /m/01yrx, and its name."""
-    names = {}
+    names: dict[str, str] = {}
     for line in (line[: 2**12] for file in files for line in lines_of(file)):
         # No code holds a separator, so the first in a line is the file's.
         if separator := re.search("[,;\t|]", line):
