@@ -20,7 +20,7 @@ from hvd_detect.data.formats.json_files import (
     read_json,
 )
 from hvd_detect.data.formats.named_objects import rotation_notice
-from hvd_detect.data.formats.reading import Reading
+from hvd_detect.data.formats.reading import USUAL, Reading
 from hvd_detect.data.images import upright_size
 from hvd_detect.data.outline_store import NO_OUTLINE
 from hvd_detect.data.outlines import read_outline
@@ -30,7 +30,7 @@ from hvd_detect.data.text_files import flag, number
 BRUSHED = "mask marked as a crowd, which only data.crowds=learn learns"
 
 
-def read_coco(path: Path, reading: Reading) -> Split:
+def read_coco(path: Path, reading: Reading = USUAL) -> Split:
     builder = SplitBuilder(path, reading.exif)
     builder.keeps_repeats = True
     builder.made_from.append(path)
