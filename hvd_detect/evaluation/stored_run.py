@@ -8,6 +8,7 @@ from typing import Any
 from hvd_detect.config.loading import Settings, make_config
 from hvd_detect.data.dataset import load_for_scoring
 from hvd_detect.data.example import Split
+from hvd_detect.data.file_keys import content_checksum
 from hvd_detect.distributed.agreement import require_same_software
 from hvd_detect.distributed.devices import keep_float32_exact
 from hvd_detect.distributed.placement import automatic_settings
@@ -71,7 +72,8 @@ def val_record(
     state: State, split: Split, predictions: Sequence[Prediction], extras: Extras, world: World
 ) -> dict[str, Any] | None:
     def score() -> dict[str, Any]:
-        return extras.produce(split, predictions) | score_model(state, split, predictions)
+        scores = extras.produce(split, predictions) | score_model(state, split, predictions)
+        return {"val_checksum": content_checksum(split), **scores}
 
     scores, done = world.from_chief(score, "scoring"), state.progress
     record = {"kind": "val", "step": done.step, "images": done.position, "data": split.source}

@@ -44,7 +44,7 @@ def test_a_file_as_people_save_it_gives_the_clean_files_config(tmp_path, text):
         ("model { ssd", "model { center_net", "CenterNet"),
         ("weighted_sigmoid {}", "bootstrapped_sigmoid {}", "holds bootstrapped_sigmoid"),
         ("unmatched_threshold", "ignore_thresholds: true unmatched_threshold", "ignore_thresholds"),
-        ("total_steps: 6", "total_steps: 2", "the warm-up lasts until step 2"),
+        ("total_steps: 6", "total_steps: 1", "the warm-up lasts until step 2"),
         ("height: 48", "height: 4", "data.short_side must be at least 32"),
     ],
 )

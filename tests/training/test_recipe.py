@@ -31,8 +31,9 @@ def photographs(sizes, objects):
     builder = SplitBuilder("train.json")
     for index, size in enumerate(sizes):
         builder.add_image(str(index), f"{index}.jpg", size)
-        for label, side in objects:
-            builder.add_box(index, 0, label=label, box=[0, 0, side, side])
+        # A box that repeated another would be dropped.
+        for number, (label, side) in enumerate(objects):
+            builder.add_box(index, 0, label=label, box=[0, 0, side, side], area=side**2 + number)
     return builder.finish(("a", "b"), {}, lambda *_: ("train.json", ""))
 
 
@@ -132,7 +133,8 @@ def test_a_resume_and_a_fine_tuning_keep_the_choices_when_the_data_changes(
         entry["bbox"][2:] = 1, 1
     path.write_text(json.dumps(content))
     assert plan_of(world, str(data), tmp_path / "new").config.model != began.model
-    assert plan_of(world, str(data), run, "train.steps=1").config == began
+    resumed = plan_of(world, str(data), run, "train.steps=2").config
+    assert make_config({"train.steps": 1}, resumed) == began
     tuned = plan_of(world, str(data), tmp_path / "tuned", f"model.init_from={run}").config
     assert replace(tuned.model, init_from=None) == began.model
     assert flatten(tuned)["data.size"] == began.data.size

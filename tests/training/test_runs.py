@@ -71,7 +71,7 @@ def test_a_job_killed_before_its_last_evaluation_makes_up_for_it(copy, world):
     expected, metrics = records(copy, "val"), copy / "metrics.jsonl"
     metrics.write_text(metrics.read_text()[:-20])
     config = (copy / "config.yaml").read_text()
-    train(make_request(None, None, None, str(copy), ["train.seed=9"]), world)
+    train(make_request(None, None, None, str(copy), ["train.log_every=9"]), world)
     assert records(copy, "val") == expected
     assert (copy / "config.yaml").read_text() == config
 
@@ -97,7 +97,7 @@ def test_a_changed_model_or_class_list_is_refused(change, message, copy, dataset
     [([], (2, 1, 1)), (["train.batch_per_rank=2"], (2, 2, 2))],
 )
 def test_a_resumed_run_keeps_its_batch_unless_told(change, shares, finished, dataset, world):
-    request = tiny_request(dataset, finished, *LEARN, *change)
+    request = tiny_request(dataset, finished, *LEARN, "train.steps=160", *change)
     assert make_plan(request, world.placements * 3).local_batches == shares
 
 

@@ -45,24 +45,7 @@ class LooseLayout:
         if not self._images and _has_labels(tree, formats):
             self._add_images_beside()
         self._index = ImageIndex(self._root, self._images)
-        by_format: dict[Format | str, list[Path]] = defaultdict(list)
-        for suffix in {each.suffix for each in formats}:
-            # YOLO's own tools write their predictions under runs/, in the form of labels.
-            for folder in (
-                x
-                for x in tree.folders_with({suffix})
-                if "runs" not in x.relative_to(tree.root).parts
-            ):
-                files = [folder / x for x in tree.names[folder] if suffix_of(x) == suffix]
-                paired = [x for x in files if self._index.has(image_stem(x))]
-                # Other text files list classes or splits. XML and JSON may name their image inside.
-                format = _format_of(paired if suffix == ".txt" else paired or files, suffix)
-                if format and suffix != ".txt":
-                    strays = set(files) - set(paired)
-                    paired += [x for x in sorted(strays) if _format_of([x], suffix) == format]
-                by_format[format or ""] += paired
-                if format and paired:
-                    self._index.settle(paired)
+        by_format = self._sort_labels(tree, {each.suffix for each in formats})
         # A few stray files of another format do not count.
         most = max((len(by_format[each]) for each in formats), default=0)
         self.format = next((each for each in formats if 2 * len(by_format[each]) > most), None)
@@ -94,6 +77,25 @@ class LooseLayout:
             for split in SPLITS
             if split in parts
         }
+
+    def _sort_labels(self, tree: Tree, suffixes: set[str]) -> dict[Format | str, list[Path]]:
+        """The label files of each format. A folder's that are all empty go by their suffix."""
+        by_format: dict[Format | str, list[Path]] = defaultdict(list)
+        for suffix, folder in ((x, y) for x in suffixes for y in tree.folders_with({x})):
+            # YOLO's own tools write their predictions there, in the form of labels.
+            if "runs" in folder.relative_to(tree.root).parts:
+                continue
+            files = [folder / x for x in tree.names[folder] if suffix_of(x) == suffix]
+            labels = [x for x in files if self._index.has(image_stem(x))]
+            # Other text files list classes or splits. XML and JSON may name their image inside.
+            if not (format := _format_of(labels if suffix == ".txt" else labels or files, suffix)):
+                continue
+            strays = sorted(set(files) - set(labels)) if suffix != ".txt" else []
+            labels += [x for x in strays if _format_of([x], suffix) == format]
+            if labels:
+                by_format[format] += labels
+                self._index.settle(labels)
+        return by_format
 
     def _add_images_beside(self) -> None:
         """For one who names the folder of the labels."""
