@@ -23,6 +23,13 @@ _Placer = Callable[[int | np.integer], tuple[str, str]]
 
 _FEWEST_FOR_A_PATTERN = 3
 _READERS = 8
+_TOO_MANY = f"its image has more than the limit of {MOST_BOXES:,} boxes. Cut it into tiles."
+
+
+def check_count(objects: int, file: Path, place: str = "") -> None:
+    """Refuses an image's objects before they are read, where their number is known."""
+    if objects > MOST_BOXES:
+        raise DataError(file, place, _TOO_MANY)
 
 
 class SplitBuilder:
@@ -110,8 +117,7 @@ class SplitBuilder:
 
         boxes, areas = self._mend(reals[:, :4].reshape(-1, 2, 2), sizes[image, ::-1], place)
         for row in np.flatnonzero(image[MOST_BOXES:] == image[:-MOST_BOXES])[:1]:
-            text = f"its image has more than the limit of {MOST_BOXES:,} boxes. Cut it into tiles."
-            self.problems.append(Problem("error", *place(row + MOST_BOXES), text))
+            self.problems.append(Problem("error", *place(row + MOST_BOXES), _TOO_MANY))
         self.outlines.pack()
         self._drop_stray_outlines(wholes[:, 5:], boxes, sizes[image], place)
         areas[self._repeats(wholes, reals, place)] = 0

@@ -11,7 +11,7 @@ import numpy as np
 
 from hvd_detect.data.example import Split
 from hvd_detect.data.formats import figures
-from hvd_detect.data.formats.builder import SplitBuilder
+from hvd_detect.data.formats.builder import SplitBuilder, check_count
 from hvd_detect.data.formats.figures import Boxless, Figure, Size
 from hvd_detect.data.formats.image_files import ImageFinder
 from hvd_detect.data.formats.named_objects import NamedObjects
@@ -56,6 +56,7 @@ def read_cvat(file: Path, split: str | None, reading: Reading) -> Split:
         with builder.noting_errors(), at_place(file, name):
             if not name:
                 raise ValueError("an <image> has no name. Give it its file's.")
+            check_count(len(entry), file, name)
             picture = finder_for(subset or file.stem).find(name)
             height, width = (side(entry.get(key, ""), key) for key in ("height", "width"))
             builder.made_from += [] if height and width else [picture]

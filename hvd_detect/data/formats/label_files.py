@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hvd_detect.data.example import Split
-from hvd_detect.data.formats.builder import SplitBuilder
+from hvd_detect.data.formats.builder import SplitBuilder, check_count
 from hvd_detect.data.formats.figures import Boxless, Figure, Size
 from hvd_detect.data.formats.image_files import image_stem
 from hvd_detect.data.formats.json_files import ENTRY_FAULTS, described
@@ -83,6 +83,7 @@ def read_label_files(
                 entries, size, image_name = parse(file)
             except ENTRY_FAULTS as error:
                 raise DataError(file, "", described(error)) from error
+            check_count(len(entries), file)
             stem = image_stem(file)
             if not (picture := given.image_for(file, image_name)):
                 text = f"no image named {stem} is found for it. Add the image, or remove this file."

@@ -9,7 +9,7 @@ import numpy as np
 
 from hvd_detect.data.example import Split
 from hvd_detect.data.formats import figures
-from hvd_detect.data.formats.builder import SplitBuilder
+from hvd_detect.data.formats.builder import SplitBuilder, check_count
 from hvd_detect.data.images import upright_size
 from hvd_detect.data.problems import Problem, at_place
 from hvd_detect.data.text_files import number, read_lines
@@ -53,7 +53,9 @@ class YoloLines:
             builder.made_from.append(file)
             image = builder.add_image(file.stem, str(file), upright_size(file))
             self._read.append(label_file)
-            for line, text in read_lines(label_file) if label_file else ():
+            lines = read_lines(label_file) if label_file else []
+            check_count(len(lines), label_file or file)
+            for line, text in lines:
                 with builder.noting_errors(), at_place(label_file, f"line {line}"):
                     if words := words_of(text):
                         self._add_line(words, line, image, names)
