@@ -94,9 +94,10 @@ def survey(config: DataConfig) -> Survey:
             problems += result.splits[name].problems
         except InputError as error:
             note(error, source.name)
+    # The images of a label file that could not be read would count as left out.
+    was_read = not any(problem.severity == "error" for problem in problems)
     problems += find_problems(result.splits, thorough=True)
-    # After a split that could not be read, all of its files would count.
-    if len(result.splits) == len(sources) and result.format not in (None, SHAPES):
+    if was_read and result.format not in (None, SHAPES):
         splits = [*result.splits.values(), *_replaced_val(config)]
         problems += left_out([result.path], splits, [str(result.format)], Reading.of(config))
     result.findings = list(dict.fromkeys(problems))
