@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
 
 from hvd_detect.data.example import Split
@@ -58,9 +59,11 @@ def left_out(
 
 def _labels(tree: Tree, used: Used, formats: Sequence[str], reading: Reading) -> Iterator[Problem]:
     files = list(label_files_in(tree, used))
-    for file in files:
+    for _, group in groupby(files, lambda file: (file.parent, file.suffix)):
+        first, *rest = group
         text = "looks like labels, but has no image or split, or is in another format."
-        yield Problem("warning", str(file), "", text, "file of labels left out")
+        text += f" So do {len(rest)} more in its folder." if rest else ""
+        yield Problem("warning", str(first), "", text, "file of labels left out", 1 + len(rest))
     if files and (others := [x for x in formats_in(tree.root, reading) if x not in formats]):
         text = (
             f"is read as {formats[0]}, but has labels as {' and '.join(others)} too. To read "
