@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hvd_detect.errors import InputError, StoppedError
 
-# Each picture and page that we write has this among its metadata.
+# The pictures of `predict` and our plots have this among their metadata.
 MARK = "written by hvd_detect"
 _ENDS = 2**12  # bytes; a PDF has its metadata at the end
 

@@ -40,7 +40,7 @@ class Pairs(NamedTuple):
 def rank(predictions: Sequence[Prediction], limit: int, masks: bool) -> Found:
     counts = np.array([len(each.scores) for each in predictions], int)
     image = np.repeat(np.arange(len(counts)), counts)
-    slots = np.arange(len(image)) - np.repeat(counts.cumsum() - counts, counts)
+    slots = _numbered_within(image)
     labels = np.concatenate([np.zeros(0, int), *(each.labels for each in predictions)]).astype(int)
     scores = np.concatenate([np.zeros(0), *(each.scores for each in predictions)])
     areas = np.concatenate([np.zeros(0), *(_areas(each, masks) for each in predictions)])

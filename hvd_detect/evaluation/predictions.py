@@ -44,8 +44,9 @@ def read_results(path: Path, split: Split) -> Results:
             '{"image_id", "category_id", "score", and "bbox" or "segmentation"}.'
         )
     # What was not taken lacks an image_id.
-    for index in (index for index, entry in enumerate(entries) if isinstance(entry, dict)):
-        raise entry_error(path, "result", index, KeyError("image_id"))
+    for index, entry in enumerate(entries):
+        if isinstance(entry, dict):
+            raise entry_error(path, "result", index, KeyError("image_id"))
     return rows.finish()
 
 

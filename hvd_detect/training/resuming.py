@@ -118,7 +118,8 @@ def refuse_other_run(
         raise InputError(
             f"{output} holds a run on {path}, and is left untouched. Name a folder with --output."
         )
-    is_stopped = stops_early(read_records(output), step, config.train.patience)
+    patience = config.train.patience
+    is_stopped = bool(patience) and stops_early(read_records(output), step, patience)
     if step < end and not is_stopped:
         return
     # With --output, a shorter length may be the command that began a run which was then lengthened.

@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cache
 from pathlib import Path, PureWindowsPath
 from xml.etree.ElementTree import Element
 
@@ -42,13 +41,7 @@ def read_cvat(file: Path, split: str | None, reading: Reading) -> Split:
     builder = SplitBuilder(f"{file} ({split})" if split else file, reading.exif)
     root, names = read_xml(file, MOST_XML_BYTES), list[str]()
     objects = NamedObjects(builder, lambda i, n: (str(file), f"{names[i]}, shape {n}"))
-
-    @cache
-    def finder_for(subset: str) -> ImageFinder:
-        finders.append(ImageFinder(file, (f"images/{subset}", "images", subset, "", "data")))
-        return finders[-1]
-
-    finders: list[ImageFinder] = []
+    finders: dict[str, ImageFinder] = {}
     for entry in (*root.findall("image"), *_frames(root, file)):
         name, subset = entry.get("name", ""), entry.get("subset", "")
         if split and _split(subset) != split:
@@ -57,7 +50,9 @@ def read_cvat(file: Path, split: str | None, reading: Reading) -> Split:
             if not name:
                 raise ValueError("an <image> has no name. Give it its file's.")
             check_count(len(entry), file, name)
-            picture = finder_for(subset or file.stem).find(name)
+            if (inner := subset or file.stem) not in finders:
+                finders[inner] = ImageFinder(file, (f"images/{inner}", "images", inner, "", "data"))
+            picture = finders[inner].find(name)
             height, width = (side(entry.get(key, ""), key) for key in ("height", "width"))
             builder.made_from += [] if height and width else [picture]
             size = (height, width) if height and width else upright_size(picture)
@@ -67,7 +62,7 @@ def read_cvat(file: Path, split: str | None, reading: Reading) -> Split:
                 with builder.noting_errors(), at_place(file, f"{name}, shape {count}"):
                     if not flag(shape.get("outside", ""), "outside"):
                         objects.add(image, count, _figure(shape, builder.sizes[image]))
-    builder.made_from += [file, *(folder for each in finders for folder in each.searched)]
+    builder.made_from += [file, *(folder for each in finders.values() for folder in each.searched)]
     return objects.finish()
 
 

@@ -44,7 +44,7 @@ def sources_of(config: DataConfig) -> Sources:
     if not config.val:
         return sources
     sources |= {"val": scored_source(config.val, reading)}
-    return dict(zip(sources, exif.decided_together(list(sources.values())), strict=True))
+    return _with_exif_decided(sources)
 
 
 def scored_source(path: str, reading: Reading = USUAL) -> Source:
@@ -79,6 +79,10 @@ def find_splits(data: str, reading: Reading = USUAL, to_train: bool = True) -> S
             f"{data}: no annotations found. Give a dataset's folder or annotation file, in a "
             "format of docs/formats.md; for a classifier, a folder for each class."
         )
+    return _with_exif_decided(sources)
+
+
+def _with_exif_decided(sources: Sources) -> Sources:
     return dict(zip(sources, exif.decided_together(list(sources.values())), strict=True))
 
 
@@ -190,22 +194,17 @@ class _Search:
             is_new = 0 < depth <= _DEEPEST and found.keys().isdisjoint(folder.parents)
             if is_new and (sources := _described_in(folder, usual)):
                 is_loose = next(iter(sources.values())).format == "voc"
-                found |= (
-                    {} if is_loose and not (folder / "ImageSets").is_dir() else {folder: sources}
-                )
+                if not is_loose or (folder / "ImageSets").is_dir():
+                    found[folder] = sources
         return found
 
     def _class_folders(self, fewest: int = 1) -> Sources:
         """`fewest` is the least number of classes in a training split."""
 
         def classes_in(folder: Path) -> list[Source]:
-            least = (
-                2
-                if folder == self._folder
-                else fewest
-                if split_named(folder.name) == "train"
-                else 1
-            )
+            least = fewest if split_named(folder.name) == "train" else 1
+            if folder == self._folder:
+                least = 2
             source = make_source("folders", folder, read_class_folders, self._reading, folder)
             return [source] if len(class_folders(folder)) >= least else []
 

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path, PureWindowsPath
 
@@ -41,11 +41,13 @@ _Pair = tuple[Path | None, Path | None]
 class LooseLayout:
     def __init__(self, tree: Tree, formats: Sequence[Format]) -> None:
         self._root, self._folders = tree.root, list(tree.names)
-        self._images = list(tree.files(IMAGE_SUFFIXES)) if _has_labels(tree, formats) else []
-        if not self._images and _has_labels(tree, formats):
+        suffixes = {each.suffix for each in formats}
+        has_labels = bool(tree.folders_with(suffixes))
+        self._images = list(tree.files(IMAGE_SUFFIXES)) if has_labels else []
+        if has_labels and not self._images:
             self._add_images_beside()
         self._index = ImageIndex(self._root, self._images)
-        by_format = self._sort_labels(tree, {each.suffix for each in formats})
+        by_format = self._sort_labels(tree, suffixes)
         # A few stray files of another format do not count.
         most = max((len(by_format[each]) for each in formats), default=0)
         self.format = next((each for each in formats if 2 * len(by_format[each]) > most), None)
@@ -173,10 +175,6 @@ class LooseLayout:
         if "" in parts and ("train" not in parts or len(parts) == 2):
             parts["train"] += parts[""]
         return {split: part for split, part in parts.items() if split}
-
-
-def _has_labels(tree: Tree, formats: Iterable[Format]) -> bool:
-    return bool(tree.folders_with({each.suffix for each in formats}))
 
 
 def _format_of(files: Sequence[Path], suffix: str) -> Format | str | None:
