@@ -3,6 +3,8 @@ from setuptools import find_packages, setup
 TENSORFLOW = ">=2.22,<2.23"
 EXPORT = ["ai-edge-litert", "onnx", "onnxruntime", "tf2onnx>=1.17"]
 LINT = ["import-linter", "mypy", "ruff", "types-PyYAML", "types-requests"]
+TEST = ["hypothesis", "jsonschema", "pytest", "pytest-xdist", "scipy"]
+TEST += ["mlflow>=3", "openvino", "selenium", "wandb>=0.20"]
 
 setup(
     name="hvd_detect",
@@ -12,12 +14,14 @@ setup(
     package_dir={"hvd_detect.configs": "configs"},
     package_data={
         "hvd_detect.configs": ["*.yaml"],
+        "hvd_detect.evaluation": ["*.html", "*.js"],
         "hvd_detect.horovod_build": ["*.cmake", "*.cc"],
         "hvd_detect.legacy": ["*.textproto"],
         "hvd_detect.serving": ["*.html"],
     },
     install_requires=[
         f"tensorflow{TENSORFLOW}",
+        "av>=14.1",
         "defusedxml",
         "filelock",
         "google-crc32c",
@@ -50,6 +54,8 @@ setup(
         "horovod": ["horovod[tensorflow]==0.28.1"],
         "cuda": [f"tensorflow[and-cuda]{TENSORFLOW}"],
         "export": EXPORT,
-        "test": [*EXPORT, *LINT, "hypothesis", "jsonschema", "pytest", "pytest-xdist", "scipy"],
+        "mlflow": ["mlflow-skinny>=3"],
+        "wandb": ["wandb>=0.20"],
+        "test": [*EXPORT, *LINT, *TEST],
     },
 )

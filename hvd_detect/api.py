@@ -11,7 +11,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 from PIL import Image
@@ -28,12 +28,19 @@ from hvd_detect.errors import InputError, RunError
 from hvd_detect.quiet_tensorflow import tensorflow
 
 if TYPE_CHECKING:
+    from hvd_detect.config.loading import Settings
     from hvd_detect.distributed.world import World
+    from hvd_detect.evaluation.predictions import Prediction
+    from hvd_detect.serving.exported import Exported
     from hvd_detect.stored.trained import Trained
 
-__all__ = ["Detection", "InputError", "Predictor", "RunError", "check_model", "load", "train"]
+__all__ = ["Detection", "InputError", "Predictor", "RunError"]
+__all__ += ["check_model", "evaluate", "export", "load", "train"]
 
 _Path = str | os.PathLike[str]
+_Image = _Path | Image.Image | np.ndarray
+_Images = list[_Image] | tuple[_Image, ...]
+_LARGEST_BATCH = 32
 _worlds: list["World"] = []
 
 
@@ -48,22 +55,47 @@ class Detection:
 
 
 class Predictor:
-    """A trained model, as `load` gives it. `classes` holds its classes' names."""
+    """A trained model, as `load` gives it.
 
-    def __init__(self, trained: "Trained") -> None:
-        from hvd_detect.serving import predictor
+    `classes` holds its classes' names, and `threshold` is the score of its best F1.
+    """
 
-        self.classes = trained.state.classes
-        self._predictor = predictor.Predictor(trained.load_model(), trained.state)
+    def __init__(self, model: "Trained | Exported", overrides: "Settings | None" = None) -> None:
+        from hvd_detect.evaluation.predictor import ModelPredictor
+        from hvd_detect.evaluation.thresholds import USUAL_THRESHOLD
+        from hvd_detect.serving.exported import Exported
 
+        if isinstance(model, Exported):
+            state = model.read_state(overrides)
+            self._predictor = model.open(state)
+        else:
+            state = model.state
+            self._predictor = ModelPredictor(model.load_model(), state.config, state.canvas)
+        self._takes_any_batch, stored = not isinstance(model, Exported), model.threshold
+        self.classes, self.threshold = state.classes, USUAL_THRESHOLD if stored is None else stored
+
+    @overload
+    def __call__(self, image: _Image, threshold: float = ...) -> list[Detection]: ...
+    @overload
+    def __call__(self, image: _Images, threshold: float = ...) -> list[list[Detection]]: ...
     def __call__(
-        self, image: _Path | Image.Image | np.ndarray, threshold: float = 0.05
-    ) -> list[Detection]:
+        self, image: _Image | _Images, threshold: float = 0.05
+    ) -> list[Detection] | list[list[Detection]]:
         """The detections, best first, down to `threshold` or model.detections.min_score.
 
-        An array is uint8 RGB, [height, width, 3].
+        An array is uint8 RGB, [height, width, 3]. A list of images is run as one batch, and gives
+        a list of detections for each.
         """
-        (found,) = self._predictor.predict([self._predictor.prepare(upright_pixels(image))])
+        images = image if isinstance(image, list | tuple) else [image]
+        prepared = [self._predictor.prepare(upright_pixels(each)) for each in images]
+        if self._takes_any_batch:
+            # Each size of batch is compiled once, so there are few.
+            tiles = max(sum(len(each.windows) for each in prepared), 1)
+            self._predictor.batch_size = min(1 << (tiles - 1).bit_length(), _LARGEST_BATCH)
+        found = [self._detections(x, threshold) for x in self._predictor.predict(prepared)]
+        return found if images is image else found[0]
+
+    def _detections(self, found: "Prediction", threshold: float) -> list[Detection]:
         return [
             Detection(
                 self.classes[found.labels[slot]],
@@ -84,7 +116,7 @@ def load(
 ) -> Predictor:
     """Loads a run's last checkpoint, its `best`, or a checkpoint's folder, without Horovod.
 
-    `run` may also be "pretrained:NAME", or the file or folder of another library's detector.
+    `run` may also be "pretrained:NAME", an exported file, or another library's detector.
 
     `settings` are those that may change after training, such as "model.detections.limit".
     `allow_import` lists the modules of the run's own model or backbone that may be imported.
@@ -92,9 +124,79 @@ def load(
     _allow(allow_import)
     overrides = parse_adjustments(_as_overrides(settings))
     tensorflow()
+    from hvd_detect.serving.exported import Exported
     from hvd_detect.stored.trained import Trained
 
-    return Predictor(Trained.read(model_at(Path(run).expanduser()), best, overrides))
+    if exported := Exported.at(path := Path(run).expanduser()):
+        exported.refuse_adjustments(overrides, best)
+        return Predictor(exported, overrides)
+    return Predictor(Trained.read(model_at(path), best, overrides))
+
+
+def evaluate(
+    run: _Path,
+    data: _Path | None = None,
+    settings: Mapping[str, object] | None = None,
+    best: bool = False,
+    *,
+    voc: bool = False,
+    plots: _Path | None = None,
+    report: _Path | None = None,
+    threshold: float | None = None,
+    allow_import: Iterable[str] = (),
+) -> dict[str, Any]:
+    """Scores a model as the command does, and returns what `--json` would print.
+
+    If a launcher started the script, every rank calls it, and they share the images.
+    """
+    _allow(allow_import)
+    overrides, world = parse_adjustments(_as_overrides(settings)), _world_for({})
+    from hvd_detect.evaluation.extras import Extras
+    from hvd_detect.serving.scoring import Scoring, score_all
+
+    extras = Extras(voc, Path(plots).expanduser() if plots else None, threshold)
+    page = Path(report).expanduser() if report else None
+    path = None if data is None else str(data)
+    job = Scoring([Path(run).expanduser()], path, best, overrides, extras, page)
+    (scores,) = score_all(job, model_at, world)
+    return scores
+
+
+def export(
+    run: _Path,
+    format: Literal["saved_model", "onnx", "litert"],
+    output: _Path,
+    settings: Mapping[str, object] | None = None,
+    best: bool = False,
+    *,
+    batch: int | Literal["any"] | None = None,
+    size: tuple[int, int] | None = None,
+    nms: bool = True,
+    int8: bool = False,
+    encoded_input: bool = False,
+    images: _Path | None = None,
+    allow_import: Iterable[str] = (),
+) -> Path:
+    """Exports and checks a model as the command does, and returns `output`.
+
+    `size` is a height and a width. If a launcher started the script, every rank calls it.
+    """
+    _allow(allow_import)
+    overrides, world = parse_adjustments(_as_overrides(settings), ("model.",)), _world_for({})
+    from hvd_detect.serving import exporting
+    from hvd_detect.serving.exported import Exported
+    from hvd_detect.stored.trained import Trained
+
+    target = Exported(format, Path(output).expanduser().absolute())
+
+    def write() -> None:
+        trained = Trained.read(model_at(Path(run).expanduser()), best, overrides)
+        static = exporting.static_shape(trained.state, batch, size, nms)
+        folder = None if images is None else str(images)
+        exporting.export(trained, target, folder, int8, encoded_input, static)
+
+    world.from_chief(write, "exporting")
+    return target.path
 
 
 def train(
@@ -107,7 +209,7 @@ def train(
 ) -> Path:
     """Trains as the command does, on every rank if a launcher started the script. Returns the run.
 
-    Call it before anything else runs a TensorFlow op, since it chooses the GPU and the threads.
+    Under a launcher, call it before anything runs a TensorFlow op, since it chooses the GPU.
     Where a setting takes module:name, `settings` may hold the object itself.
     A list as `data` joins several datasets. A pretrained "model.init_from" needs no `config`.
     """

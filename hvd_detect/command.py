@@ -4,6 +4,7 @@ import argparse
 import io
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,6 +20,13 @@ from hvd_detect.errors import InputError, RunError
 class _AllowImport(argparse.Action):
     def __call__(self, parser: object, namespace: object, module: Any, flag: object = None) -> None:
         extensions.allow([module])
+
+
+def _score(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) <= 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f'takes a score from 0 to 1, not "{text}".')
 
 
 class Parser(argparse.ArgumentParser):
@@ -45,6 +53,17 @@ class Parser(argparse.ArgumentParser):
             action=_AllowImport,
             default=argparse.SUPPRESS,
             help=meaning,
+        )
+
+    def add_threshold(self, purpose: str) -> None:
+        meaning = f"least score {purpose} (default: that of the best F1)"
+        self.add_argument("--threshold", metavar="SCORE", type=_score, help=meaning)
+
+    def add_tile(self) -> None:
+        """`tile` becomes a list of settings."""
+        meaning = "cover each image with overlapping tiles of this side; none: whole images"
+        self.add_argument(
+            "--tile", metavar="SIDE", type=lambda x: [f"data.tile={x}"], default=[], help=meaning
         )
 
     def add_dataset(self) -> None:

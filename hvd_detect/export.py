@@ -3,12 +3,14 @@
 python -m hvd_detect.export RUN --format saved_model --output served
 python -m hvd_detect.export RUN --format litert --int8 --output model.tflite
 python -m hvd_detect.export RUN --format onnx --output model.onnx
+python -m hvd_detect.export RUN --format onnx --batch 4 --size 480x640 --output static.onnx
 
 It also takes the flags of exporter_main_v2.py.
 """
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,6 +25,18 @@ from hvd_detect.legacy.exporter import export_arguments
 from hvd_detect.quiet_tensorflow import prepare_for_saved_models
 
 
+def _batch(text: str) -> int | str:
+    return int(text) if text.isdecimal() else text
+
+
+def _size(text: str) -> tuple[int, int]:
+    if not (sides := re.fullmatch(r"([0-9]+)(?:[xX]([0-9]+))?", text)):
+        raise argparse.ArgumentTypeError(
+            f'takes a height and a width, such as 480x640, not "{text}".'
+        )
+    return int(sides[1]), int(sides[2] or sides[1])
+
+
 def parser() -> Parser:
     arguments = Parser("export", __doc__)
     arguments.add_run()
@@ -31,6 +45,11 @@ def parser() -> Parser:
     add("--output", required=True, metavar="PATH", type=Path, help="a new folder or file")
     add("--int8", action="store_true", help="litert: 8 bits, as a quantised run is anyway")
     add("--encoded-input", action="store_true", help="saved_model: take JPEG or PNG by default")
+    add("--batch", metavar="N|any", type=_batch, help="onnx: a static graph for so many images")
+    add("--size", metavar="HxW", type=_size, help="onnx: a static graph for this height and width")
+    add(
+        "--no-nms", action="store_true", help="onnx: a static graph that gives raw boxes and scores"
+    )
     add("--images", metavar="FOLDER", help="to calibrate and check on (default: the run's data)")
     add("overrides", nargs="*", metavar="key=value", help="such as model.detections.limit=25")
     return arguments
@@ -51,12 +70,13 @@ def main() -> None:
         prepare_for_saved_models()
     start_world()
     from hvd_detect.serving.exported import Exported  # imports TensorFlow
-    from hvd_detect.serving.exporting import export
+    from hvd_detect.serving.exporting import export, static_shape
     from hvd_detect.stored.trained import Trained
 
     trained = Trained.read(model_at(arguments.run), arguments.best, overrides)
     target = Exported(arguments.format, arguments.output.expanduser().absolute())
-    export(trained, target, arguments.images, arguments.int8, arguments.encoded_input)
+    static = static_shape(trained.state, arguments.batch, arguments.size, not arguments.no_nms)
+    export(trained, target, arguments.images, arguments.int8, arguments.encoded_input, static)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
-"""Run a trained model on images, and write detections.json and a drawn copy of each:
+"""Run a model on images and videos, and write detections.json and a drawn copy of each:
 
-  python -m hvd_detect.predict RUN photos/ extra.jpg --output found
-  python -m hvd_detect.predict pretrained:detr_r50 photos/ --output found
+  python -m hvd_detect.predict RUN photos/ clip.mp4 --output found
+  python -m hvd_detect.predict RUN aerial/ --tile 640 --output found
+  python -m hvd_detect.predict model.onnx photos/ --output found
+  python -m hvd_detect.predict pretrained:detr_r50 photos/ --labels coco --output found
 
-Under horovodrun, the ranks share the images.
+Under horovodrun, the ranks share the images and the frames.
 """
 
 from pathlib import Path
@@ -12,31 +14,50 @@ from hvd_detect.command import Parser, run_command
 from hvd_detect.config.loading import parse_adjustments
 from hvd_detect.distributed.startup import start_world
 from hvd_detect.entry import model_at
+from hvd_detect.quiet_tensorflow import prepare_for_saved_models
 
 
 def parser() -> Parser:
     arguments = Parser("predict", __doc__)
     arguments.add_run()
     add = arguments.add_argument
-    add("images", nargs="+", metavar="IMAGE|FOLDER", help="folders are searched to any depth")
+    meaning = "folders are searched to any depth"
+    add("inputs", nargs="+", metavar="IMAGE|VIDEO|FOLDER", help=meaning)
     add("--output", required=True, metavar="DIR", type=Path, help="where the results go")
-    add("--threshold", type=float, default=0.4, help="least score that is drawn (default: 0.4)")
-    add("--no-pictures", action="store_true", help="write only detections.json")
+    arguments.add_threshold("for pictures, videos and labels")
+    arguments.add_tile()
+    add("--nms-across-classes", action="store_true", help="an object gets only its best class")
+    add("--labels", choices=["coco", "yolo"], help="also write a dataset, to correct and train on")
+    add("--no-pictures", action="store_true", help="draw neither pictures nor videos")
     add("--set", action="append", default=[], metavar="key=value", help="such as data.size=640")
     return arguments
 
 
 def main() -> None:
     arguments = parser().parse_intermixed_args()
-    if not 0 <= arguments.threshold <= 1:
-        parser().error("--threshold takes a score from 0 to 1.")
-    overrides, world = parse_adjustments(arguments.set), start_world()
-    from hvd_detect.serving.predicting import Job, predict_images  # imports TensorFlow
+    across = ["model.detections.across_classes=true"] if arguments.nms_across_classes else []
+    overrides = parse_adjustments(arguments.set + arguments.tile + across)
+    if (arguments.run / "saved_model.pb").exists():
+        prepare_for_saved_models()
+    world = start_world()
+    from hvd_detect.serving.exported import Exported  # imports TensorFlow
+    from hvd_detect.serving.predicting import Job, predict_all
 
-    threshold = None if arguments.no_pictures else arguments.threshold
-    output = arguments.output.expanduser()
-    run = world.from_chief(lambda: model_at(arguments.run), "fetching the weights")
-    predict_images(Job(run, arguments.images, output, threshold, arguments.best, overrides), world)
+    run = world.from_chief(
+        lambda: arguments.run if Exported.at(arguments.run) else model_at(arguments.run),
+        "fetching the weights",
+    )
+    job = Job(
+        run,
+        arguments.inputs,
+        arguments.output.expanduser(),
+        arguments.threshold,
+        arguments.best,
+        overrides,
+        not arguments.no_pictures,
+        arguments.labels,
+    )
+    predict_all(job, world)
 
 
 if __name__ == "__main__":

@@ -24,7 +24,8 @@ SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 _EITHER_OR = [("train.epochs", "train.steps"), ("train.batch_per_rank", "train.global_batch")]
 _ADJUSTABLE = (
     *("model.detections.", "model.rpn.proposals", "model.rpn.candidates"),
-    *("data.size", "data.short_side", "train.precision", "train.xla", "scoring.limit"),
+    *("data.size", "data.short_side", "data.tile", "data.tile_overlap"),
+    *("train.precision", "train.xla", "scoring.limit"),
 )
 _GIVEN_AGAIN = ("model.type", "model.backbone")
 _SECTIONS = {key[:end] for key in FIELDS for end, letter in enumerate(key) if letter == "."}

@@ -317,6 +317,7 @@ class DetectionConfig:
     limit: int = setting(100, "most detections per image", least=1)
     min_score: float = fraction(0.05, "lower scores are dropped")
     nms_iou: float = fraction(0.5, "boxes of one class that overlap more are suppressed")
+    across_classes: bool = setting(False, "so are boxes of different classes")
     clip_first: bool = setting(True, "boxes and proposals are clipped to the image before NMS")
 
 
@@ -439,6 +440,10 @@ class DataConfig:
     size: int = setting(640, "longer side, in pixels", least=32)
     short_side: int | None = setting(None, "shorter side; size then caps the longer", least=32)
     stretch: bool = setting(False, "resize to exactly size wide and short_side (or size) high")
+    tile: int | None = setting(
+        None, "larger images are cut into tiles of this side, and each is resized", least=32
+    )
+    tile_overlap: float = setting(0.25, "least fraction that neighbours share", least=0.1, most=0.9)
     buckets: int = setting(4, "most canvas shapes, besides one that holds all", least=1, most=16)
     resize: ResizeConfig = ResizeConfig()
     augment: AugmentConfig = AugmentConfig()
@@ -486,7 +491,11 @@ class TrainConfig:
     slow_work_seconds: float = setting(
         3600.0, "limit on one download, indexing, compilation, save or scoring", least=2
     )
-    loggers: tuple[str, ...] | None = extensible(None, "your own, told of each record on rank 0")
+    loggers: tuple[str, ...] | None = setting(
+        None,
+        "mlflow, wandb or your own, told of each record on rank 0",
+        pattern=f"mlflow|wandb|{MODULE_AND_NAME}",
+    )
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,8 @@ def describe(kind: Any, limits: Mapping[str, Any]) -> str:
     if get_origin(kind) is tuple:
         count = "" if parts[-1] is ... else f"{len(parts)} "
         if names_code:
-            return "a list of module:name"
+            choices = limits["pattern"].split("|")[:-1]
+            return f"a list of {', '.join([*choices, 'module:name'])}"
         item = "name" if parts[0] is str else _NAMES[parts[0]].removeprefix("a ")
         return f"a list of {count}{item}s"
     if parts:

@@ -25,6 +25,7 @@ from hvd_detect.data.holdout import Holdout
 from hvd_detect.data.joining import join
 from hvd_detect.data.loading.unreadable import most_allowed
 from hvd_detect.data.problems import Problem, stop_at_errors, warn_briefly
+from hvd_detect.data.tiles import as_tiles
 from hvd_detect.errors import InputError
 
 # For each dataset, the keys of the images that are held out, or None where they are not known.
@@ -114,7 +115,7 @@ class CheckedData:
         if held.any():
             train, vals = train.where(~held), [*vals, train.where(held)]
         val = with_classes(join(vals), train.classes) if vals else None
-        return Dataset(train, val, tuple(each.keys for each in holdouts))
+        return Dataset(as_tiles(train, self._config), val, tuple(each.keys for each in holdouts))
 
     def _left_out(self, splits: list[Split], reading: Reading) -> list[Problem]:
         config = self._config

@@ -16,6 +16,14 @@ from hvd_detect.data.record_files import Record
 Picture = Path | Record | bytes
 
 
+class Tile(NamedTuple):
+    """Where an example lies in its upright image."""
+
+    x: int
+    y: int
+    whole_size: tuple[int, int]
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Example:
     """One image and its objects, in the image's own pixels."""
@@ -32,6 +40,7 @@ class Example:
     outline_store: OutlineStore
     # Whether an EXIF rotation is ignored, where the size does not show if the labeller saw it.
     as_stored: bool = False
+    tile: Tile | None = None
 
     @property
     def place(self) -> tuple[str, str]:
@@ -49,8 +58,17 @@ class Example:
         """Regions that count neither as objects nor as background."""
         return self.crowd | self.difficult
 
+    @property
+    def whole(self) -> "Example":
+        """The same objects, in the image that this may be a tile of."""
+        if not self.tile:
+            return self
+        x, y, size = self.tile
+        return replace(self, size=size, boxes=self.boxes + np.array([x, y, x, y]), tile=None)
+
     def outlines(self) -> list[Outline | None]:
-        return self.outline_store.get(self.outline_keys, self.size, self.image)
+        """In the pixels of the `whole`."""
+        return self.outline_store.get(self.outline_keys, self.whole.size, self.image)
 
 
 class Objects(NamedTuple):

@@ -40,7 +40,7 @@ def content_checksum(split: Split) -> int:
     """Of the images' names and their objects, in any order and under any ids."""
     names = np.array([checksum(name) for name, _ in possible_keys(split.examples)], np.uint64)
     objects, classes = split.examples.objects, np.array([*map(checksum, split.classes)], np.uint64)
-    corners = (objects.boxes.round().astype(np.uint64) * _MIXERS).sum(axis=1)
+    corners = (objects.boxes.round().astype(np.int64).view(np.uint64) * _MIXERS).sum(axis=1)
     of_objects = (2 * names[objects.image] + 1) * (
         corners + classes[objects.labels] + objects.ignored
     )

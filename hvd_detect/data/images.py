@@ -88,6 +88,8 @@ def check_pixels(example: Example, content: bytes) -> None:
 
 def encoded_image(example: Example) -> tuple[bytes, int]:
     """A JPEG or PNG, and the EXIF orientation to apply so that the boxes fit."""
+    if example.tile:
+        return as_png(load_picture(example), effort=0), UPRIGHT
     content = stored_bytes(example)
     with _opened(content, example.place) as image:
         orientation = _check(image, example)
@@ -97,6 +99,9 @@ def encoded_image(example: Example) -> tuple[bytes, int]:
 
 
 def load_picture(example: Example) -> Image.Image:
+    if example.tile:
+        (x, y, _), (height, width) = example.tile, example.size
+        return load_picture(example.whole).crop((x, y, x + width, y + height))
     with _opened(stored_bytes(example), example.place) as image:
         turn = _TURNS.get(_check(image, example))
         return _as_rgb(image) if turn is None else _as_rgb(image).transpose(turn)

@@ -18,7 +18,7 @@ _POLLING_MICROSECONDS = 200
 
 
 def take_devices(rank: int, local_rank: int, local_size: int) -> Placement:
-    """Must run before TensorFlow's first op, which fixes its devices and threads."""
+    """Under a launcher, this must precede TensorFlow's first op, which fixes its devices."""
     cores, launcher_cores = (len(os.sched_getaffinity(pid)) for pid in (0, os.getppid()))
     asked = os.environ.get("HVD_DETECT_THREADS", "")
     if asked and not (asked.isdecimal() and int(asked)):
@@ -26,8 +26,11 @@ def take_devices(rank: int, local_rank: int, local_size: int) -> Placement:
     granted = os.environ.get("SLURM_CPUS_PER_TASK", "") if read_launch().launcher == "srun" else ""
     threads = int(asked or 0) or share_cores(cores, launcher_cores, local_size, int(granted or 0))
     placement = Placement(rank, socket.gethostname(), threads)
-    tf.config.threading.set_intra_op_parallelism_threads(threads)
-    tf.config.threading.set_inter_op_parallelism_threads(min(threads, 2))
+    # A single process may have run ops already, as in a notebook. It then goes on as it began.
+    is_late = context.context()._initialized and not read_launch().needs_horovod
+    if not is_late:
+        tf.config.threading.set_intra_op_parallelism_threads(threads)
+        tf.config.threading.set_inter_op_parallelism_threads(min(threads, 2))
 
     gpus, visible = tf.config.list_physical_devices("GPU"), os.environ.get("CUDA_VISIBLE_DEVICES")
     gpu = choose_gpu(local_rank, len(gpus), visible)
@@ -36,9 +39,10 @@ def take_devices(rank: int, local_rank: int, local_size: int) -> Placement:
         unusable = not hidden and any(Path("/dev").glob("nvidia[0-9]*"))
         cause = gpu_software.why_unusable() if unusable else ""
         return replace(placement, unusable_gpu=cause, cpu_has_bfloat16=_cpu_has_bfloat16())
-    tf.config.set_visible_devices(gpus[gpu.index], "GPU")
-    tf.config.experimental.set_memory_growth(gpus[gpu.index], True)
-    _poll_less_often()
+    if not is_late:
+        tf.config.set_visible_devices(gpus[gpu.index], "GPU")
+        tf.config.experimental.set_memory_growth(gpus[gpu.index], True)
+        _poll_less_often()
     details = tf.config.experimental.get_device_details(gpus[gpu.index])
     uuids = tuple(_uuid(index) for index in range(len(gpus)))
     software = gpu_software.find(details["device_name"], details["compute_capability"])

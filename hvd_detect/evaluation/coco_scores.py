@@ -69,7 +69,7 @@ def _accumulate(
     recall = np.full((len(IOU_THRESHOLDS), classes, len(_SIZES), len(limits)), -1.0)
     for size, (least, most) in enumerate(_SIZES.values()):
         is_ignored = is_crowd | objects.difficult | (objects.areas < least) | (objects.areas > most)
-        outcomes = matching.match(found, pairs, is_crowd, is_ignored)
+        outcomes = matching.match(found, pairs, is_crowd, is_ignored).of_detections
         is_of_size = (found.areas >= least) & (found.areas <= most)
         counts = np.bincount(objects.labels[~is_ignored], minlength=classes)
         for label in np.flatnonzero(counts):
@@ -78,20 +78,22 @@ def _accumulate(
                 (outcomes[rows] == 1).T,
                 ((outcomes[rows] == 0) & is_of_size[rows, None]).T,
             )
-            precision[:, :, label, size] = _precisions(hits, misses, counts[label])
+            precision[:, :, label, size] = precisions(hits, misses, counts[label])
             for place, most_counted in enumerate(limits):
                 counted = hits[:, found.ranks[rows] < most_counted]
                 recall[:, label, size, place] = counted.sum(axis=1) / counts[label]
     return precision, recall
 
 
-def _precisions(hits: np.ndarray, misses: np.ndarray, objects: int) -> np.ndarray:
+def precisions(
+    hits: np.ndarray, misses: np.ndarray, objects: int, recalls: np.ndarray = _RECALLS
+) -> np.ndarray:
     """hits, misses: [IoUs, detections], best first. The best precision from each recall on."""
-    result = np.zeros((len(hits), len(_RECALLS)))
+    result = np.zeros((len(hits), len(recalls)))
     for row, (is_hit, misses_so_far) in enumerate(zip(hits, misses.cumsum(axis=1), strict=True)):
         # Precision peaks at a hit, so only those places count.
         false = misses_so_far[is_hit]
         true = np.arange(1.0, len(false) + 1)
         best = np.maximum.accumulate((true / (false + true + np.spacing(1)))[::-1])[::-1]
-        result[row] = np.append(best, 0)[np.searchsorted(true / objects, _RECALLS)]
+        result[row] = np.append(best, 0)[np.searchsorted(true / objects, recalls)]
     return result

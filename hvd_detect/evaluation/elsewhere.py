@@ -15,7 +15,7 @@ from typing import Any
 
 from hvd_detect.data.example import Split
 from hvd_detect.errors import RunError
-from hvd_detect.evaluation import coco_scores
+from hvd_detect.evaluation import detector_scores
 from hvd_detect.evaluation.predictions import Prediction
 
 _SET_PARENT_DEATH_SIGNAL = 1
@@ -24,7 +24,7 @@ _SET_PARENT_DEATH_SIGNAL = 1
 def score(
     split: Split, predictions: Sequence[Prediction], limit: int, masks: bool
 ) -> dict[str, Any]:
-    """As `coco_scores.score`."""
+    """As `detector_scores.score`."""
     # In a session of its own, it is spared a Ctrl-C that has the job save.
     done = subprocess.run(
         [sys.executable, "-m", __name__],
@@ -44,4 +44,4 @@ def score(
 
 if __name__ == "__main__":
     ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
-    sys.stdout.buffer.write(pickle.dumps(coco_scores.score(*pickle.load(sys.stdin.buffer))))
+    sys.stdout.buffer.write(pickle.dumps(detector_scores.score(*pickle.load(sys.stdin.buffer))))

@@ -2,19 +2,19 @@
 
 import numpy as np
 import tensorflow as tf
-from pycocotools import mask as coco_mask
 
 from hvd_detect import console
 from hvd_detect.config.schema import Config, DataConfig
 from hvd_detect.data.example import Split
+from hvd_detect.data.images import load_picture
 from hvd_detect.data.loading.batching import load_batches, unaugmented
 from hvd_detect.data.loading.canvas import Canvases
 from hvd_detect.data.loading.fetching import LoadRequest
 from hvd_detect.data.loading.unreadable import Unreadable
+from hvd_detect.data.problems import DataError
 from hvd_detect.distributed.world import World
 from hvd_detect.evaluation.predictions import Prediction
-from hvd_detect.geometry.masks import paste_mask
-from hvd_detect.models.detections import Detections
+from hvd_detect.evaluation.predictor import ModelPredictor, Predictor, in_original_pixels
 from hvd_detect.models.model import Model
 
 _CPU_PIXELS, _GPU_PIXELS = 2**19, 2**22  # in a batch
@@ -29,9 +29,12 @@ class Inference:
         self._canvases = Canvases(split.examples.sizes, config.data)
         self._size = batch_size(config.data, world)
         self._batches = fixed_batches(self._canvases, self._size)[world.rank :: world.size]
+        self._tiled = ModelPredictor(model, config, None, self._size) if config.data.tile else None
 
     def predict(self) -> tuple[Split, list[Prediction]]:
         """The images that could be read, and a prediction for each, on every rank."""
+        if self._tiled:
+            return predict_each(self.split, self._tiled, self._data, self._world)
         loaded = load_batches(
             lambda number: self._requests(self._batches[number]),
             len(self._batches),
@@ -55,6 +58,24 @@ class Inference:
             LoadRequest(self.split.examples[index], self._canvases.fitted[index], canvas, slots=1)
             for index in np.resize(indices, self._size)
         ]
+
+
+def predict_each(
+    split: Split, predictor: Predictor, config: DataConfig, world: World
+) -> tuple[Split, list[Prediction]]:
+    """As `Inference.predict`, but without the loader: for tiles, and for exported files."""
+    local: dict[int, Prediction | str] = {}
+    size, count = 1 if config.tile else predictor.batch_size, len(split.examples)
+    for start in range(world.rank * size, count, world.size * size):
+        with world.doing("predicting"):
+            read = {}
+            for index in range(start, min(start + size, count)):
+                try:
+                    read[index] = predictor.prepare(np.asarray(load_picture(split.examples[index])))
+                except DataError as error:
+                    local[index] = str(error)
+            local |= zip(read, predictor.predict(list(read.values())), strict=True)
+    return gather_predictions(split, local, config.max_unreadable, world)
 
 
 def batch_size(config: DataConfig, world: World) -> int:
@@ -85,23 +106,3 @@ def gather_predictions(
     unreadable.stop_if_too_many()
     was_read = np.array([isinstance(each, Prediction) for each in results])
     return split.where(was_read), [x for x in results if isinstance(x, Prediction)]
-
-
-def in_original_pixels(found: Detections, fitted: np.ndarray, size: tuple[int, int]) -> Prediction:
-    """One image's row of detections, scaled from its `fitted` size back to its own."""
-    real = found.scores > 0
-    boxes = found.boxes[real] * np.tile(np.divide(size, fitted)[::-1], 2)
-    masks = []
-    if found.masks is not None:
-        masks = [
-            coco_mask.encode(paste_mask(mask, box, size).view(np.uint8))
-            for mask, box in zip(found.masks[real], boxes, strict=True)
-        ]
-    return Prediction(boxes, found.scores[real], found.labels[real], masks)
-
-
-def from_probabilities(probabilities: np.ndarray, size: tuple[int, int]) -> Prediction:
-    """A classifier's answer: every class, best first, as an object that covers the image."""
-    labels = np.argsort(-probabilities, kind="stable")
-    whole = np.tile([0.0, 0.0, *size[::-1]], (len(labels), 1))
-    return Prediction(whole, probabilities[labels], labels, [])

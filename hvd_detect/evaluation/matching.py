@@ -37,6 +37,11 @@ class Pairs(NamedTuple):
     ious: np.ndarray
 
 
+class Outcomes(NamedTuple):
+    of_detections: np.ndarray  # [detections, thresholds]: 1 for an object, -1 for an ignored one
+    is_taken: np.ndarray  # [objects, thresholds]
+
+
 def rank(predictions: Sequence[Prediction], limit: int, masks: bool) -> Found:
     counts = np.array([len(each.scores) for each in predictions], int)
     image = np.repeat(np.arange(len(counts)), counts)
@@ -80,7 +85,7 @@ def overlapping(
         if not (len(own) and len(near)):
             continue
         truths = _masks(split.examples[image]) if masks else _sized(objects.boxes[own])
-        for chosen in _in_parts(near, _MOST_PAIRS_AT_ONCE // len(own) + 1):
+        for chosen in in_parts(near, len(own)):
             slots = found.slots[chosen]
             shapes = (
                 [prediction.masks[x] for x in slots] if masks else _sized(prediction.boxes[slots])
@@ -92,11 +97,10 @@ def overlapping(
     return Pairs(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def match(found: Found, pairs: Pairs, is_crowd: np.ndarray, is_ignored: np.ndarray) -> np.ndarray:
-    """Each detection's outcome: [detections, thresholds], 1 for an object, -1 for an ignored one.
+def match(found: Found, pairs: Pairs, is_crowd: np.ndarray, is_ignored: np.ndarray) -> Outcomes:
+    """By falling score, each detection takes the free object that it overlaps most.
 
-    By falling score, each takes the free object that it overlaps most, and an ignored one only if
-    there is no other. A crowd stays free.
+    It takes an ignored one only if there is no other. A crowd stays free.
     """
     outcomes = np.zeros((len(found.scores), len(IOU_THRESHOLDS)), np.int8)
     is_taken = np.zeros((len(is_crowd), len(IOU_THRESHOLDS)), bool)
@@ -112,16 +116,24 @@ def match(found: Found, pairs: Pairs, is_crowd: np.ndarray, is_ignored: np.ndarr
         taken = objects[last[group, threshold]]
         is_taken[taken, threshold] = ~is_crowd[taken]
         outcomes[detections[starts[group]], threshold] = np.where(is_ignored[taken], -1, 1)
-    return outcomes
+    return Outcomes(outcomes, is_taken)
+
+
+def overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """IoUs: [n, 4] and [m, 4] -> [n, m]"""
+    ious = coco_mask.iou(_sized(first), _sized(second), [0] * len(second))
+    return np.reshape(ious, (len(first), len(second)))
+
+
+def in_parts(rows: np.ndarray, objects: int) -> Iterator[np.ndarray]:
+    """So few detections at a time that their pairs with those objects fit in memory."""
+    size = _MOST_PAIRS_AT_ONCE // objects + 1
+    return (rows[start : start + size] for start in range(0, len(rows), size))
 
 
 def _numbered_within(groups: np.ndarray) -> np.ndarray:
     """groups: sorted. Each element's place in its group."""
     return np.arange(len(groups)) - np.searchsorted(groups, groups)
-
-
-def _in_parts(rows: np.ndarray, size: int) -> Iterator[np.ndarray]:
-    return (rows[start : start + size] for start in range(0, len(rows), size))
 
 
 def _sized(boxes: np.ndarray) -> np.ndarray:

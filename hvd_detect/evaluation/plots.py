@@ -1,6 +1,8 @@
-"""Precision-recall curves and a confusion matrix, as pictures."""
+"""Precision-recall curves, a confusion matrix and training curves, as pictures."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import matplotlib
@@ -9,26 +11,28 @@ from matplotlib.figure import Figure
 
 from hvd_detect.data.example import Split
 from hvd_detect.errors import InputError
+from hvd_detect.evaluation.matching import overlaps
 from hvd_detect.evaluation.predictions import Prediction
-from hvd_detect.evaluation.voc_scores import LEAST_IOU, curves, overlaps
+from hvd_detect.evaluation.voc_scores import LEAST_IOU, curves
 from hvd_detect.own_files import MARK, is_earlier_plot, is_marked, refuse_to_replace
+from hvd_detect.stored.run_folder import Record, main_score
 
-_LEAST_SCORE = 0.4
 _MOST_CURVES, _MOST_CLASSES = 20, 40
 _CURVES, _CONFUSION = "precision_recall.png", "confusion.png"
 
 
-def write_plots(split: Split, predictions: Sequence[Prediction], folder: Path) -> None:
+def write_plots(
+    split: Split, predictions: Sequence[Prediction], threshold: float, folder: Path
+) -> None:
     def is_earlier(path: Path) -> bool:
         is_pair = (folder / _CURVES).is_file() and not is_marked(folder / _CURVES)
         return is_pair and is_earlier_plot(folder / _CURVES, 960, 600) and is_earlier_plot(path)
 
     refuse_to_replace([folder / _CURVES, folder / _CONFUSION], "--plots", is_earlier)
-    # A class named "$5 note" is text, not a formula.
-    with matplotlib.rc_context({"text.parse_math": False}):
+    with plain_text():
         figures = {
-            _CURVES: _curves_figure(split, predictions),
-            _CONFUSION: _confusion_figure(split, confusion(split, predictions)),
+            _CURVES: curves_figure(split, predictions),
+            _CONFUSION: confusion_figure(split, predictions, threshold),
         }
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -38,12 +42,20 @@ def write_plots(split: Split, predictions: Sequence[Prediction], folder: Path) -
             raise InputError(f"--plots {folder} cannot be written: {error.strerror}.") from error
 
 
-def confusion(split: Split, predictions: Sequence[Prediction]) -> np.ndarray:
+@contextmanager
+def plain_text() -> Iterator[None]:
+    """A class named "$5 note" is text, not a formula. One in another script raises no warning."""
+    with matplotlib.rc_context({"text.parse_math": False}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        yield
+
+
+def confusion(split: Split, predictions: Sequence[Prediction], threshold: float) -> np.ndarray:
     """Counts, [true class, predicted class]. The last of each stands for nothing."""
     counts = np.zeros((len(split.classes) + 1,) * 2, int)
     for example, found in zip(split.examples, predictions, strict=True):
         order = np.argsort(-found.scores, kind="stable")
-        chosen = order[:1] if split.whole_images else order[found.scores[order] >= _LEAST_SCORE]
+        chosen = order[:1] if split.whole_images else order[found.scores[order] >= threshold]
         ious, missed = overlaps(found.boxes, example.boxes), ~example.ignored
         for slot in chosen:
             candidates = ious[slot] * missed
@@ -56,7 +68,7 @@ def confusion(split: Split, predictions: Sequence[Prediction]) -> np.ndarray:
     return counts
 
 
-def _curves_figure(split: Split, predictions: Sequence[Prediction]) -> Figure:
+def curves_figure(split: Split, predictions: Sequence[Prediction]) -> Figure:
     figure = Figure((8, 5), layout="constrained")
     axes, found = figure.subplots(), curves(split, predictions)
     names = sorted(found, key=lambda name: found[name].area)[:_MOST_CURVES][::-1]
@@ -74,7 +86,8 @@ def _curves_figure(split: Split, predictions: Sequence[Prediction]) -> Figure:
     return figure
 
 
-def _confusion_figure(split: Split, counts: np.ndarray) -> Figure:
+def confusion_figure(split: Split, predictions: Sequence[Prediction], threshold: float) -> Figure:
+    counts = confusion(split, predictions, threshold)
     wrong = counts.sum(axis=1) - counts.diagonal()
     shown = np.sort(np.argsort(-wrong[:-1], kind="stable")[:_MOST_CLASSES]).tolist()
     title = (
@@ -83,7 +96,7 @@ def _confusion_figure(split: Split, counts: np.ndarray) -> Figure:
     names = [split.classes[label][:30] for label in shown]
     if not split.whole_images:
         shown, names = [*shown, len(split.classes)], [*names, "(nothing)"]
-        title += f"Scores from {_LEAST_SCORE}, IoU from {LEAST_IOU}"
+        title += f"Scores from {threshold:g}, IoU from {LEAST_IOU}"
     fractions = (counts / np.maximum(counts.sum(axis=1, keepdims=True), 1))[np.ix_(shown, shown)]
     side = 3.5 + 0.42 * len(shown)
     figure = Figure((side, side), layout="constrained")
@@ -95,4 +108,26 @@ def _confusion_figure(split: Split, counts: np.ndarray) -> Figure:
     axes.set_xticks(range(len(names)), names, rotation=45, ha="right")
     axes.set_yticks(range(len(names)), names)
     axes.set(xlabel="predicted", ylabel="true", title=title)
+    return figure
+
+
+def training_figure(histories: Mapping[str, list[Record]]) -> Figure:
+    """Each run's loss, score and rate. Against images, runs with other batches line up."""
+    figure = Figure((12, 3.6), layout="constrained")
+    panels, lines = figure.subplots(1, 3, sharex=True), []
+    for records in histories.values():
+        steps, scores = ([x for x in records if x["kind"] == kind] for kind in ("train", "val"))
+        images = [each["images"] for each in steps]
+        lines += panels[0].plot(images, [each["loss"] for each in steps])
+        panels[1].plot([each["images"] for each in scores], list(map(main_score, scores)), ".-")
+        panels[2].plot(images, [each["learning_rate"] for each in steps])
+    titles = "Training loss", "Validation AP, or top-1", "Learning rate"
+    for axes, title in zip(panels, titles, strict=True):
+        axes.set(title=title, xlabel="images seen", ylim=(0, None))
+        axes.locator_params(axis="x", nbins=5)
+        axes.grid(alpha=0.3)
+    if len(histories) > 1:
+        figure.legend(
+            lines, [name[-40:] for name in histories], loc="outside lower center", ncols=4
+        )
     return figure

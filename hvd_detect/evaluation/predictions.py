@@ -18,6 +18,7 @@ from hvd_detect.data.formats.json_files import (
 )
 from hvd_detect.data.outlines import read_outline, to_rle
 from hvd_detect.errors import InputError
+from hvd_detect.evaluation.named_results import with_ids
 
 
 class Prediction(NamedTuple):
@@ -28,11 +29,18 @@ class Prediction(NamedTuple):
     labels: np.ndarray  # [detections]
     masks: list[dict[str, Any]]  # one compressed RLE per detection, or none at all
 
+    def where(self, chosen: np.ndarray) -> "Prediction":
+        """chosen: indices, or a bool for each detection."""
+        rows = np.arange(len(self.scores))[chosen]
+        masks = [self.masks[row] for row in rows] if self.masks else []
+        return Prediction(self.boxes[rows], self.scores[rows], self.labels[rows], masks)
+
 
 class Results(NamedTuple):
     predictions: list[Prediction]  # one per example of the split
     has_boxes: bool
     has_masks: bool
+    is_from_predict: bool = False
 
 
 def read_results(path: Path, split: Split) -> Results:
@@ -43,6 +51,10 @@ def read_results(path: Path, split: Split) -> Results:
             f"{path} is not a COCO results file: that is a list of "
             '{"image_id", "category_id", "score", and "bbox" or "segmentation"}.'
         )
+    if entries and all(isinstance(x, dict) and "file_name" in x for x in entries):
+        for index, entry in with_ids(entries, path, split):
+            rows.take(entry, index)
+        return rows.finish()._replace(is_from_predict=True)
     # What was not taken lacks an image_id.
     for index, entry in enumerate(entries):
         if isinstance(entry, dict):
@@ -65,14 +77,15 @@ class _Rows:
         self._has_boxes = False
         self._fault: InputError | None = None
 
-    def take(self, entry: dict[str, Any]) -> object:
+    def take(self, entry: dict[str, Any], index: int | None = None) -> object:
         if "image_id" not in entry:
             return entry
         try:
             self._add(entry)
         except ENTRY_FAULTS as error:
             # A file of another kind is told so, which shows only at its end.
-            self._fault = self._fault or entry_error(self._path, "result", len(self._masks), error)
+            index = len(self._masks) if index is None else index
+            self._fault = self._fault or entry_error(self._path, "result", index, error)
         return self._taken
 
     def _add(self, entry: dict[str, Any]) -> None:

@@ -9,7 +9,8 @@ import numpy as np
 from hvd_detect import console
 from hvd_detect.config.schema import Config
 from hvd_detect.data.example import Split
-from hvd_detect.evaluation import coco_scores, elsewhere
+from hvd_detect.data.tiles import tile_windows
+from hvd_detect.evaluation import coco_scores, detector_scores, elsewhere
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.evaluation.tables import limit_warning
 from hvd_detect.stored.checkpoints import State
@@ -21,21 +22,28 @@ def score_model(
     """The metrics follow from the model's targets."""
     if state.targets == "classes":
         return accuracy(split, predictions)
-    limit = scoring_limit(state.config)
-    score = elsewhere.score if in_background else coco_scores.score
+    limit = scoring_limit(state.config, split)
+    score = elsewhere.score if in_background else detector_scores.score
     return score(split, predictions, limit, masks=state.targets == "masks")
 
 
 def warn_of_limits(config: Config, split: Split, most_detections: int) -> None:
     """Says so if the model's limit, or else the scorer's, leaves objects that cannot be found."""
-    of_scorer = partial(limit_warning, split, scoring_limit(config), per_class=True)
+    of_scorer = partial(limit_warning, split, scoring_limit(config, split), per_class=True)
+    most_detections *= _most_tiles(config, split)
     if warning := limit_warning(split, most_detections) or of_scorer():
         console.warn(warning)
 
 
-def scoring_limit(config: Config) -> int:
+def scoring_limit(config: Config, split: Split) -> int:
     """The most detections of one class that count in an image."""
-    return config.scoring.limit or max(config.model.detections.limit, coco_scores.COCO_LIMIT)
+    of_model = config.model.detections.limit * _most_tiles(config, split)
+    return config.scoring.limit or max(of_model, coco_scores.COCO_LIMIT)
+
+
+def _most_tiles(config: Config, split: Split) -> int:
+    sizes = np.unique(split.examples.sizes, axis=0).tolist()
+    return max((len(tile_windows(size, config.data)) for size in sizes), default=1)
 
 
 def accuracy(split: Split, predictions: Sequence[Prediction]) -> dict[str, Any]:

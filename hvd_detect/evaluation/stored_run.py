@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from hvd_detect import console
 from hvd_detect.config.loading import Settings, make_config
 from hvd_detect.data.dataset import load_for_scoring
 from hvd_detect.data.example import Split
@@ -13,11 +14,12 @@ from hvd_detect.distributed.agreement import require_same_software
 from hvd_detect.distributed.devices import keep_float32_exact
 from hvd_detect.distributed.placement import automatic_settings
 from hvd_detect.distributed.world import World
-from hvd_detect.evaluation.extras import NO_EXTRAS, Extras
+from hvd_detect.evaluation.extras import NO_EXTRAS, Extras, Scored
 from hvd_detect.evaluation.inference import Inference
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.evaluation.scores import score_model, warn_of_limits
 from hvd_detect.stored.checkpoints import State
+from hvd_detect.stored.thresholds import keep_threshold
 from hvd_detect.stored.trained import Trained
 from hvd_detect.stored.weights import build_stored_model
 
@@ -32,7 +34,10 @@ def score_run(
 ) -> dict[str, Any] | None:
     """A `val` record on rank 0, and None on the others."""
     trained = world.from_chief(lambda: Trained.of(run, best))
-    return Scorer(trained.state, data, overrides, world).score(trained, extras)
+    record = Scorer(trained.state, data, overrides, world).score(trained, extras)
+    if record and "threshold" in record:
+        _store_threshold(trained, record["threshold"], is_as_trained=not (data or overrides))
+    return record
 
 
 class Scorer:
@@ -72,9 +77,29 @@ def val_record(
     state: State, split: Split, predictions: Sequence[Prediction], extras: Extras, world: World
 ) -> dict[str, Any] | None:
     def score() -> dict[str, Any]:
-        scores = extras.produce(split, predictions) | score_model(state, split, predictions)
-        return {"val_checksum": content_checksum(split), **scores}
+        done = state.progress
+        record = {"kind": "val", "step": done.step, "images": done.position, "data": split.source}
+        record |= {
+            "val_checksum": content_checksum(split),
+            **score_model(state, split, predictions),
+        }
+        return extras.produce(Scored(split, predictions, record, state.config))
 
-    scores, done = world.from_chief(score, "scoring"), state.progress
-    record = {"kind": "val", "step": done.step, "images": done.position, "data": split.source}
-    return record | scores if world.is_chief else None
+    record = world.from_chief(score, "scoring")
+    return record if world.is_chief else None
+
+
+def _store_threshold(trained: Trained, best: float, is_as_trained: bool) -> None:
+    """Other data or settings give a checkpoint a threshold only if it has none."""
+    if not trained.checkpoint or (stored := trained.threshold) == best:
+        return
+    if stored is not None and not is_as_trained:
+        console.warn(
+            f"the run keeps its threshold of {stored:g}. To predict with the one found here, add "
+            f"--threshold {best:g}."
+        )
+        return
+    try:
+        keep_threshold(trained.checkpoint, best)
+    except OSError as error:
+        console.warn(f"the threshold cannot be kept in {trained.checkpoint}: {error.strerror}.")

@@ -1,11 +1,13 @@
 """Scores in words."""
 
+import textwrap
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from hvd_detect.data.example import Split
+from hvd_detect.evaluation.advice import WORDS
 
 _KINDS = {"bbox": "box", "segm": "mask"}
 
@@ -17,23 +19,42 @@ def headline(scores: Mapping[str, Any]) -> str:
 
 def score_table(scores: Mapping[str, Any]) -> str:
     """A row per class, their mean, and the scores by size of object."""
-    columns, classes = _columns(scores), scores["classes"]
+    columns, classes = all_columns(scores), scores["classes"]
     objects = sum(each["objects"] for each in classes.values())
     rows = [*classes.items(), ("all classes", {**scores, "objects": objects})]
     width = max(len(name) for name, _ in rows)
     counted = "images" if "top1" in scores else "objects"
     lines = [f"{'class':{width}}  {counted:>7}" + "".join(f"{t:>11}" for t in columns.values())]
     for name, row in rows:
-        cells = "".join(f"{_cell(row, key):>11}" for key in columns)
+        cells = "".join(f"{cell(row, key):>11}" for key in columns)
         lines.append(f"{name:{width}}  {row['objects']:7}{cells}")
     for kind, word in _KINDS.items():
         if f"{kind}/AP" in scores:
             names = ("AP75", "AP_small", "AP_medium", "AP_large", "AR")
-            cells = "  ".join(f"{name} {_cell(scores, f'{kind}/{name}')}" for name in names)
+            cells = "  ".join(f"{name} {cell(scores, f'{kind}/{name}')}" for name in names)
             lines.append(f"{word}: {cells}")
     if "voc/mAP" in scores:
         lines.append(f"VOC: mAP {scores['voc/mAP']:.3f}  by 11 points {scores['voc/mAP07']:.3f}")
+    if "errors" in scores:
+        losses = (f"{WORDS[key].title} {loss:.3f}" for key, loss in scores["errors"].items())
+        lines += [f"AP50 lost to: {',  '.join(losses)}", *textwrap.wrap(scores["advice"], 100)]
     return "\n".join(lines)
+
+
+def comparison(records: Mapping[str, Mapping[str, Any]]) -> str:
+    """A row for each model, by its name."""
+    columns = {key: title for x in records.values() for key, title in all_columns(x).items()}
+    width = max(map(len, records))
+    lines = [" " * width + "".join(f"{title:>11}" for title in columns.values())]
+    for name, record in records.items():
+        lines.append(f"{name:{width}}" + "".join(f"{cell(record, key):>11}" for key in columns))
+    return "\n".join(lines)
+
+
+def all_columns(scores: Mapping[str, Any]) -> dict[str, str]:
+    """The titles of the scores that each class has, by key."""
+    balance = {"threshold": "threshold", "precision": "precision", "recall": "recall", "f1": "F1"}
+    return _columns(scores) | {key: title for key, title in balance.items() if key in scores}
 
 
 def limit_warning(split: Split, limit: int, per_class: bool = False) -> str | None:
@@ -64,5 +85,5 @@ def _columns(scores: Mapping[str, Any]) -> dict[str, str]:
     return {key: title for key, title in titles.items() if key in scores}
 
 
-def _cell(scores: Mapping[str, Any], key: str) -> str:
-    return f"{scores[key]:.3f}" if key in scores else "-"
+def cell(scores: Mapping[str, Any], key: str) -> str:
+    return format(scores[key], "g" if key == "threshold" else ".3f") if key in scores else "-"

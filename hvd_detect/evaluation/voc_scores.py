@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from pycocotools import mask as coco_mask
 
 from hvd_detect.data.example import Split
+from hvd_detect.evaluation.matching import overlaps
 from hvd_detect.evaluation.predictions import Prediction
 
 LEAST_IOU = 0.5
@@ -55,9 +55,3 @@ def curves(split: Split, predictions: Sequence[Prediction]) -> dict[str, Curve]:
             precision = hits / np.arange(1, len(hits) + 1)
             result[name] = Curve(hits / count, np.maximum.accumulate(precision[::-1])[::-1])
     return result
-
-
-def overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """IoUs: [n, 4] and [m, 4] -> [n, m]"""
-    sized = [np.hstack([x[:, :2], x[:, 2:] - x[:, :2]]).astype(float) for x in (first, second)]
-    return np.reshape(coco_mask.iou(*sized, [0] * len(second)), (len(first), len(second)))

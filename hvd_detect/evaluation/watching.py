@@ -14,12 +14,11 @@ from hvd_detect.errors import RunError
 from hvd_detect.evaluation.extras import Extras
 from hvd_detect.evaluation.stored_run import Scorer
 from hvd_detect.stored import checkpoints
-from hvd_detect.stored.run_folder import read_records, stops_early
+from hvd_detect.stored.run_folder import WATCH_LOG, read_records, stops_early
 from hvd_detect.stored.summaries import Summaries
 from hvd_detect.stored.trained import Trained
 
 _POLL_SECONDS = 2.0
-_LOG_NAME = "watch.jsonl"
 
 
 def watch(
@@ -82,10 +81,10 @@ def _wait(
 
 def _log(run: Path, record: dict[str, Any]) -> None:
     """Logs scores into files of its own, since the job is writing its own."""
-    earlier = [each for each in read_records(run, _LOG_NAME) if each["step"] < record["step"]]
+    earlier = [each for each in read_records(run, WATCH_LOG) if each["step"] < record["step"]]
     try:
         lines = (json.dumps(each) + "\n" for each in (*earlier, record))
-        checkpoints.write_durably(run / _LOG_NAME, "".join(lines).encode())
+        checkpoints.write_durably(run / WATCH_LOG, "".join(lines).encode())
         Summaries(run / "tensorboard" / "watch", record["step"]).add_record(record)
     except OSError as error:
         console.warn(f"the scores cannot be kept in {run}: {error.strerror}.")

@@ -7,8 +7,10 @@ This one settles a tile of boxes at a time, with the same result.
 import tensorflow as tf
 
 from hvd_detect.geometry.boxes import pairwise_iou
+from hvd_detect.geometry.native import native_ops
 
 _TILE = 256
+_GROUPS_IN_A_ROW = 32
 
 
 def non_max_suppression(
@@ -20,6 +22,12 @@ def non_max_suppression(
     survivors and which of those are real, both [images, limit].
     """
     images, count = valid.shape
+    if native := native_ops():
+        boxes = boxes if groups is None else _apart(boxes, groups)
+        places = tf.where(native.survivors(boxes, valid, max_iou, limit), tf.range(count), count)
+        places = tf.pad(places, [[0, 0], [0, max(limit - count, 0)]], constant_values=count)
+        kept = tf.cast(-tf.math.top_k(-tf.cast(places, tf.float32), limit).values, tf.int32)
+        return tf.where(kept < count, kept, 0), kept < count
     tile = min(_TILE, max(count, 1))
     # One spare, empty box at `count`, where unused outputs point.
     padding = [[0, 0], [0, -count % tile + 1]]
@@ -48,6 +56,13 @@ def non_max_suppression(
         (tf.constant(0), tf.fill([images, limit], count)),
     )
     return tf.where(kept < count, kept, 0), kept < count
+
+
+def _apart(boxes: tf.Tensor, groups: tf.Tensor) -> tf.Tensor:
+    """Moves each group to a square of its own. In one row, the numbers would outgrow float32."""
+    span = tf.reduce_max(boxes, [1, 2], keepdims=True) - tf.reduce_min(boxes, [1, 2], keepdims=True)
+    place = tf.stack([groups % _GROUPS_IN_A_ROW, groups // _GROUPS_IN_A_ROW] * 2, -1)
+    return boxes + tf.cast(place, tf.float32) * span
 
 
 def _greedy(alive: tf.Tensor, suppresses: tf.Tensor) -> tf.Tensor:

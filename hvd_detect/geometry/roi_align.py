@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from hvd_detect.config.schema import Pooling
 from hvd_detect.geometry.boxes import area
+from hvd_detect.geometry.shapes import image_count, reshaped
 from hvd_detect.geometry.xla import is_compiling
 
 # Sample points per output cell and axis.
@@ -61,7 +62,7 @@ def pool_regions(
     pooled = tf.reshape(pooled, [-1, *[down.index.shape[2]] * 2, maps[0].shape[-1]])
     if pooling == "crop":
         pooled = tf.nn.max_pool2d(pooled, _SAMPLES, _SAMPLES, "VALID")
-    pooled = tf.reshape(pooled, [*boxes.shape[:2], size, size, maps[0].shape[-1]])
+    pooled = tf.reshape(pooled, [-1, boxes.shape[1], size, size, maps[0].shape[-1]])
     return tf.cast(pooled, features[levels[0]].dtype)
 
 
@@ -82,7 +83,7 @@ def crop_masks(masks: tf.Tensor, slots: tf.Tensor, boxes: tf.Tensor, size: int) 
 
 def _by_products(maps: list[tf.Tensor], choice: tf.Tensor, down: _Taps, across: _Taps) -> tf.Tensor:
     """Pools by products: with the maps one above the other, a matrix resamples each axis."""
-    images, _, width, channels = maps[0].shape
+    width, channels = maps[0].shape[2:]
     regions, side = down.index.shape[1:3]
     stacked = tf.concat(
         [tf.pad(x, [[0, 0], [0, 0], [0, width - x.shape[2]], [0, 0]]) for x in maps], 1
@@ -90,18 +91,17 @@ def _by_products(maps: list[tf.Tensor], choice: tf.Tensor, down: _Taps, across: 
     starts = np.cumsum([0, *(each.shape[1] for each in maps)], dtype=np.int32)
     rows = down.as_matrix(starts[-1], tf.gather(starts, choice)[..., None, None])
     strips = tf.matmul(
-        tf.reshape(rows, [images, regions * side, starts[-1]]),
-        tf.reshape(stacked, [images, starts[-1], width * channels]),
+        reshaped(rows, [regions * side, -1]), reshaped(stacked, [-1, width * channels])
     )
     columns = tf.repeat(across.as_matrix(width, 0), side, axis=1)
-    strips = tf.reshape(strips, [images * regions * side, width, channels])
-    return tf.matmul(tf.reshape(columns, [images * regions * side, side, width]), strips)
+    strips = tf.reshape(strips, [-1, width, channels])
+    return tf.matmul(tf.reshape(columns, [-1, side, width]), strips)
 
 
 def _by_gathers(maps: list[tf.Tensor], choice: tf.Tensor, down: _Taps, across: _Taps) -> tf.Tensor:
     """Pools by gathers: with all cells in one list, each output gathers those that it reads."""
-    images, channels = maps[0].shape[0], maps[0].shape[-1]
-    cells = tf.concat([tf.reshape(each, [images, -1, channels]) for each in maps], axis=1)
+    images, channels = image_count(maps[0]), maps[0].shape[-1]
+    cells = tf.concat([reshaped(each, [-1, channels]) for each in maps], axis=1)
     starts = np.cumsum([0, *(x.shape[1] * x.shape[2] for x in maps)], dtype=np.int32)
     first_cell = tf.gather(starts, choice) + tf.range(images)[:, None] * starts[-1]
     widths = tf.gather([each.shape[2] for each in maps], choice)
@@ -138,5 +138,5 @@ def _taps(low: tf.Tensor, high: tf.Tensor, length: tf.Tensor, size: int, pooling
     weight = tf.stack([1 - fraction, fraction], axis=-1) * tf.cast(inside, tf.float32)[..., None]
     if pooling != "align":
         return _Taps(index, weight)
-    shape = [*index.shape[:2], size, 2 * _SAMPLES]
-    return _Taps(tf.reshape(index, shape), tf.reshape(weight, shape) / _SAMPLES)
+    shape = [-1, size, 2 * _SAMPLES]
+    return _Taps(reshaped(index, shape), reshaped(weight, shape) / _SAMPLES)

@@ -7,6 +7,8 @@ import tensorflow as tf
 from hvd_detect.config.schema import DetectionConfig
 from hvd_detect.geometry import boxes as box_ops
 from hvd_detect.geometry.nms import non_max_suppression
+from hvd_detect.geometry.shapes import reshaped
+from hvd_detect.nn.context import current_context
 
 _CANDIDATES_PER_DETECTION = 50
 
@@ -31,29 +33,41 @@ def select_detections(
 
     boxes: [images, regions, classes or 1, 4]; scores: [images, regions, classes].
     """
-    images, regions, classes = scores.shape
+    _, regions, classes = scores.shape
+    if (context := current_context()).portable:
+        context.candidates = boxes, scores
     count = min(regions * classes, _CANDIDATES_PER_DETECTION * config.limit)
-    scores, index = tf.math.top_k(tf.reshape(scores, [images, -1]), count)
+    scores, index = tf.math.top_k(reshaped(scores, [-1]), count)
     labels = index % classes
     box_index = index // classes if boxes.shape[2] == 1 else index
-    boxes = tf.gather(tf.reshape(boxes, [images, -1, 4]), box_index, batch_dims=1)
+    boxes = tf.gather(reshaped(boxes, [-1, 4]), box_index, batch_dims=1)
     unclipped, boxes = boxes, box_ops.clip(boxes, sizes)
     valid = (scores >= config.min_score) & (scores > 0) & (box_ops.area(boxes) > 0)
     compared = boxes if config.clip_first else unclipped
-    kept, is_real = non_max_suppression(compared, valid, labels, config.nms_iou, config.limit)
-    boxes, scores, labels = (tf.gather(x, kept, batch_dims=1) for x in (boxes, scores, labels))
-    return Detections(boxes, tf.where(is_real, scores, 0.0), labels)
+    return _suppressed(Detections(boxes, scores, labels), compared, valid, config)
 
 
 def best_detections(
     boxes: tf.Tensor, scores: tf.Tensor, sizes: tf.Tensor, config: DetectionConfig
 ) -> Detections:
-    """The same without NMS. boxes: [images, queries, 4]; scores: [images, queries, classes]."""
-    images, queries, classes = scores.shape
+    """The same, for a model that needs no NMS within a class. boxes: [images, queries, 4]."""
+    _, queries, classes = scores.shape
+    if (context := current_context()).portable:
+        context.candidates = boxes, scores
     boxes = box_ops.clip(boxes, sizes)
     scores *= tf.cast(
         (scores >= config.min_score) & (box_ops.area(boxes) > 0)[..., None], tf.float32
     )
     count = min(config.limit, queries * classes)
-    scores, index = tf.math.top_k(tf.reshape(scores, [images, -1]), count)
-    return Detections(tf.gather(boxes, index // classes, batch_dims=1), scores, index % classes)
+    scores, index = tf.math.top_k(reshaped(scores, [-1]), count)
+    found = Detections(tf.gather(boxes, index // classes, batch_dims=1), scores, index % classes)
+    return _suppressed(found, found.boxes, scores > 0, config) if config.across_classes else found
+
+
+def _suppressed(
+    found: Detections, compared: tf.Tensor, valid: tf.Tensor, config: DetectionConfig
+) -> Detections:
+    groups = None if config.across_classes else found.labels
+    kept, is_real = non_max_suppression(compared, valid, groups, config.nms_iou, config.limit)
+    boxes, scores, labels = (tf.gather(x, kept, batch_dims=1) for x in found[:3])
+    return Detections(boxes, tf.where(is_real, scores, 0.0), labels)

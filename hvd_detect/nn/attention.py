@@ -5,6 +5,7 @@ from itertools import pairwise
 import numpy as np
 import tensorflow as tf
 
+from hvd_detect.geometry.shapes import reshaped
 from hvd_detect.nn.dropout import Dropout
 from hvd_detect.nn.layers import Dense, Layer
 from hvd_detect.nn.norms import LayerNorm
@@ -45,10 +46,10 @@ class Attention:
         logits = tf.cast(logits, tf.float32)
         shares = tf.cast(tf.nn.softmax(logits if mask is None else logits + mask), values.dtype)
         mixed = tf.matmul(shares, self._by_head(self._value(values)))
-        return self._output(tf.reshape(tf.transpose(mixed, [0, 2, 1, 3]), queries.shape))
+        return self._output(reshaped(tf.transpose(mixed, [0, 2, 1, 3]), queries.shape[1:]))
 
     def _by_head(self, x: tf.Tensor) -> tf.Tensor:
-        return tf.transpose(tf.reshape(x, [*x.shape[:2], self._heads, -1]), [0, 2, 1, 3])
+        return tf.transpose(reshaped(x, [x.shape[1], self._heads, -1]), [0, 2, 1, 3])
 
 
 class Mlp:

@@ -41,6 +41,8 @@ class ForwardContext:
         self._seeds, self._sum, self._serials = seeds, sum_over_ranks, itertools.count()
         self._changes: dict[int, list[tf.Tensor]] = defaultdict(list)
         self._combine: dict[int, Combine] = {}
+        # Of an export without NMS: the boxes and scores from which the detections are chosen.
+        self.candidates: tuple[tf.Tensor, tf.Tensor] | None = None
 
     @contextmanager
     def active(self) -> Iterator["ForwardContext"]:

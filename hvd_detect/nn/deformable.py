@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from hvd_detect.geometry.shapes import image_count, reshaped
 from hvd_detect.nn.layers import Dense
 from hvd_detect.nn.scope import ZEROS, Scope
 
@@ -18,7 +19,7 @@ class Memory(NamedTuple):
 
     @staticmethod
     def of(maps: Sequence[tf.Tensor]) -> "Memory":
-        cells = tf.concat([tf.reshape(x, [x.shape[0], -1, x.shape[-1]]) for x in maps], 1)
+        cells = tf.concat([reshaped(x, [-1, x.shape[-1]]) for x in maps], 1)
         # The gradient adds hundreds of taps into one cell, which 16 bits cannot count.
         return Memory(tf.cast(cells, tf.float32), [(x.shape[1], x.shape[2]) for x in maps])
 
@@ -40,12 +41,12 @@ class DeformableAttention:
 
     def __call__(self, queries: tf.Tensor, boxes: tf.Tensor, memory: Memory) -> tf.Tensor:
         """queries: [images, queries, width]; boxes: their centres and sides, as fractions."""
-        exact, shape = tf.cast(queries, tf.float32), [*queries.shape[:2], self._heads, -1]
-        across, down = tf.unstack(tf.reshape(self._offsets(exact), [*shape, 2]), axis=-1)
+        exact, shape = tf.cast(queries, tf.float32), [queries.shape[1], self._heads, -1]
+        across, down = tf.unstack(reshaped(self._offsets(exact), [*shape, 2]), axis=-1)
         x, y, width, height = tf.split(boxes[:, :, None], 4, axis=-1)
         reach = (0.5 / np.repeat(self._points, self._points)).astype(np.float32)
         places = x + across * reach * width, y + down * reach * height
-        shares = tf.nn.softmax(tf.reshape(self._shares(exact), shape))
+        shares = tf.nn.softmax(reshaped(self._shares(exact), shape))
         return tf.cast(sample_maps(memory, self._points, *places, shares), queries.dtype)
 
 
@@ -56,12 +57,12 @@ def sample_maps(
 
     x, y, shares: [images, queries, heads, all points]. Returns [images, queries, width].
     """
-    (images, cells, width), heads = memory.cells.shape, shares.shape[2]
+    (_, cells, width), heads = memory.cells.shape, shares.shape[2]
     rows, columns = np.repeat(np.array(memory.shapes, np.int32), points, axis=0).T
     starts = np.repeat(np.cumsum([0, *np.prod(memory.shapes, axis=1)[:-1]]), points)
     # A head's channels of one cell are one row of a table.
-    first_rows = (np.arange(images)[:, None, None, None] * cells + starts) * heads
-    first_rows = (first_rows + np.arange(heads)[:, None]).astype(np.int32)
+    first_rows = (starts * heads + np.arange(heads)[:, None]).astype(np.int32)
+    first_rows = tf.range(image_count(x))[:, None, None, None] * (cells * heads) + first_rows
     across = _neighbours(x, columns)
     taps = [
         (first_rows + (row * columns + column) * heads, shares * row_weight * column_weight)
@@ -72,7 +73,7 @@ def sample_maps(
         tf.reshape(tf.concat(each, -1), [-1, 4 * sum(points)]) for each in zip(*taps, strict=True)
     )
     values = tf.gather(tf.reshape(memory.cells, [-1, width // heads]), index)
-    return tf.reshape(tf.matmul(weight[:, None], values), [*shares.shape[:2], width])
+    return tf.reshape(tf.matmul(weight[:, None], values), [-1, shares.shape[1], width])
 
 
 def _neighbours(fractions: tf.Tensor, lengths: np.ndarray) -> list[tuple[tf.Tensor, tf.Tensor]]:

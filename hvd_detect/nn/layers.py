@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import tensorflow as tf
 
+from hvd_detect.geometry.shapes import reshaped
 from hvd_detect.nn.context import current_context
 from hvd_detect.nn.convolution import Padding, convolve
 from hvd_detect.nn.norms import Norm, NormSpec
@@ -100,7 +101,8 @@ class Dense:
     def __call__(self, x: tf.Tensor) -> tf.Tensor:
         """[..., inputs] -> [..., outputs]"""
         if x.shape.rank > 2:
-            return tf.reshape(self(tf.reshape(x, [-1, x.shape[-1]])), [*x.shape[:-1], -1])
+            y = self(tf.reshape(x, [-1, x.shape[-1]]))
+            return tf.reshape(y, [-1, *x.shape[1:-1], y.shape[-1]])
         product = tf.matmul(x, tf.cast(self._quantiser.kernel(self._kernel), x.dtype))
         if self._bias is not None:
             product = tf.nn.bias_add(product, tf.cast(self._bias, x.dtype))
@@ -160,4 +162,4 @@ def sequential(*layers: Layer) -> Layer:
 
 def per_anchor(prediction: tf.Tensor, values: int) -> tf.Tensor:
     """[images, rows, columns, anchors per cell * values] -> float32 [images, anchors, values]"""
-    return tf.cast(tf.reshape(prediction, [prediction.shape[0], -1, values]), tf.float32)
+    return tf.cast(reshaped(prediction, [-1, values]), tf.float32)

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from hvd_detect.geometry.native import native_ops
+from hvd_detect.geometry.shapes import reshaped
 from hvd_detect.nn.context import current_context
 from hvd_detect.nn.scope import Scope
 
@@ -119,12 +121,14 @@ class LayerNorm:
 
 def group_norm(x: tf.Tensor, scale: tf.Tensor, bias: tf.Tensor, epsilon: float = 1e-5) -> tf.Tensor:
     """Group norm with up to 32 groups, of at least 8 channels where the width allows."""
-    images, channels = x.shape[0], x.shape[-1]
+    channels = x.shape[-1]
     groups = math.gcd(channels, min(32, max(1, channels // 8)))
+    if native := native_ops():
+        return native.group_norm(x, groups, epsilon) * scale + bias
     group_of = tf.constant(np.arange(channels, dtype=np.int32) // (channels // groups))
 
     def group_mean(by_channel: tf.Tensor) -> tf.Tensor:
-        means = tf.reduce_mean(tf.reshape(by_channel, [images, 1, 1, groups, -1]), 4)
+        means = tf.reduce_mean(reshaped(by_channel, [1, 1, groups, -1]), 4)
         return tf.gather(means, group_of, axis=3)
 
     def mean(values: tf.Tensor) -> tf.Tensor:

@@ -2,7 +2,8 @@
 
 import colorsys
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
@@ -13,17 +14,19 @@ from hvd_detect.data.images import load_picture
 from hvd_detect.evaluation.predictions import Prediction
 
 _LONGER_SIDE = 768
+_LARGEST_SCALED = 1600  # on a larger picture, text and lines grow no further
 _SAMPLES = 8
-_LEAST_SCORE = 0.4
 _MASK_OPACITY = 0.4
 _font = cache(ImageFont.load_default)
 
 
-def sample_pictures(split: Split, predictions: Sequence[Prediction]) -> list[Image.Image]:
+def sample_pictures(
+    split: Split, predictions: Sequence[Prediction], threshold: float
+) -> list[Image.Image]:
     """The same few images each time, spread over the split."""
     count = len(split.examples)
     indices = np.linspace(0, count - 1, min(count, _SAMPLES)).round().astype(int)
-    drawer = draw_classes if split.whole_images else draw
+    drawer = draw_classes if split.whole_images else partial(draw, least_score=threshold)
     return [drawer(load_picture(split.examples[i]), predictions[i], split.classes) for i in indices]
 
 
@@ -41,12 +44,15 @@ def draw(
     image: Image.Image,
     prediction: Prediction,
     classes: Sequence[str],
-    least_score: float = _LEAST_SCORE,
+    least_score: float = 0.0,
     largest_side: int = _LONGER_SIDE,
     show_scores: bool = True,
 ) -> Image.Image:
     picture = _resized(image, min(max(*image.size, _LONGER_SIDE), largest_side))
-    scale, text_size = max(picture.size) / max(image.size), max(picture.size) // 60
+    scale, text_size = (
+        max(picture.size) / max(image.size),
+        min(max(picture.size), _LARGEST_SCALED) // 60,
+    )
     # The best are drawn last, on top.
     shown = [i for i in np.argsort(prediction.scores) if prediction.scores[i] >= least_score]
     for index in shown:
@@ -80,10 +86,19 @@ def _tag(
     pen.text((x + 2, y), text, fill="black", font=_font(size))
 
 
-def _draw_mask(picture: Image.Image, rle: dict[str, object], colour: tuple[int, ...]) -> None:
-    mask = Image.fromarray(coco_mask.decode(rle) * 255).resize(picture.size, Image.Resampling.BOX)
-    picture.paste(colour, mask=mask.point(lambda value: round(value * _MASK_OPACITY)))
-    picture.paste(colour, mask=mask.filter(ImageFilter.FIND_EDGES))
+def _draw_mask(picture: Image.Image, rle: dict[str, Any], colour: tuple[int, ...]) -> None:
+    """Touches only the mask's surroundings, since a tiled image has thousands."""
+    if not coco_mask.area(rle):
+        return
+    scale = np.tile(np.divide(picture.size, rle["size"][::-1]), 2)
+    x, y, width, height = coco_mask.toBbox(rle)
+    window = (np.array([x, y, x + width, y + height]) * scale + [-2, -2, 3, 3]).astype(int)
+    left, top, right, bottom = window.clip(0, picture.size * 2).tolist()
+    columns = ((np.arange(left, right) + 0.5) / scale[0]).astype(int)
+    rows = ((np.arange(top, bottom) + 0.5) / scale[1]).astype(int)
+    mask = Image.fromarray(coco_mask.decode(rle)[np.ix_(rows, columns)] * 255)
+    picture.paste(colour, (left, top), mask.point(lambda value: round(value * _MASK_OPACITY)))
+    picture.paste(colour, (left, top), mask.filter(ImageFilter.FIND_EDGES))
 
 
 def _colour(label: int) -> tuple[int, ...]:

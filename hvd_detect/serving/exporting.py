@@ -1,45 +1,75 @@
 """Exports a checkpoint, and checks the result against it. Nothing appears unless that holds."""
 
 import json
-from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
-import numpy as np
-from pycocotools import mask as coco_mask
+import tensorflow as tf
 
 from hvd_detect import console
 from hvd_detect.config.loading import make_config
 from hvd_detect.data.formats.label_map import label_map_text
-from hvd_detect.data.loading.canvas import fitted_size, serving_canvases
+from hvd_detect.data.loading.canvas import Size, serving_canvases
 from hvd_detect.data.text_files import start_of
 from hvd_detect.errors import InputError, RunError
-from hvd_detect.evaluation.predictions import Prediction
-from hvd_detect.models.model import Model
+from hvd_detect.evaluation.thresholds import USUAL_THRESHOLD
+from hvd_detect.limits import MOST_PIXELS
 from hvd_detect.models.registry import spec_of
 from hvd_detect.models.spec import ModelSpec
 from hvd_detect.nn.context import ForwardContext
 from hvd_detect.own_files import refuse_to_replace, scratch_folder
 from hvd_detect.quiet_tensorflow import held_stderr
+from hvd_detect.serving import self_check
 from hvd_detect.serving.calibration import calibrated
 from hvd_detect.serving.exported import SUFFIXES, Exported
+from hvd_detect.serving.metadata import Static, describe_export
 from hvd_detect.serving.samples import Samples
-from hvd_detect.serving.signature import predict_with, serving_function
 from hvd_detect.stored.checkpoints import State, describe
 from hvd_detect.stored.trained import Trained
 
-_IMAGES_CHECKED, _IMAGES_CALIBRATED = 4, 200
-_DETECTIONS_COMPARED = 5
-# Of a score. In 8 bits, one rounding that tips the other way moves all that follow.
-_LARGEST_DIFFERENCE = {False: 0.01, True: 0.25}
-# In floating point: px, and a fraction of the two masks' union.
-_LARGEST_SHIFT, _LARGEST_MASK_DIFFERENCE = 2.0, 0.2
+_IMAGES_CALIBRATED = 200
+_LEAST_SIDE = 32
+
+
+def static_shape(
+    state: State, batch: int | str | None, size: Size | None, nms: bool
+) -> Static | None:
+    """Any of the three asks for a static graph."""
+    if batch is None and size is None and nms:
+        return None
+    if not (batch in (None, "any") or (isinstance(batch, int) and batch >= 1)):
+        raise InputError(f"--batch takes a number from 1, or any, not {batch}.")
+    if size and (min(size) < _LEAST_SIDE or size[0] * size[1] > MOST_PIXELS):
+        raise InputError(
+            f"--size takes sides from {_LEAST_SIDE}, and at most {MOST_PIXELS // 10**6} megapixels."
+        )
+    size = size or serving_canvases(state.config.data, state.canvas)[0]
+    return Static(size, None if isinstance(batch, str) else batch or 1, nms)
 
 
 def export(
-    trained: Trained, target: Exported, data: str | None, int8: bool = False, encoded: bool = False
+    trained: Trained,
+    target: Exported,
+    data: str | None,
+    int8: bool = False,
+    encoded: bool = False,
+    static: Static | None = None,
 ) -> None:
-    state = trained.state
-    _refuse_what_cannot_work(spec_of(state.config.model), target, int8, encoded)
+    # The graph must not depend on this machine's devices.
+    with tf.device("CPU") if tf.config.get_visible_devices("GPU") else nullcontext():
+        _export(trained, target, data, int8, encoded, static)
+
+
+def _export(
+    trained: Trained,
+    target: Exported,
+    data: str | None,
+    int8: bool,
+    encoded: bool,
+    static: Static | None,
+) -> None:
+    state, stored = trained.state, trained.threshold
+    _refuse_what_cannot_work(spec_of(state.config.model), target, int8, encoded, static)
     refuse_to_replace(
         [target.labels, target.description], "--output", lambda _: _was_exported(target)
     )
@@ -57,14 +87,25 @@ def export(
         console.say(f"8-bit ranges measured on {samples.describe(_IMAGES_CALIBRATED)}")
     elif is_quantised:
         console.say("8-bit ranges are those that the run learnt")
+    if static and not static.nms and state.targets == "masks":
+        console.warn("masks are made after NMS, so this file has none.")
+    size = module.input_size(state) if target.format == "litert" else static and static.size
+    threshold = USUAL_THRESHOLD if stored is None else stored
     try:
         target.path.absolute().parent.mkdir(parents=True, exist_ok=True)
         with scratch_folder(target.path.parent) as scratch:
             draft = target._replace(path=Path(scratch, target.path.name))
             with held_stderr(), ForwardContext(portable=True).active():
-                module.write(model, state, draft.path, *([True] if encoded else []))
+                if static:
+                    draft.static_module.write(model, state, draft.path, static)
+                else:
+                    module.write(model, state, draft.path, *([True] if encoded else []))
+            module.add_metadata(draft.path, describe_export(state, threshold, size, static))
             _write_labels(draft, state)
-            _check(draft, original, state, samples, int8 or is_quantised)
+            if static:
+                self_check.check_static(draft, model, state, samples, static)
+            else:
+                self_check.check(draft, original, state, samples, int8 or is_quantised)
             # The model comes last, so that it is never without its labels.
             for file in sorted(scratch.iterdir(), reverse=True):
                 file.rename(target.path.parent / file.name)
@@ -72,13 +113,19 @@ def export(
         raise RunError(
             f"cannot write {target.path}: {error.strerror or error}. Make room or allow writing."
         ) from error
-    console.say(f"\nmodel   {target.path}\nlabels  {target.labels}")
-    if target.format == "litert":
-        height, width = module.input_size(state)
-        console.say(f"input   uint8 RGB, {width} wide and {height} high")
+    console.say(f"\nmodel      {target.path}\nlabels     {target.labels}")
+    if size:
+        batch = f", in batches of {static.batch or 'any size'}" if static else ""
+        console.say(f"input      uint8 RGB, {size[1]} wide and {size[0]} high{batch}")
+    if state.targets != "classes":
+        console.say(
+            f"threshold  {threshold:g}{', since none was measured' if stored is None else ''}"
+        )
 
 
-def _refuse_what_cannot_work(spec: ModelSpec, target: Exported, int8: bool, encoded: bool) -> None:
+def _refuse_what_cannot_work(
+    spec: ModelSpec, target: Exported, int8: bool, encoded: bool, static: Static | None
+) -> None:
     path, suffix = target.path, SUFFIXES.get(target.format)
     taken = path.exists() and not (path.is_dir() and not suffix and not any(path.iterdir()))
     refusals = {
@@ -87,6 +134,9 @@ def _refuse_what_cannot_work(spec: ModelSpec, target: Exported, int8: bool, enco
         "--int8 goes with --format litert.": int8 and target.format != "litert",
         "--encoded-input goes with --format saved_model.": encoded
         and target.format != "saved_model",
+        "--batch, --size and --no-nms go with --format onnx.": static and target.format != "onnx",
+        "a classifier has no NMS. Leave out --no-nms.": spec.targets == "classes"
+        and (static and not static.nms),
         f"--output {path} must end in {suffix}.": suffix and path.suffix.lower() != suffix,
         f"--output {path} exists, and is left untouched. Remove it, or name another.": taken,
     }
@@ -107,60 +157,3 @@ def _write_labels(draft: Exported, state: State) -> None:
     draft.labels.write_text(text, encoding="utf-8", errors="replace")
     draft.description.parent.mkdir(exist_ok=True)
     draft.description.write_text(json.dumps(describe(state), indent=1))
-
-
-def _check(draft: Exported, model: Model, state: State, samples: Samples, rounded: bool) -> None:
-    with held_stderr():
-        runners = serving_function(model, state), draft.open_runner(state)
-    # LiteRT's one canvas would shrink an image of another shape further than the checkpoint does.
-    canvas = serving_canvases(state.config.data, state.canvas)[0]
-    size = fitted_size(canvas, state.config.data) if draft.format == "litert" else None
-    pairs = [
-        (
-            predict_with(lambda x: runners[0](x[None]), pixels, state),
-            predict_with(runners[1], pixels, state),
-        )
-        for pixels in samples.pixels(_IMAGES_CHECKED, size)
-    ]
-    if not any(len(each.scores) for pair in pairs for each in pair):
-        console.warn(
-            f"nothing is found in {samples.describe(_IMAGES_CHECKED)}, so the export is not "
-            "compared. Name a folder of images that hold objects with --images."
-        )
-        return
-    scores, boxes, masks = np.max([_difference(*pair) for pair in pairs], axis=0)
-    text = f"on {samples.describe(_IMAGES_CHECKED)}, the best scores differ from the checkpoint's"
-    text += f" by up to {scores:.1g}"
-    if state.targets != "classes":
-        text += f", and their boxes by {boxes:.1g} px"
-    if state.targets == "masks":
-        text += f"; {masks:.0%} of their masks differ"
-    is_in_place = boxes <= _LARGEST_SHIFT and masks <= _LARGEST_MASK_DIFFERENCE
-    if not (scores <= _LARGEST_DIFFERENCE[rounded] and (rounded or is_in_place)):
-        fix = "Fine-tune with model.quantisation.enabled=true, or export without --int8."
-        raise RunError(f"{text}, so nothing is written. {fix if rounded else ''}".strip())
-    console.say(text)
-
-
-def _difference(expected: Prediction, found: Prediction) -> Sequence[float]:
-    """How far the best scores differ, and the typical best box and mask from their match."""
-    count = _DETECTIONS_COMPARED
-    first, second = (np.pad(each.scores, (0, count))[:count] for each in (expected, found))
-    scores = abs(first - second).max()
-    if not len(expected.scores) or not len(found.scores):
-        return scores, 0.0, 0.0
-    distances = abs(expected.boxes[:count, None] - found.boxes).max(axis=2)
-    same_class = expected.labels[:count, None] == found.labels
-    # A class's best score shows a mix-up of classes, which the scores in order do not.
-    of_class = (same_class[0] * found.scores).max()
-    nearest = np.where(same_class, distances, np.inf).argmin(axis=1)
-    masks = [
-        1 - coco_mask.iou([mask], [found.masks[slot]], [False]).item()
-        for mask, slot in zip(expected.masks, nearest, strict=False)
-        if mask != found.masks[slot]
-    ]
-    return (
-        max(scores, abs(expected.scores[0] - of_class)),
-        np.median(distances[range(len(nearest)), nearest]),
-        np.median(np.pad(masks, (0, len(nearest) - len(masks)))),
-    )

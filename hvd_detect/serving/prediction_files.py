@@ -1,23 +1,52 @@
 """The files that `predict` writes, and how it knows them for its own."""
 
 import io
+import json
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, TextIO
 
 from PIL import Image
 
 from hvd_detect.data.text_files import start_of
+from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.own_files import MARK, is_marked, refuse_to_replace
+from hvd_detect.stored.checkpoints import State
 
-LISTING, PICTURES = "detections.json", "pictures"
-_QUALITY = 90
+LISTING, PICTURES, VIDEOS, LABELS = "detections.json", "pictures", "videos", "labels"
+# Lies among the labels that we draft.
+NOTICE = "README.md"
+_QUALITY, _TOP_CLASSES = 90, 5
 # How a listing starts. Those from before the pictures had a mark have no indent.
 _STARTS, _EARLIER_STARTS = ('[\n {"file_name": ', "[\n \n]"), ('[\n{"file_name": ', "[\n\n]")
 
 
-def listing_text(lines: Sequence[str]) -> str:
-    return "[\n " + ",\n ".join(lines) + "\n]\n"
+class Listing:
+    """Writes detections.json as it grows, since a long video's may not fit in memory."""
+
+    def __init__(self, file: TextIO, state: State) -> None:
+        self._file, self._state, self.count = file, state, 0
+        file.write("[\n ")
+
+    def add(self, source: dict[str, Any], found: Prediction) -> None:
+        """`source` names the image, or the video and its frame."""
+        is_classifier = self._state.targets == "classes"
+        limit = min(_TOP_CLASSES, self._state.config.model.detections.limit)
+        for slot, score in enumerate(found.scores[: limit if is_classifier else None].tolist()):
+            entry = source | {"category": self._state.classes[found.labels[slot]]}
+            entry["score"] = round(score, 5)
+            if not is_classifier:
+                x0, y0, x1, y1 = found.boxes[slot].tolist()
+                entry["bbox"] = [round(x, 2) for x in (x0, y0, x1 - x0, y1 - y0)]
+            if found.masks:
+                rle = found.masks[slot]
+                entry["segmentation"] = rle | {"counts": rle["counts"].decode()}
+            self._file.write((",\n " if self.count else "") + json.dumps(entry))
+            self.count += 1
+
+    def finish(self) -> None:
+        self._file.write("\n]\n")
 
 
 def encoded(picture: Image.Image) -> bytes:
@@ -25,12 +54,12 @@ def encoded(picture: Image.Image) -> bytes:
     return content.getvalue()
 
 
-def picture_names(images: Sequence[str]) -> list[str]:
+def unique_names(images: Sequence[str], suffix: str) -> list[str]:
     names: dict[str, str] = {}
     for image in images:
-        name = f"{Path(image).stem}.jpg"
+        name = Path(image).stem + suffix
         while name.casefold() in names:
-            name = f"{Path(name).stem}-{len(names) + 1}.jpg"
+            name = f"{Path(name).stem}-{len(names) + 1}{suffix}"
         names[name.casefold()] = name
     return list(names.values())
 
@@ -47,7 +76,14 @@ def is_drawn(picture: Path) -> bool:
     return False
 
 
-def refuse_other_files(output: Path, pictures: Sequence[str]) -> None:
+def is_in_drafts(folder: Path, root: Path) -> bool:
+    """Whether it holds the copies beside labels that we drafted, somewhere below `root`."""
+    above = [x for x in folder.parents[:2] if x != root and x.is_relative_to(root)]
+    return any(x.name == LABELS and is_marked(x / NOTICE) for x in above)
+
+
+def refuse_other_files(output: Path, pictures: Sequence[str], videos: Sequence[str]) -> None:
     starts = (*_STARTS, *_EARLIER_STARTS)
     refuse_to_replace([output / LISTING], "--output", lambda x: start_of(x).startswith(starts))
     refuse_to_replace([output / PICTURES / name for name in pictures], "--output", is_drawn)
+    refuse_to_replace([output / VIDEOS / name for name in videos], "--output")

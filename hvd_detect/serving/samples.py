@@ -11,8 +11,9 @@ from hvd_detect.data.images import load_picture
 from hvd_detect.data.joining import join
 from hvd_detect.data.loading.canvas import Size
 from hvd_detect.data.problems import DataError
+from hvd_detect.data.tiles import as_tiles
 from hvd_detect.errors import InputError
-from hvd_detect.serving.image_lists import list_images, skipped
+from hvd_detect.serving.image_lists import list_inputs, skipped
 from hvd_detect.stored.checkpoints import State
 
 
@@ -21,7 +22,7 @@ class Samples:
         """`images` is a folder, or else they are the run's training data."""
         config = state.config.data
         if images:
-            self._split = list_images([images])
+            self._split = as_tiles(list_inputs([images]).images, config)
             return
         try:
             if config.path is None:
@@ -29,6 +30,7 @@ class Samples:
             paths = str(config.path), *(config.more or ())
             reading = Reading.of(config, state.targets == "classes", state.first_rules)
             self._split = join([find_splits(x, reading)["train"].read() for x in paths])
+            self._split = as_tiles(self._split, config)
             load_picture(self._split.examples[0])
         except InputError as error:
             text = f"the run's data cannot be read here: {error}\nName a folder with --images."

@@ -1,23 +1,59 @@
-"""Scores an exported file, in its local runtime."""
+"""Scores runs and exported files, one after the other, for `evaluate` and `api.evaluate`."""
 
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from hvd_detect.config.loading import Settings, make_config
+from hvd_detect.config.loading import Settings
 from hvd_detect.data.dataset import load_for_scoring
-from hvd_detect.data.images import load_picture
-from hvd_detect.data.problems import DataError
 from hvd_detect.distributed.world import World
 from hvd_detect.evaluation.extras import Extras
-from hvd_detect.evaluation.inference import gather_predictions
-from hvd_detect.evaluation.predictions import Prediction
+from hvd_detect.evaluation.inference import predict_each
 from hvd_detect.evaluation.scores import warn_of_limits
-from hvd_detect.evaluation.stored_run import val_record
-from hvd_detect.quiet_tensorflow import held_stderr
+from hvd_detect.evaluation.stored_run import score_run, val_record
 from hvd_detect.serving.exported import Exported
-from hvd_detect.serving.signature import predict_with
+from hvd_detect.stored.run_folder import Record, read_records
+from hvd_detect.stored.trained import Trained
+
+
+class Scoring(NamedTuple):
+    runs: Sequence[Path]
+    data: str | None
+    best: bool
+    overrides: Settings
+    extras: Extras
+    report: Path | None
+
+
+def score_all(
+    job: Scoring, model_at: Callable[[Path], Path | Trained], world: World
+) -> Iterator[Record]:
+    """Each model's scores, on every rank. The report is written after the last."""
+    report = None
+    if path := job.report:
+        from hvd_detect.evaluation.report import Report  # matplotlib takes a second
+
+        report = world.from_chief(lambda: Report(path))
+
+    def find(run: Path) -> Exported | Trained:
+        return Exported.at(run) or Trained.of(model_at(run), job.best)
+
+    # A mistake in the last name must not wait for the first model's scores.
+    models = world.from_chief(lambda: list(map(find, job.runs)), "fetching the weights")
+    for run, model in zip(job.runs, models, strict=True):
+        extras = job.extras
+        if report:
+            history = world.from_chief(partial(_history, model))
+            extras = extras._replace(add_to_report=partial(report.add, str(run), history))
+        if isinstance(model, Exported):
+            model.refuse_adjustments(job.overrides, job.best)
+            record = score_exported(model, job.data, extras, world, job.overrides)
+        else:
+            record = score_run(model, job.data, False, job.overrides, world, extras)
+        yield world.broadcast(record or {})
+    if report:
+        world.from_chief(report.write, "writing the report")
 
 
 def score_exported(
@@ -27,25 +63,18 @@ def score_exported(
     world: World,
     overrides: Settings | None = None,
 ) -> dict[str, Any] | None:
-    state = world.from_chief(exported.read_state)
-    config = make_config(overrides or {}, state.config)
-    state = replace(state, config=config)
-    with held_stderr():
-        runner = exported.open_runner(state)
+    """Runs the file in its local runtime."""
+    state = world.from_chief(lambda: exported.read_state(overrides or {}))
+    config, predictor = state.config, exported.open(state)
     split = world.from_chief(
         lambda: load_for_scoring(config.data, data, state.past, state.targets),
         "reading the data",
     )
     if world.is_chief:
         warn_of_limits(config, split, config.model.detections.limit)
-    local: dict[int, Prediction | str] = {}
-    for index in range(world.rank, len(split.examples), world.size):
-        with world.doing("predicting"):
-            try:
-                local[index] = predict_with(
-                    runner, np.asarray(load_picture(split.examples[index])), state
-                )
-            except DataError as error:
-                local[index] = str(error)
-    found = gather_predictions(split, local, config.data.max_unreadable, world)
-    return val_record(state, *found, extras, world)
+    return val_record(state, *predict_each(split, predictor, config.data, world), extras, world)
+
+
+def _history(model: Exported | Trained) -> list[Record]:
+    checkpoint = model.checkpoint if isinstance(model, Trained) else None
+    return read_records(checkpoint.resolve().parent.parent) if checkpoint else []

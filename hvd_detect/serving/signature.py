@@ -1,6 +1,6 @@
 """A model behind the Object Detection API's serving signature: from any image to its outputs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -9,18 +9,26 @@ import tensorflow as tf
 from hvd_detect.config.schema import DataConfig
 from hvd_detect.data.loading.canvas import Size, serving_canvases
 from hvd_detect.data.transforms.augment import resized_from_corner
-from hvd_detect.evaluation.inference import from_probabilities, in_original_pixels
+from hvd_detect.errors import InputError
 from hvd_detect.evaluation.predictions import Prediction
+from hvd_detect.evaluation.predictor import (
+    Fitted,
+    Predictor,
+    from_probabilities,
+    in_original_pixels,
+)
 from hvd_detect.models.detections import Detections
 from hvd_detect.models.model import Model
+from hvd_detect.nn.context import ForwardContext
 from hvd_detect.stored.checkpoints import State
 
 Outputs = dict[str, tf.Tensor]
-# From one image's pixels, [height, width, 3], to the signature's outputs.
+# From pixels to the signature's outputs. Only a static graph takes a batch.
 Runner = Callable[[np.ndarray], Mapping[str, np.ndarray]]
 
 IMAGE_INPUT = tf.TensorSpec([1, None, None, 3], tf.uint8, "input_tensor")
-_Y_FIRST = [1, 0, 3, 2]
+FITTED = tf.TensorSpec([1, None, None, 3], tf.float32, "fitted")
+_Y_FIRST, _WHOLE = [1, 0, 3, 2], np.ones(2)
 
 
 def serving_function(model: Model, state: State) -> tf.types.experimental.PolymorphicFunction:
@@ -40,6 +48,27 @@ def serving_function(model: Model, state: State) -> tf.types.experimental.Polymo
         return on_first_that_holds(serving_canvases(state.config.data, state.canvas))
 
     return tf.function(serve, input_signature=[IMAGE_INPUT], autograph=False)
+
+
+def checkpoint_runner(model: Model, state: State) -> Runner:
+    """Answers as `serving_function` does, but traces only the canvases that it meets."""
+    on = {
+        canvas: tf.function(partial(outputs_on, model, state, canvas), [FITTED], autograph=False)
+        for canvas in serving_canvases(state.config.data, state.canvas)
+    }
+
+    def run(pixels: np.ndarray) -> Outputs:
+        image = fitted(tf.constant(pixels[None]), state.config.data)
+        return next(on[canvas] for canvas in on if holds(canvas, image))(image)
+
+    return run
+
+
+def size_within(pixels: np.ndarray, canvas: Size, config: DataConfig) -> Size:
+    """The size that an image gets on the one canvas of a static graph."""
+    scale = min(np.divide(canvas, pixels.shape[:2]))
+    height, width = (max(round(side * scale), 1) for side in pixels.shape[:2])
+    return canvas if config.stretch else (height, width)
 
 
 def fitted(image: tf.Tensor, config: DataConfig, within: Size | None = None) -> tf.Tensor:
@@ -67,7 +96,7 @@ def holds(canvas: Size, image: tf.Tensor) -> tf.Tensor:
 def outputs_on(model: Model, state: State, canvas: Size, image: tf.Tensor) -> Outputs:
     """The signature's outputs for a `fitted` image, on that canvas."""
     padded = on_canvas(image, canvas, state.config.data)
-    return outputs(model, padded, tf.shape(image)[1:3], state.class_ids)
+    return outputs(model, padded, tf.shape(image)[1:3][None], state.class_ids)
 
 
 def on_canvas(image: tf.Tensor, canvas: Size, config: DataConfig) -> tf.Tensor:
@@ -76,13 +105,16 @@ def on_canvas(image: tf.Tensor, canvas: Size, config: DataConfig) -> tf.Tensor:
     return tf.reshape(padded, [1, *canvas, 3])
 
 
-def outputs(model: Model, canvas: tf.Tensor, size: tf.Tensor, ids: list[int]) -> Outputs:
-    """The signature's outputs. Boxes are fractions of `size`, the image's part of the canvas."""
+def outputs(model: Model, canvases: tf.Tensor, sizes: tf.Tensor, ids: list[int]) -> Outputs:
+    """The signature's outputs. sizes: [images, 2], each image's part of its canvas."""
     if model.spec.targets == "classes":
-        return {"probabilities": model.probabilities(canvas)}
-    found = model.predict(canvas, size[None])
-    is_real = tf.cast(found.scores > 0, tf.float32)
-    boxes = tf.gather(found.boxes, _Y_FIRST, axis=2) / tf.cast(tf.tile(size, [2]), tf.float32)
+        return {"probabilities": model.probabilities(canvases)}
+    return as_outputs(model.predict(canvases, sizes), sizes, ids)
+
+
+def as_outputs(found: Detections, sizes: tf.Tensor, ids: list[int]) -> Outputs:
+    is_real, sides = tf.cast(found.scores > 0, tf.float32), tf.cast(sizes, tf.float32)
+    boxes = tf.gather(found.boxes, _Y_FIRST, axis=2) / tf.tile(sides, [1, 2])[:, None]
     result = {
         "detection_boxes": boxes * is_real[..., None],
         "detection_classes": tf.gather(tf.constant(ids, tf.float32), found.labels),
@@ -92,13 +124,56 @@ def outputs(model: Model, canvas: tf.Tensor, size: tf.Tensor, ids: list[int]) ->
     return result if found.masks is None else result | {"detection_masks": found.masks}
 
 
-def predict_with(runner: Runner, pixels: np.ndarray, state: State) -> Prediction:
-    found = {name: np.asarray(value)[0] for name, value in runner(pixels).items()}
-    size = pixels.shape[0], pixels.shape[1]
+def raw_outputs(model: Model, canvases: tf.Tensor, sizes: tf.Tensor) -> Outputs:
+    """Every box and score from which the model would choose its detections."""
+    with ForwardContext(portable=True).active() as context:
+        model.predict(canvases, sizes)
+    if context.candidates is None:
+        raise InputError(
+            f"--no-nms needs a detector whose predict() calls select_detections, and "
+            f"{model.spec.title} does not. Leave it out."
+        )
+    boxes, scores = context.candidates
+    boxes = tf.gather(boxes, _Y_FIRST, axis=-1) / tf.constant(
+        [*canvases.shape[1:3]] * 2, tf.float32
+    )
+    return {"raw_detection_boxes": boxes, "raw_detection_scores": scores}
+
+
+def from_outputs(
+    outputs: Mapping[str, np.ndarray],
+    row: int,
+    state: State,
+    size: Size,
+    filled: np.ndarray = _WHOLE,
+) -> Prediction:
+    """One image's. It `filled` that fraction of the input's height and width."""
+    found = {name: np.asarray(value)[row] for name, value in outputs.items()}
     if "probabilities" in found:
         return from_probabilities(found["probabilities"], size)
     label_of = {id: label for label, id in enumerate(state.class_ids)}
     labels = np.array([label_of[round(id)] for id in found["detection_classes"].tolist()])
     boxes, scores = found["detection_boxes"][:, _Y_FIRST], found["detection_scores"]
     detections = Detections(boxes, scores, labels, found.get("detection_masks"))
-    return in_original_pixels(detections, np.ones(2), size)
+    prediction = in_original_pixels(detections, filled, size)
+    boxes = prediction.boxes.clip(0, size[::-1] * 2)
+    return prediction._replace(boxes=boxes).where((boxes[:, 2:] - boxes[:, :2]).min(axis=1) > 0)
+
+
+def predict_with(runner: Runner, pixels: np.ndarray, state: State) -> Prediction:
+    return from_outputs(runner(pixels), 0, state, (pixels.shape[0], pixels.shape[1]))
+
+
+class SignaturePredictor(Predictor):
+    """For a runner that takes one image of any size."""
+
+    def __init__(self, runner: Runner, state: State) -> None:
+        super().__init__(state.config, state.targets == "classes", batch_size=1)
+        self._runner, self._state = runner, state
+
+    def _fit(self, pixels: np.ndarray) -> Fitted:
+        size = pixels.shape[0], pixels.shape[1]
+        return Fitted(np.ascontiguousarray(pixels), size, size)
+
+    def _run(self, batch: Sequence[Fitted]) -> list[Prediction]:
+        return [predict_with(self._runner, each.canvas, self._state) for each in batch]

@@ -15,9 +15,10 @@ from hvd_detect.stored.checkpoints import State, Tensors, write_durably
 
 Record = dict[str, Any]
 
+LOG, WATCH_LOG = "metrics.jsonl", "watch.jsonl"
 _MAIN_SCORES = "segm/AP", "bbox/AP", "top1"
-_WRITTEN = ["config.yaml", "metrics.jsonl", "watch.jsonl", "translation.txt", "timeline.json"]
-_WRITTEN += ["pictures/val-[0-9].jpg"]
+_WRITTEN = ["config.yaml", LOG, WATCH_LOG, "translation.txt", "timeline.json"]
+_WRITTEN += ["pictures/val-[0-9].jpg", "mlflow.json", "wandb.json"]
 
 
 def stored_config(run: Path) -> Path | None:
@@ -33,7 +34,7 @@ def stored_config(run: Path) -> Path | None:
     return path if path.exists() else None
 
 
-def read_records(run: Path, name: str = "metrics.jsonl") -> list[Record]:
+def read_records(run: Path, name: str = LOG) -> list[Record]:
     path = run / name
     # What follows the last line end was cut off by a kill.
     lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
@@ -106,7 +107,7 @@ class RunFolder:
             path.mkdir(parents=True, exist_ok=True)
             if not finished:
                 write_durably(path / "config.yaml", (RUN_HEADER + to_yaml(config)).encode())
-            write_durably(path / "metrics.jsonl", b"".join(map(json_line, records)))
+            write_durably(path / LOG, b"".join(map(json_line, records)))
 
     @property
     def evaluations(self) -> list[Record]:

@@ -13,6 +13,15 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 
+def scalars_of(record: Mapping[str, Any]) -> dict[str, float]:
+    """What is worth a curve in a line of metrics.jsonl, by the curve's name."""
+    scalars = {f"{record['kind']}/{key}": value for key, value in record.items()}
+    scalars |= {f"val_errors/{key}": value for key, value in record.get("errors", {}).items()}
+    for name, scores in record.get("classes", {}).items():
+        scalars |= {f"val_by_class/{name}/{key}": value for key, value in scores.items()}
+    return {name: value for name, value in scalars.items() if isinstance(value, float)}
+
+
 class Summaries:
     def __init__(self, folder: Path, first_step: int) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -24,10 +33,7 @@ class Summaries:
 
     def add_record(self, record: Mapping[str, Any]) -> None:
         """Adds the numbers in a line of metrics.jsonl."""
-        scalars = {f"{record['kind']}/{key}": value for key, value in record.items()}
-        for name, scores in record.get("classes", {}).items():
-            scalars |= {f"val_by_class/{name}/{key}": value for key, value in scores.items()}
-        self.add_scalars(scalars, record["step"])
+        self.add_scalars(scalars_of(record), record["step"])
 
     def add_scalars(self, scalars: Mapping[str, Any], step: int) -> None:
         values = [

@@ -15,6 +15,7 @@ from hvd_detect.nn.scope import assign, values_of
 from hvd_detect.stored import checkpoints
 from hvd_detect.stored.checkpoints import State, Tensors
 from hvd_detect.stored.run_folder import chosen_checkpoint
+from hvd_detect.stored.thresholds import stored_threshold
 from hvd_detect.stored.weights import build_stored_model, read_scored_weights, restore
 
 # What suited the GPUs that trained it is slow or missing elsewhere.
@@ -26,6 +27,12 @@ class Trained:
     name: str
     state: State
     read_weights: Callable[[], Tensors]
+    checkpoint: Path | None = None
+
+    @property
+    def threshold(self) -> float | None:
+        step = self.state.progress.step
+        return stored_threshold(self.checkpoint, step) if self.checkpoint else None
 
     @staticmethod
     def of(run: "Path | Trained", best: bool = False) -> "Trained":
@@ -35,7 +42,7 @@ class Trained:
             return run
         checkpoint = chosen_checkpoint(run, best)
         state = checkpoints.read_state(checkpoint)
-        return Trained(str(checkpoint), state, partial(read_scored_weights, checkpoint))
+        return Trained(str(checkpoint), state, partial(read_scored_weights, checkpoint), checkpoint)
 
     @staticmethod
     def read(run: "Path | Trained", best: bool, overrides: Settings) -> "Trained":

@@ -13,6 +13,7 @@ from hvd_detect.data.dataset import CheckedData, Dataset, load_dataset
 from hvd_detect.data.example import Split
 from hvd_detect.data.formats.layouts import SHAPES
 from hvd_detect.data.loading.canvas import usual_canvas
+from hvd_detect.data.tiles import as_tiles
 from hvd_detect.distributed.launch import read_launch
 from hvd_detect.distributed.placement import Placement, require_usable_gpus
 from hvd_detect.errors import InputError
@@ -27,6 +28,7 @@ from hvd_detect.training.progress import evaluation_interval
 from hvd_detect.training.request import Request
 from hvd_detect.training.resolving import fine_tuned_run, resolve, with_absolute_paths
 from hvd_detect.training.schedule import last_step
+from hvd_detect.training.trackers.logger import TRACKERS, require_usable
 from hvd_detect.weights.pretrained.published import Published
 from hvd_detect.weights.pretrained.zoo import PipelineReader
 from hvd_detect.weights.zoo.finding import locate
@@ -180,7 +182,7 @@ def settle_recipe(
         if data is None:
             data = CheckedData(config.data)
             data.stop_at_errors()
-        return data.train
+        return as_tiles(data.train, config.data)
 
     if not old:
         settings, published = fine_tuning.settle(settings, read_train, read_pipeline)
@@ -203,6 +205,8 @@ def _check_extensions(config: Config) -> None:
     """Imports each extension, so that a typo shows before the data is read."""
     for key, name in extensions.named_in(flatten(config)):
         extensions.load(name, key)
+    for name in set(config.train.loggers or ()).intersection(TRACKERS):
+        require_usable(name)
 
 
 def _all_settings(request: Request, old: State | None, placements: Sequence[Placement]) -> Settings:

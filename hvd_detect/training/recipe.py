@@ -130,7 +130,7 @@ def describe(choices: Sequence[Choice], origin: str = "from the data") -> str:
 def _choose_type(train: Split) -> Choice:
     fills = []
     for index in range(0, len(train.examples), 1 + len(train.examples) // _OUTLINES_SAMPLED):
-        example = train.examples[index]
+        example = train.examples[index].whole
         pairs = list(zip(example.outlines(), example.boxes, strict=True))[:20]
         fills += [box_bitmap(x, box).mean() / 255 if x else 1.0 for x, box in pairs]
     # Some tools write each box as a polygon too.

@@ -23,6 +23,7 @@ from hvd_detect.errors import InputError
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.evaluation.scores import score_model, warn_of_limits
 from hvd_detect.evaluation.tables import headline, score_table
+from hvd_detect.evaluation.thresholds import USUAL_THRESHOLD
 from hvd_detect.models.registry import spec_of
 from hvd_detect.nn.scope import Variables
 from hvd_detect.serving.drawing import sample_pictures
@@ -43,6 +44,7 @@ from hvd_detect.training.loggers import JsonLines, Logger, PictureFiles, RunInfo
 from hvd_detect.training.plan import Plan
 from hvd_detect.training.progress import advice
 from hvd_detect.training.replica import Step
+from hvd_detect.training.trackers.logger import TRACKERS, TrackerLogger
 
 # How long a run that is cut short waits for scores. Its checkpoint is safe by then.
 _LAST_SCORES_SECONDS = 10
@@ -158,7 +160,8 @@ class Recorder:
             scores = score_model(self._plan.state_at(done), split, predictions, not is_awaited)
             record = {"kind": "val", "step": done.step, "images": done.position}
             record |= {"val_checksum": self._val_checksum, **scores}
-            return _Scored(record, sample_pictures(split, predictions))
+            threshold = scores.get("threshold", USUAL_THRESHOLD)
+            return _Scored(record, sample_pictures(split, predictions, threshold))
 
         self._log_scores(self._scorer.result())
         if is_awaited:
@@ -236,6 +239,8 @@ class Recorder:
 
 
 def _load_logger(name: str) -> Logger:
+    if name in TRACKERS:
+        return TrackerLogger(name)
     logger = extensions.load_instance(name, "train.loggers")
     if not isinstance(logger, Logger):
         raise InputError(f"train.loggers: {name} must be a subclass of hvd_detect.extend.Logger.")

@@ -79,7 +79,8 @@ def opening_summary(plan: Plan, ranks: str) -> str:
     return "\n".join(
         [
             f"{model_title(model)} ({origin}), "
-            f"{counted(len(train.classes), 'class', 'es')}, {len(train.examples)} train / "
+            f"{counted(len(train.classes), 'class', 'es')}, {len(train.examples)} train"
+            f"{' tiles' if plan.config.data.tile else ''} / "
             f"{len(val.examples) if val else 0} val images",
             ranks,
             f"{batch_sum(plan)}    {_rate(plan)}",

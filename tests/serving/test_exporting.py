@@ -11,8 +11,8 @@ from tensorflow.core.protobuf import saved_model_pb2
 from hvd_detect.data.images import upright_pixels
 from hvd_detect.errors import InputError, RunError
 from hvd_detect.evaluation.extras import NO_EXTRAS
+from hvd_detect.evaluation.matching import overlaps
 from hvd_detect.evaluation.predictions import Prediction
-from hvd_detect.evaluation.voc_scores import overlaps
 from hvd_detect.models.registry import SPECS
 from hvd_detect.serving import exporting
 from hvd_detect.serving.exported import Exported

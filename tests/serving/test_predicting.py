@@ -7,7 +7,7 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 
 from hvd_detect import api
-from hvd_detect.evaluation.voc_scores import overlaps
+from hvd_detect.evaluation.matching import overlaps
 from hvd_detect.serving.predicting import Job, predict_images
 from tests.launching import PYTHON, TINY, launcher, run
 from tests.sample_data import write_class_folders, write_image

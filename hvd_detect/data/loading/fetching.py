@@ -117,12 +117,9 @@ class Fetcher:
         item["boxes"][row, :count] = example.boxes[:count] / 2**halvings
         marks = item["marks"][row]
         marks[:count, 0], marks[:count, 1] = example.labels[:count], ignored[:count]
-        for slot, outline in enumerate(outlines):
+        for slot, (outline, box) in enumerate(zip(outlines, example.whole.boxes, strict=False)):
             if outline and not ignored[slot]:
-                item["masks"][row, slot], marks[slot, 2] = (
-                    box_bitmap(outline, example.boxes[slot]),
-                    1,
-                )
+                item["masks"][row, slot], marks[slot, 2] = box_bitmap(outline, box), 1
 
 
 def _halvings(request: LoadRequest, zoom: float) -> int:

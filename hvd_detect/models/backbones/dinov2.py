@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvd_detect.config.schema import ModelConfig
+from hvd_detect.geometry.shapes import image_count, reshaped
 from hvd_detect.models.backbones.backbone import IMAGENET, TOP_LEVEL, Backbone
 from hvd_detect.models.spec import BackboneUse
 from hvd_detect.nn.attention import LINEAR, Attention, Mlp
@@ -66,12 +67,12 @@ class Dinov2(Backbone):
 
     def _transform(self, x: tf.Tensor) -> tf.Tensor:
         patches = self._patches(padded(x, [(0, -side % PATCH) for side in x.shape[1:3]]))
-        images, rows, columns, _ = patches.shape
+        images, (rows, columns) = image_count(patches), patches.shape[1:3]
         grid = tf.matmul(_bicubic(rows), tf.reshape(self._positions[1:], [_GRID, -1]))
         grid = tf.matmul(_bicubic(columns), tf.reshape(grid, [rows, _GRID, _WIDTH]))
         first = tf.tile(tf.cast(self._token + self._positions[:1], x.dtype)[None], [images, 1, 1])
-        tokens = tf.reshape(patches + tf.cast(grid, x.dtype), [images, -1, _WIDTH])
-        return tf.reshape(self._blocks(tf.concat([first, tokens], 1))[:, 1:], patches.shape)
+        tokens = reshaped(patches + tf.cast(grid, x.dtype), [-1, _WIDTH])
+        return reshaped(self._blocks(tf.concat([first, tokens], 1))[:, 1:], patches.shape[1:])
 
 
 class _Block:

@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvd_detect.config.schema import ModelConfig
+from hvd_detect.geometry.shapes import reshaped
 from hvd_detect.models.backbones.backbone import TOP_LEVEL, norm_spec
 from hvd_detect.models.necks.pyramid import doubled
 from hvd_detect.nn.attention import TransformerLayer, wavelengths
@@ -61,12 +62,12 @@ class HybridEncoder:
         return [conv(each) for conv, each in zip(self._outputs, maps, strict=True)]
 
     def _attend(self, x: tf.Tensor) -> tf.Tensor:
-        images, rows, columns, width = x.shape
+        _, rows, columns, width = x.shape
         y_angles, x_angles = np.indices((rows, columns)).reshape(2, -1, 1) / wavelengths(width // 4)
         code = np.hstack([np.sin(y_angles), np.cos(y_angles), np.sin(x_angles), np.cos(x_angles)])
         positions = tf.cast(code.astype(np.float32), x.dtype)
-        tokens = self._transformer.attend(tf.reshape(x, [images, -1, width]), positions, None)
-        return tf.reshape(self._transformer.feed_forward(tokens), x.shape)
+        tokens = self._transformer.attend(reshaped(x, [-1, width]), positions, None)
+        return reshaped(self._transformer.feed_forward(tokens), x.shape[1:])
 
 
 class _Fusion:

@@ -15,6 +15,7 @@ from hvd_detect.data.batch import Batch
 from hvd_detect.geometry import boxes as box_ops
 from hvd_detect.geometry.alignment import assign, lie_in
 from hvd_detect.geometry.anchors import cell_centres
+from hvd_detect.geometry.shapes import reshaped
 from hvd_detect.models.detections import Detections, select_detections
 from hvd_detect.models.losses import FIRST_CLASS_BIAS, custom_loss, focal_loss, sum_where
 from hvd_detect.models.model import Model
@@ -132,7 +133,7 @@ class Gfl(Model):
             levels.append((logits, edges, centres, tf.fill([centres.shape[0], 1], 2.0**level)))
         logits, edges, centres, strides = (tf.concat(x, -2) for x in zip(*levels, strict=True))
         prior = -0.5 * np.abs(np.arange(bins, dtype=np.float32) - _FIRST_DISTANCE)
-        edges = tf.reshape(edges, [*edges.shape[:2], 4, bins]) + prior
+        edges = reshaped(edges, [-1, 4, bins]) + prior
         return _Cells(logits, edges, centres, strides)
 
 

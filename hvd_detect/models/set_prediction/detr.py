@@ -5,6 +5,7 @@ import tensorflow as tf
 
 from hvd_detect.config.schema import DetrConfig, ModelConfig
 from hvd_detect.data.batch import Batch
+from hvd_detect.geometry.shapes import image_count, reshaped
 from hvd_detect.models.backbones.backbone import TOP_LEVEL, cells_inside
 from hvd_detect.models.detections import Detections, best_detections
 from hvd_detect.models.losses import count
@@ -73,11 +74,11 @@ class Detr(Model):
     def _decode(self, images: tf.Tensor, sizes: tf.Tensor) -> list[tf.Tensor]:
         """The queries after each decoder layer: [images, queries, width]."""
         features = self._projection(self.backbone.without_padding(images, sizes)[TOP_LEVEL])
-        batch_size, width = features.shape[0], features.shape[-1]
+        batch_size, width = image_count(features), features.shape[-1]
         is_inside = cells_inside(features, sizes, TOP_LEVEL)
-        mask = attention_mask(tf.reshape(is_inside, [batch_size, 1, -1]))
+        mask = attention_mask(reshaped(is_inside, [1, -1]))
         positions = tf.cast(_position_code(features.shape, sizes), features.dtype)
-        memory, positions = (tf.reshape(x, [batch_size, -1, width]) for x in (features, positions))
+        memory, positions = (reshaped(x, [-1, width]) for x in (features, positions))
         for layer in self._encoder:
             memory = layer.feed_forward(layer.attend(memory, positions, mask))
         keys, queries = memory + positions, tf.cast(self._queries, memory.dtype)

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from hvd_detect.config.schema import DFineConfig, ModelConfig
 from hvd_detect.data.batch import Batch
+from hvd_detect.geometry.shapes import reshaped
 from hvd_detect.models.detections import Detections, best_detections
 from hvd_detect.models.losses import FIRST_CLASS_BIAS, count
 from hvd_detect.models.model import Model
@@ -143,13 +144,13 @@ class _DecoderLayer:
 
     def edges(self, x: tf.Tensor) -> tf.Tensor:
         """What this layer adds to the bins' logits: [images, queries, 4, bins]."""
-        return tf.reshape(self._edges(x), [*x.shape[:2], 4, -1])
+        return reshaped(self._edges(x), [x.shape[1], 4, -1])
 
     def quality(self, edges: tf.Tensor) -> tf.Tensor:
         """What sharp distributions add to each class's logit: [images, queries, 1]."""
         peaks = tf.math.top_k(tf.nn.softmax(edges), _PEAKS).values
         peaks = tf.concat([peaks, tf.reduce_mean(peaks, -1, keepdims=True)], -1)
-        return self._quality(tf.reshape(peaks, [*edges.shape[:2], -1]))
+        return self._quality(reshaped(peaks, [edges.shape[1], -1]))
 
 
 def _class_layer(scope: Scope, width: int, classes: int) -> Dense:

@@ -120,8 +120,9 @@ class BoxHead:
         config = self._config
         pooled = pool_regions(maps, boxes, config.pool_size, config.stride_16_size, config.pooling)
         x = self._body(tf.reshape(pooled, [-1, *pooled.shape[2:]]))
-        logits = tf.reshape(self._logits(x), [*boxes.shape[:2], -1])
-        deltas = tf.reshape(self._deltas(x), [*boxes.shape[:2], -1, 4])
+        logits, deltas = self._logits(x), self._deltas(x)
+        logits = tf.reshape(logits, [-1, boxes.shape[1], self._classes + 1])
+        deltas = tf.reshape(deltas, [-1, boxes.shape[1], deltas.shape[1] // 4, 4])
         return tf.cast(logits, tf.float32), tf.cast(deltas, tf.float32)
 
 

@@ -9,6 +9,7 @@ from hvd_detect.data.batch import Batch
 from hvd_detect.geometry.boxes import area
 from hvd_detect.geometry.roi_align import crop_masks, pool_regions
 from hvd_detect.geometry.sampling import class_sizes, most_positives
+from hvd_detect.geometry.shapes import reshaped
 from hvd_detect.models.losses import binary_loss, sum_where
 from hvd_detect.models.two_stage.box_head import Regions
 from hvd_detect.nn.layers import Conv, Tower
@@ -58,10 +59,10 @@ class MaskHead:
         # Only the wanted class is computed, and only its one channel is spread out.
         chosen = tf.one_hot(tf.reshape(labels, [-1]), self._bias.shape[0])
         kernels = tf.cast(tf.matmul(chosen, self._kernel, transpose_b=True), x.dtype)
-        x = tf.matmul(tf.reshape(x, [x.shape[0], 4 * size * size, -1]), kernels[..., None])
+        x = tf.matmul(reshaped(x, [4 * size * size, -1]), kernels[..., None])
         x = tf.cast(x, tf.float32) + tf.matmul(chosen, self._bias[:, None])[..., None]
         logits = tf.nn.depth_to_space(tf.reshape(x, [-1, size, size, 4]), 2)
-        return tf.reshape(logits, [*boxes.shape[:2], 2 * size, 2 * size])
+        return tf.reshape(logits, [-1, boxes.shape[1], 2 * size, 2 * size])
 
 
 def mask_targets(regions: Regions, batch: Batch, size: int) -> tuple[tf.Tensor, tf.Tensor]:

@@ -12,6 +12,7 @@ from hvd_detect.geometry.anchors import anchors_per_cell, grid_anchors
 from hvd_detect.geometry.matching import match
 from hvd_detect.geometry.nms import non_max_suppression
 from hvd_detect.geometry.sampling import random_priority, subsample_labels
+from hvd_detect.geometry.shapes import reshaped
 from hvd_detect.models.losses import binary_loss, box_loss, sum_where
 from hvd_detect.nn.context import current_context
 from hvd_detect.nn.layers import ACTIVATIONS, Conv, per_anchor
@@ -94,7 +95,7 @@ class Rpn:
     def propose(self, output: RpnOutput, sizes: tf.Tensor) -> Proposals:
         """The best anchors of each level, refined, thinned within their level, and merged."""
         config = self._config
-        images, levels = output.logits.shape[0], len(output.per_level)
+        levels = len(output.per_level)
         count = min(config.candidates, max(output.per_level))
         logits = tf.stop_gradient(output.logits)
         logits = logits if output.is_used is None else tf.where(output.is_used, logits, _NO_SCORE)
@@ -114,8 +115,9 @@ class Rpn:
             config.nms_iou,
             min(count, config.proposals),
         )
-        kept = tf.reshape(kept, [images, levels, -1]) + tf.range(levels)[:, None] * count
-        kept, is_real = tf.reshape(kept, [images, -1]), tf.reshape(is_real, [images, -1])
+        kept = tf.reshape(kept, [-1, levels, kept.shape[1]]) + tf.range(levels)[:, None] * count
+        kept = reshaped(kept, [-1])
+        is_real = tf.reshape(is_real, [-1, kept.shape[1]])
         scores = tf.where(is_real, tf.gather(scores, kept, batch_dims=1), _NO_SCORE)
         scores, order = tf.math.top_k(scores, min(config.proposals, kept.shape[1]))
         best = tf.gather(kept, order, batch_dims=1)

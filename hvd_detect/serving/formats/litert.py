@@ -4,10 +4,13 @@ from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
+from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
+from ai_edge_litert.tools import flatbuffer_utils
 
 from hvd_detect.data.loading.canvas import serving_canvases
 from hvd_detect.models.model import Model
+from hvd_detect.serving.metadata import Metadata, as_texts, from_texts
 from hvd_detect.serving.signature import Runner, fitted, on_canvas, outputs
 from hvd_detect.stored.checkpoints import State
 
@@ -23,7 +26,7 @@ def write(model: Model, state: State, path: Path) -> None:
     size = input_size(state)
 
     def serve(image: tf.Tensor) -> list[tf.Tensor]:
-        found = outputs(model, image, tf.constant(size), list(range(model.classes)))
+        found = outputs(model, image, tf.constant([size]), list(range(model.classes)))
         return [found[name] for name in _names(state)]
 
     function = tf.function(serve, autograph=False).get_concrete_function(
@@ -34,6 +37,20 @@ def write(model: Model, state: State, path: Path) -> None:
     if model.config.quantisation.enabled:
         converter.optimizations = [tf.lite.Optimize.DEFAULT]
     path.write_bytes(converter.convert())
+
+
+def add_metadata(path: Path, metadata: Metadata) -> None:
+    whole = flatbuffer_utils.read_model(str(path))
+    for name, text in as_texts(metadata).items():
+        whole.metadata = [*(whole.metadata or ()), schema.MetadataT(name, len(whole.buffers))]
+        whole.buffers.append(schema.BufferT(np.frombuffer(text.encode(), np.uint8)))
+    flatbuffer_utils.write_model(whole, str(path))
+
+
+def read_metadata(path: Path) -> Metadata:
+    whole = flatbuffer_utils.read_model(str(path))
+    entries = whole.metadata or ()
+    return from_texts({x.name.decode(): bytes(whole.buffers[x.buffer].data) for x in entries})
 
 
 def open_runner(path: Path, state: State) -> Runner:

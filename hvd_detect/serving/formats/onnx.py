@@ -4,38 +4,39 @@ tf2onnx loses the shapes within a branch, so each canvas is converted alone, and
 """
 
 import hashlib
-import logging
-import os
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from unittest.mock import patch
 
 import onnx
 import onnxruntime
 import tensorflow as tf
-import tf2onnx
 from onnx import helper
 
 from hvd_detect.data.loading.canvas import serving_canvases
 from hvd_detect.models.model import Model
-from hvd_detect.serving.signature import IMAGE_INPUT, Outputs, Runner, fitted, holds, outputs_on
+from hvd_detect.serving.formats.onnx_conversion import converted
+from hvd_detect.serving.metadata import Metadata, as_texts, from_texts
+from hvd_detect.serving.signature import (
+    FITTED,
+    IMAGE_INPUT,
+    Outputs,
+    Runner,
+    fitted,
+    holds,
+    outputs_on,
+)
 from hvd_detect.stored.checkpoints import State
-
-_OPSET = 17
-_FITTED = tf.TensorSpec([1, None, None, 3], tf.float32, "fitted")
 
 
 def write(model: Model, state: State, path: Path) -> None:
-    logging.getLogger("tf2onnx").setLevel(logging.ERROR)
     canvases = serving_canvases(state.config.data, state.canvas)
 
     def prepare(input_tensor: tf.Tensor) -> Outputs:
         image = fitted(input_tensor, state.config.data)
         return {"fitted": image} | {f"holds{n}": holds(x, image) for n, x in enumerate(canvases)}
 
-    whole = _converted(prepare, IMAGE_INPUT)
-    branches = [_converted(partial(outputs_on, model, state, x), _FITTED).graph for x in canvases]
+    whole = converted(prepare, IMAGE_INPUT)
+    branches = [converted(partial(outputs_on, model, state, x), FITTED).graph for x in canvases]
     results = list(branches[0].output)
     branches = [_as_branch(x, f"canvas{n}/", whole.graph) for n, x in enumerate(branches)]
     choice = branches.pop()
@@ -54,31 +55,34 @@ def write(model: Model, state: State, path: Path) -> None:
     onnx.save(whole, path)
 
 
+def add_metadata(path: Path, metadata: Metadata) -> None:
+    helper.set_model_props(whole := onnx.load(path), as_texts(metadata))
+    onnx.save(whole, path)
+
+
+def read_metadata(path: Path) -> Metadata:
+    entries = onnx.load(path, load_external_data=False).metadata_props
+    return from_texts({each.key: each.value for each in entries})
+
+
 def open_runner(path: Path, _: State) -> Runner:
+    run = in_onnx_runtime(path)
+    return lambda pixels: run(pixels[None])
+
+
+def in_onnx_runtime(path: Path) -> Runner:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
+    options.intra_op_num_threads = tf.config.threading.get_intra_op_parallelism_threads()
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
-    return lambda pixels: dict(
-        zip(names, session.run(names, {IMAGE_INPUT.name: pixels[None]}), strict=True)
-    )
-
-
-def _converted(function: Callable[[tf.Tensor], Outputs], source: tf.TensorSpec) -> onnx.ModelProto:
-    graph = tf.function(lambda x: function(x), autograph=False)
-    convert = partial(tf2onnx.convert.from_function, graph, [source], _OPSET)
-    # To survive a failing optimizer, tf2onnx copies the graph before each: a third of its time.
-    try:
-        with patch.dict(os.environ, TF2ONNX_CATCH_ERRORS="FALSE"):
-            return convert()[0]
-    except Exception:
-        return convert()[0]
+    return lambda x: dict(zip(names, session.run(names, {IMAGE_INPUT.name: x}), strict=True))
 
 
 def _as_branch(graph: onnx.GraphProto, prefix: str, outer: onnx.GraphProto) -> onnx.GraphProto:
     """The graph as a branch of `outer`, where its weights move for all branches to share."""
     branch = onnx.compose.add_prefix_graph(graph, prefix)
-    sources, known = {branch.input[0].name: _FITTED.name}, {x.name for x in outer.initializer}
+    sources, known = {branch.input[0].name: FITTED.name}, {x.name for x in outer.initializer}
     for tensor in branch.initializer:
         old_name, tensor.name = tensor.name, ""
         sources[old_name] = tensor.name = hashlib.sha256(tensor.SerializeToString()).hexdigest()[

@@ -1,13 +1,17 @@
 """TensorFlow's SavedModel."""
 
+import json
 from pathlib import Path
 
 import tensorflow as tf
 
 from hvd_detect.data.loading.fetching import decode
 from hvd_detect.models.model import Model
+from hvd_detect.serving.metadata import Metadata
 from hvd_detect.serving.signature import Outputs, Runner, serving_function
 from hvd_detect.stored.checkpoints import State
+
+_METADATA = "assets.extra/metadata.json"
 
 
 def write(model: Model, state: State, path: Path, encoded_by_default: bool = False) -> None:
@@ -29,6 +33,15 @@ def write(model: Model, state: State, path: Path, encoded_by_default: bool = Fal
     # These gradients are not needed, and some ops have none.
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     tf.saved_model.save(module, str(path), signatures, options)
+
+
+def add_metadata(path: Path, metadata: Metadata) -> None:
+    (path / _METADATA).parent.mkdir(exist_ok=True)
+    (path / _METADATA).write_text(json.dumps(metadata, indent=1))
+
+
+def read_metadata(path: Path) -> Metadata:
+    return json.loads((path / _METADATA).read_bytes()) if (path / _METADATA).exists() else {}
 
 
 def open_runner(path: Path, _: State) -> Runner:
