@@ -34,8 +34,8 @@ def merge_tiles(tiles: Sequence[Prediction], windows: np.ndarray) -> Prediction:
     rows = np.flatnonzero(~is_piece)
     twins = _twins(boxes, labels, rows, tile, windows)
     groups = _grouped(rows[np.argsort(-scores[rows], kind="stable")].tolist(), twins, tile)
-    weights = (room - _MARGIN).clip(1e-4, _CONTEXT) * scores[:, None].clip(1e-6)
-    merged = np.reshape([np.average(boxes[x], 0, weights[x]) for x in groups], (-1, 4))
+    weights = (room - _MARGIN).clip(0, _CONTEXT) * scores[:, None]
+    merged = np.reshape([_fused(boxes[x], weights[x]) for x in groups], (-1, 4))
     best, masks = np.array([each[0] for each in groups], int), []
     if rles := [mask for each in tiles for mask in each.masks]:
         size = windows[-1, [3, 2]].tolist()
@@ -105,6 +105,15 @@ def _grouped(rows: list[int], twins: dict[int, list[int]], tile: np.ndarray) -> 
                     group.append(twin)
                     del free[twin]
     return groups
+
+
+def _fused(boxes: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Each edge's weighted mean; or the outermost, where every tile may have cut it."""
+    outermost, total = (
+        np.r_[boxes[:, :2].min(axis=0), boxes[:, 2:].max(axis=0)],
+        weights.sum(axis=0),
+    )
+    return np.divide((boxes * weights).sum(axis=0), total, out=outermost, where=total > 0)
 
 
 def _placed(rle: dict[str, Any], window: np.ndarray, size: list[int]) -> dict[str, Any]:

@@ -51,18 +51,26 @@ def plain_text() -> Iterator[None]:
 
 
 def confusion(split: Split, predictions: Sequence[Prediction], threshold: float) -> np.ndarray:
-    """Counts, [true class, predicted class]. The last of each stands for nothing."""
+    """Counts, [true class, predicted class]. The last of each stands for nothing.
+
+    An object counts under its best class. A second guess at its class is no false alarm.
+    """
     counts = np.zeros((len(split.classes) + 1,) * 2, int)
     for example, found in zip(split.examples, predictions, strict=True):
         order = np.argsort(-found.scores, kind="stable")
         chosen = order[:1] if split.whole_images else order[found.scores[order] >= threshold]
         ious, missed = overlaps(found.boxes, example.boxes), ~example.ignored
+        answers = np.full(len(missed), -1)
         for slot in chosen:
+            is_excuse = example.ignored | ((answers >= 0) & (answers != found.labels[slot]))
             candidates = ious[slot] * missed
             if candidates.max(initial=0) >= LEAST_IOU:
-                missed[candidates.argmax()] = False
+                missed[candidates.argmax()], answers[candidates.argmax()] = (
+                    False,
+                    found.labels[slot],
+                )
                 counts[example.labels[candidates.argmax()], found.labels[slot]] += 1
-            elif ious[slot, example.ignored].max(initial=0) < LEAST_IOU:
+            elif ious[slot, is_excuse].max(initial=0) < LEAST_IOU:
                 counts[-1, found.labels[slot]] += 1
         np.add.at(counts[:, -1], example.labels[missed], 1)
     return counts

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from hvd_detect.errors import RunError
-from hvd_detect.evaluation.extras import NO_EXTRAS, Extras
+from hvd_detect.evaluation.extras import NO_EXTRAS, Extras, Scored
 from hvd_detect.evaluation.plots import confusion
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.evaluation.watching import watch
@@ -27,15 +27,20 @@ def found(*boxes, labels=None):
 
 def test_vocs_map_by_hand(tmp_path):
     # A hit, an excused one, a repeat, a miss and a hit: precision 1 at 1/3, and 1/2 at 2/3.
-    scores = Extras(True, tmp_path).produce(SPLIT, found(A, HARD, A, NOTHING, B))
+    scores = Extras(True, tmp_path).produce(Scored(SPLIT, found(A, HARD, A, NOTHING, B), {}))
     assert scores == pytest.approx({"voc/mAP": (1 + 0.5) / 3, "voc/mAP07": (4 + 3 * 0.5) / 11})
     assert [Image.open(path).width > 400 for path in tmp_path.iterdir()] == [True, True]
-    assert Extras(True, tmp_path).produce(SPLIT, found()) == {"voc/mAP": 0, "voc/mAP07": 0}
+    assert Extras(True, tmp_path).produce(Scored(SPLIT, found(), {})) == {
+        "voc/mAP": 0,
+        "voc/mAP07": 0,
+    }
 
 
 def test_the_confusion_matrix_counts_each_object_and_each_false_alarm_once():
-    counts = confusion(SPLIT, found(A, A, B, HARD, NOTHING, labels=[0, 0, 1, 0, 1]))
+    counts = confusion(SPLIT, found(A, A, B, HARD, NOTHING, labels=[0, 0, 1, 0, 1]), 0.4)
     assert counts.tolist() == [[1, 1, 1], [0, 0, 0], [1, 1, 0]]
+    second_guess = confusion(SPLIT, found(A, A, labels=[1, 0]), 0.4)
+    assert second_guess.tolist() == [[0, 1, 2], [0, 0, 0], [0, 0, 0]]
 
 
 def test_watch_scores_checkpoints_as_they_come_and_ends_with_the_run(copy, tmp_path, world):

@@ -17,7 +17,7 @@ from hvd_detect.models.registry import SPECS
 from hvd_detect.serving import exporting
 from hvd_detect.serving.exported import Exported
 from hvd_detect.serving.scoring import score_exported
-from hvd_detect.serving.signature import predict_with
+from hvd_detect.serving.self_check import difference
 from hvd_detect.stored.trained import Trained
 from hvd_detect.training.job import train
 from tests.launching import PYTHON, records, run, tiny_request
@@ -51,9 +51,11 @@ def assert_works(exported, run_folder, photos, world, loss=0.005):
             print(f"{key} {scores[key]:.4f} against {expected:.4f}")
             assert expected > 0.2 and scores[key] == pytest.approx(expected, abs=loss)
     state = exported.read_state()
-    runner = exported.open_runner(state)
+    predictor = exported.open(state)
+    assert exported.metadata["classes"] == ["cat", "dog"]
+    assert exported.threshold == records(run_folder, "val")[-1]["threshold"]
     for path, box in photos.items():
-        found = predict_with(runner, upright_pixels(path), state)
+        (found,) = predictor.predict([predictor.prepare(upright_pixels(path))])
         assert found.labels[0] == 0 and overlaps(found.boxes[:1], np.array([box])) > 0.4
 
 
@@ -148,10 +150,10 @@ def test_an_export_that_mixes_up_classes_or_masks_shows_a_difference():
     left, right = (coco_mask.encode(np.array([x], np.uint8, order="F")) for x in ([1, 0], [0, 1]))
     boxes = np.array([[0, 0, 2, 1.0]] * 2)
     found = Prediction(boxes, np.array([0.9, 0.2]), np.array([0, 1]), [left, left])
-    assert exporting._difference(found, found) == (0, 0, 0)
+    assert difference(found, found) == (0, 0, 0)
     swapped = found._replace(labels=found.labels[::-1])
-    assert exporting._difference(found, swapped) == pytest.approx((0.7, 0, 0))
-    assert exporting._difference(found, found._replace(masks=[right, right])) == (0, 0, 1)
+    assert difference(found, swapped) == pytest.approx((0.7, 0, 0))
+    assert difference(found, found._replace(masks=[right, right])) == (0, 0, 1)
 
 
 def test_what_cannot_work_is_refused_and_leaves_nothing(finished, tmp_path, monkeypatch):

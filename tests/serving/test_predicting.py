@@ -8,7 +8,7 @@ from pycocotools import mask as coco_mask
 
 from hvd_detect import api
 from hvd_detect.evaluation.matching import overlaps
-from hvd_detect.serving.predicting import Job, predict_images
+from hvd_detect.serving.predicting import Job, predict_all
 from tests.launching import PYTHON, TINY, launcher, run
 from tests.sample_data import write_class_folders, write_image
 
@@ -57,7 +57,7 @@ def test_the_command_and_the_api_agree_on_large_and_turned_photographs(finished,
     write_image(plain := tmp_path / "in" / "plain.jpg", (1536, 2048), [("cat", box)])
     xmp = b'<x:xmpmeta><rdf:Description tiff:Orientation="6"/></x:xmpmeta>'
     Image.open(plain).transpose(Image.Transpose.ROTATE_90).save(plain.with_stem("xmp"), xmp=xmp)
-    predict_images(Job(finished, [str(plain.parent)], tmp_path / "out", None), world)
+    predict_all(Job(finished, [str(plain.parent)], tmp_path / "out", pictures=False), world)
     entries, model = (
         json.loads((tmp_path / "out" / "detections.json").read_text()),
         api.load(finished),
@@ -77,7 +77,7 @@ def test_a_classifier_on_ones_own_backbone_trains_and_predicts(tmp_path, world):
     settings |= {"model.backbone_width": 64, "model.norm": "ghost", "model.ghost_size": 6}
     settings |= {"train.steps": 40, "optimizer.type": "adamw", "train.checkpoint_every": 0}
     folder = api.train(TINY, tmp_path / "data", tmp_path / "run", settings)
-    predict_images(Job(folder, [str(tmp_path / "data")], tmp_path / "out", 0.4), world)
+    predict_all(Job(folder, [str(tmp_path / "data")], tmp_path / "out", 0.4), world)
     entries = json.loads((tmp_path / "out" / "detections.json").read_text())
     assert len(entries) == 80 and set(entries[0]) == {"file_name", "category", "score"}
     assert all(f"/{best['category']}/" in best["file_name"] for best in entries[::2])
@@ -89,4 +89,4 @@ def test_a_classifier_on_ones_own_backbone_trains_and_predicts(tmp_path, world):
 def test_pictures_never_replace_their_sources(finished, photos, tmp_path, world):
     (tmp_path / "pictures").mkdir()
     with pytest.raises(api.InputError, match="would be overwritten"):
-        predict_images(Job(finished, [str(tmp_path / "pictures")], tmp_path, 0.4), world)
+        predict_all(Job(finished, [str(tmp_path / "pictures")], tmp_path, 0.4), world)

@@ -24,7 +24,7 @@ from hvd_detect.evaluation.stored_run import score_run
 from hvd_detect.serving.data_report import refuse_other_page, write_report
 from hvd_detect.serving.exported import Exported
 from hvd_detect.serving.exporting import export
-from hvd_detect.serving.predicting import Job, predict_images
+from hvd_detect.serving.predicting import Job, predict_all
 from hvd_detect.stored import checkpoints
 from hvd_detect.stored.run_folder import best_record, stops_early, stored_config
 from hvd_detect.stored.trained import Trained
@@ -48,7 +48,7 @@ convert.run_command(convert.main)
 
 def test_predict_replaces_only_its_own_pictures(finished, world, tmp_path):
     def predict(output, threshold=0.4):
-        predict_images(Job(finished, [str(album)], output, threshold), world)
+        predict_all(Job(finished, [str(album)], output, threshold), world)
         return json.loads((output / "detections.json").read_text())
 
     photo = (album := tmp_path / "album") / "pictures" / "cat.jpg"
