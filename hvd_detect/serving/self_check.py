@@ -21,10 +21,9 @@ from hvd_detect.serving.signature import SignaturePredictor, checkpoint_runner
 from hvd_detect.stored.checkpoints import State
 
 _IMAGES_CHECKED, _DETECTIONS_COMPARED = 4, 5
-# Of a score. In 8 bits, one rounding that tips the other way moves all that follow.
-_LARGEST_DIFFERENCE = {False: 0.01, True: 0.25}
-# In floating point: px, and a fraction of the two masks' union.
-_LARGEST_SHIFT, _LARGEST_MASK_DIFFERENCE = 2.0, 0.2
+# Of a score, of a box in px, and of a mask as a fraction of the two's union. In 8 bits, one
+# rounding that tips the other way moves all that follow.
+_LARGEST_DIFFERENCES = {False: (0.01, 2.0, 0.2), True: (0.25, np.inf, np.inf)}
 
 
 def check(draft: Exported, model: Model, state: State, samples: Samples, rounded: bool) -> None:
@@ -67,20 +66,25 @@ def _predict(predictor: Predictor, images: Sequence[np.ndarray]) -> list[Predict
 def _compare(
     expected: list[Prediction], found: list[Prediction], where: str, rounded: bool
 ) -> None:
-    if not any(len(each.scores) for each in expected + found):
+    pairs = [x for x in zip(expected, found, strict=True) if len(x[0].scores) or len(x[1].scores)]
+    if not pairs:
         console.warn(
             f"nothing is found {where}, so the export is not compared. Name a folder of images "
             "that hold objects with --images."
         )
         return
-    scores, boxes, masks = np.max(list(map(difference, expected, found)), axis=0)
+    differences = np.array([difference(*pair) for pair in pairs])
+    agrees = (differences <= _LARGEST_DIFFERENCES[rounded]).all(axis=1)
+    # Rounding may decide between two boxes that score alike. A fault shows on more than one image.
+    if (~agrees).sum() == 1 and len(pairs) > 2:
+        differences, agrees, where = differences[agrees], agrees[agrees], f"{where} but one"
+    scores, boxes, masks = differences.max(axis=0)
     text = f"{where}, the best scores differ from the checkpoint's by up to {scores:.1g}"
     if boxes:
         text += f", and their boxes by {boxes:.1g} px"
     if any(each.masks for each in expected):
         text += f"; {masks:.0%} of their masks differ"
-    is_in_place = boxes <= _LARGEST_SHIFT and masks <= _LARGEST_MASK_DIFFERENCE
-    if not (scores <= _LARGEST_DIFFERENCE[rounded] and (rounded or is_in_place)):
+    if not agrees.all():
         fix = "Fine-tune with model.quantisation.enabled=true, or export without --int8."
         raise RunError(f"{text}, so nothing is written. {fix if rounded else ''}".strip())
     console.say(text)
