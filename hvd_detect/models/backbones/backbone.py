@@ -3,9 +3,12 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from hvd_detect.config.schema import ModelConfig
+from hvd_detect.geometry.native import native_ops
+from hvd_detect.geometry.shapes import reshaped
 from hvd_detect.nn.norms import NormSpec
 from hvd_detect.nn.quantisation import Quantiser
 from hvd_detect.nn.scope import Scope
@@ -24,6 +27,12 @@ class PixelNormalisation(NamedTuple):
     def __call__(self, images: tf.Tensor) -> tf.Tensor:
         pixels = tf.cast(images, tf.float32)
         pixels = pixels[..., ::-1] if self.blue_first else pixels
+        if native_ops():
+            # A runtime is slow to repeat three values, and quick with a whole row of them.
+            row = np.ones((images.shape[2], 3), np.float32)
+            scale, shift = row / self.deviation, row * self.mean / self.deviation + self.shift
+            rows = reshaped(pixels, [images.shape[1], -1]) * scale.ravel() - shift.ravel()
+            return reshaped(rows, images.shape[1:])
         pixels = pixels - self.mean if self.mean else pixels
         pixels = pixels / self.deviation if self.deviation != 1 else pixels
         return pixels - self.shift if self.shift else pixels

@@ -5,6 +5,7 @@ import math
 import tensorflow as tf
 
 from hvd_detect.config.schema import ModelConfig
+from hvd_detect.geometry.native import native_ops
 from hvd_detect.models.backbones.backbone import (
     IMAGENET,
     TOP_LEVEL,
@@ -67,6 +68,9 @@ class ResNet(Backbone):
         x = blank(self._stem(blank(x)))
         if self._resnet.layout == "caffe":
             x = tf.nn.max_pool2d(x, 3, 2, "SAME")
+        elif native_ops():
+            # After a ReLU this is the same, and spares a runtime a copy of the largest map.
+            x = tf.nn.max_pool2d(x, 3, 2, [[0, 0], [1, 1], [1, 1], [0, 0]])
         else:
             x = tf.nn.max_pool2d(padded(x, [(1, 1), (1, 1)]), 3, 2, "VALID")
         features = {}
