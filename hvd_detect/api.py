@@ -52,12 +52,13 @@ class Detection:
     score: float
     box: tuple[float, float, float, float]  # x0, y0, x1, y1, in the upright image's pixels
     mask: np.ndarray | None = None  # [height, width], bool; from a model with masks
+    keypoints: np.ndarray | None = None  # [keypoints, 3]: x, y and a score; from a model with those
 
 
 class Predictor:
     """A trained model, as `load` gives it.
 
-    `classes` holds its classes' names, and `threshold` is the score of its best F1.
+    `classes` and `keypoints` hold their names, and `threshold` is the score of its best F1.
     """
 
     def __init__(self, model: "Trained | Exported", overrides: "Settings | None" = None) -> None:
@@ -72,6 +73,7 @@ class Predictor:
             state = model.state
             self._predictor = ModelPredictor(model.load_model(), state.config, state.canvas)
         self._takes_any_batch, stored = not isinstance(model, Exported), model.threshold
+        self.keypoints = state.config.model.keypoints.names or ()
         self.classes, self.threshold = state.classes, USUAL_THRESHOLD if stored is None else stored
 
     @overload
@@ -102,6 +104,7 @@ class Predictor:
                 float(found.scores[slot]),
                 tuple(found.boxes[slot].tolist()),
                 coco_mask.decode(found.masks[slot]).astype(bool) if found.masks else None,
+                None if found.keypoints is None else found.keypoints[slot],
             )
             for slot in np.flatnonzero(found.scores >= threshold)
         ]

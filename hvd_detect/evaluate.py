@@ -121,7 +121,8 @@ def _score_results(arguments: argparse.Namespace, overrides: Settings, extras: "
         extras = extras._replace(add_to_report=partial(report.add, str(arguments.results), []))
     of_model = overrides.get("model.detections.limit")
     limit = overrides.get("scoring.limit") or (of_model and max(of_model, COCO_LIMIT))
-    _show(arguments, None, score_results(arguments.results, arguments.data, limit, extras))
+    scores = score_results(arguments.results, arguments.data, limit, extras, overrides)
+    _show(arguments, None, scores)
     if report:
         report.write()
 

@@ -10,3 +10,4 @@ MOST_REACH = 10  # of a polygon's corner, in sides of its image
 MOST_OUTLINE = 2_000_000  # px, along an object's polygons
 MOST_NESTING = 32
 MOST_FRACTION = 1.5  # of a side; a larger coordinate is in pixels
+MOST_KEYPOINTS = 512  # of an object

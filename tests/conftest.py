@@ -76,6 +76,17 @@ def dataset(shared_folder):
 
 
 @pytest.fixture(scope="session")
+def posed(shared_folder):
+    """The same, with keypoints."""
+
+    def write(folder):
+        write_coco(folder / "train", [(48, 64)] * 150, seed=0, keypoints=True)
+        write_coco(folder / "val", [(48, 64)] * 18, seed=1, keypoints=True)
+
+    return shared_folder("posed", write)
+
+
+@pytest.fixture(scope="session")
 def finished(shared_folder, dataset, world):
     """A run that has learnt that dataset."""
     # These import TensorFlow, which must come after start_world.

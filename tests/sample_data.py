@@ -11,6 +11,7 @@ from hvd_detect.config.schema import AugmentConfig, DataConfig
 from hvd_detect.data.formats.builder import SplitBuilder
 
 COLOURS = {"cat": (250, 10, 10), "dog": (10, 10, 250)}
+KEYPOINTS = ["left_ear", "right_ear", "chin"]
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared/data is absent")
 
@@ -34,8 +35,8 @@ def write_image(path, size, objects=(), seed=0, **options):
     Image.fromarray(pixels).save(path, **options)
 
 
-def write_coco(folder, sizes, seed=0, names=("cat", "dog")):
-    """Image i has i % 3 objects. Returns the annotation file."""
+def write_coco(folder, sizes, seed=0, names=("cat", "dog"), keypoints=False):
+    """Image i has i % 3 objects, whose keypoints lie near their rim. Returns the file."""
     random = np.random.default_rng(seed)
     images, annotations = [], []
     for index, (height, width) in enumerate(sizes):
@@ -47,10 +48,14 @@ def write_coco(folder, sizes, seed=0, names=("cat", "dog")):
             objects.append((names[label], [x, y, x + w, y + h]))
             polygon = [x, y, x + w, y, x + w, y + h, x, y + h]
             entry = {"image_id": index, "category_id": label + 1, "bbox": [x, y, w, h]}
+            if keypoints:
+                entry["keypoints"] = [x + 2, y + 2, 2, x + w - 2, y + 2, 2, x + w / 2, y + h - 2, 1]
             annotations.append(entry | {"id": len(annotations), "segmentation": [polygon]})
         write_image(folder / f"{index}.png", (height, width), objects, seed)
         images.append({"id": index, "file_name": f"{index}.png", "height": height, "width": width})
     categories = [{"id": label + 1, "name": name} for label, name in enumerate(names)]
+    for each in categories if keypoints else ():
+        each |= {"keypoints": KEYPOINTS, "skeleton": [[1, 3], [2, 3]]}
     content = {"images": images, "annotations": annotations, "categories": categories}
     return write_json(folder / "annotations.json", content)
 

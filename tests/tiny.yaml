@@ -8,6 +8,8 @@ model:
   anchors: {size: 1.5, scales: [1]}
   retinanet: {convolutions: 1}
   gfl: {convolutions: 1, bins: 6, positives: 3}
+  centernet: {neck_widths: [16, 8, 8], head_width: 8}
+  rfcn: {width: 16, bins: 2, points: 2}
   detr: {width: 16, heads: 2, mlp_width: 16, encoder_layers: 1, decoder_layers: 2, queries: 10}
   dfine:
     {width: 16, heads: 2, mlp_width: 16, neck_mlp_width: 16, fusion_width: 8, decoder_layers: 2,

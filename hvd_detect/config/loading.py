@@ -25,7 +25,7 @@ _EITHER_OR = [("train.epochs", "train.steps"), ("train.batch_per_rank", "train.g
 _ADJUSTABLE = (
     *("model.detections.", "model.rpn.proposals", "model.rpn.candidates"),
     *("data.size", "data.short_side", "data.tile", "data.tile_overlap"),
-    *("train.precision", "train.xla", "scoring.limit"),
+    *("train.precision", "train.xla", "scoring."),
 )
 _GIVEN_AGAIN = ("model.type", "model.backbone")
 _SECTIONS = {key[:end] for key in FIELDS for end, letter in enumerate(key) if letter == "."}
@@ -108,7 +108,7 @@ def parse_adjustments(overrides: Iterable[str], within: tuple[str, ...] = ("",))
     ]:
         raise InputError(
             f"{fixed[0]} cannot be changed after training. These can: "
-            + ", ".join(key.replace("detections.", "detections.*") for key in allowed)
+            + ", ".join(f"{key}*" if key.endswith(".") else key for key in allowed)
         )
     return settings
 

@@ -7,14 +7,15 @@ MODULE_AND_NAME = r"[\w.]+:\w+"
 
 Auto = Literal["auto"]
 Precision = Literal["float32", "bfloat16", "float16"]
-# What a model learns from: boxes, masks with their boxes, or a class for each image.
-Targets = Literal["boxes", "masks", "classes"]
+# What a model learns from: boxes, masks or keypoints with their boxes, or a class for each image.
+Targets = Literal["boxes", "masks", "keypoints", "classes"]
 MatchBest = Literal["tied", "first", "off"]
 BoxLoss = Literal["l1", "smooth_l1", "l2", "iou", "giou"]
 Pooling = Literal["align", "align_v1", "crop", "plain_crop"]
 ModelName = Literal[
-    "retinanet", "ssd", "gfl", "mask_gfl", "faster_rcnn", "mask_rcnn", "detr", "dfine", "classifier"
-]
+    "retinanet", "ssd", "gfl", "mask_gfl", "centernet", "keypoint_centernet", "faster_rcnn",
+    "mask_rcnn", "rfcn", "detr", "dfine", "classifier",
+]  # fmt: skip
 NormKind = Literal["auto", "frozen", "group", "ghost", "sync"]
 BackboneName = Literal[
     "resnet18",
@@ -40,6 +41,22 @@ BackboneName = Literal[
     "hgnet_v2_b4",
     "hgnet_v2_b5",
     "dinov2_small",
+    "resnet50_v2",
+    "resnet101_v2",
+    "efficientnet_b0",
+    "efficientnet_b1",
+    "efficientnet_b2",
+    "efficientnet_b3",
+    "efficientnet_b4",
+    "efficientnet_b5",
+    "efficientnet_b6",
+    "efficientnet_b7",
+    "mobiledet_cpu",
+    "mobiledet_dsp",
+    "mobiledet_edgetpu",
+    "mobiledet_gpu",
+    "mobilenet_edgetpu",
+    "hourglass104",
 ]
 
 
@@ -68,8 +85,10 @@ def box_scales(centre: float, size: float) -> Any:
 
 @dataclass(frozen=True)
 class ResNetConfig:
-    layout: Literal["torch", "caffe"] = setting(
-        "torch", "caffe, as in TensorFlow's zoo: the stride comes first, and pixels are not scaled"
+    layout: Literal["torch", "caffe", "keras"] = setting(
+        "torch",
+        "caffe, as in TensorFlow's zoo: the stride comes first, and pixels are not scaled; keras: "
+        "the same, with blue first and torch's pool",
     )
     activation: Literal["relu", "relu6"] = setting("relu", "after each layer")
     norm_epsilon: float = setting(1e-5, "added to a norm's variance", least=0)
@@ -85,6 +104,10 @@ class PyramidConfig:
     chained: bool = setting(
         False, "each level merges the smoothed one above, and stride 32 is not smoothed"
     )
+    smooth_top: bool = setting(True, "false: stride 32 is not smoothed, as in TensorFlow 1")
+    type: Literal["fpn", "bifpn"] = setting("fpn", "bifpn: EfficientDet's, for a one-stage model")
+    repeats: int = setting(3, "bifpn: passes down and up", least=1)
+    fusion: Literal["weighted", "sum"] = setting("weighted", "bifpn: how a node joins its inputs")
 
 
 @dataclass(frozen=True)
@@ -126,9 +149,10 @@ class SsdConfig(OneStageConfig):
     score_by_iou: bool = setting(False, "scores learn their box's IoU")
     box_loss: BoxLoss | str = extensible("smooth_l1", "loss of the boxes")
     box_scales: tuple[float, float] = box_scales(10.0, 5.0)
-    form: Literal["classic", "lite", "fpn", "fpnlite"] = setting(
-        "classic", "extra layers or a pyramid; the lite forms have separable convolutions"
+    form: Literal["classic", "lite", "fpn", "fpnlite", "efficientdet", "pooling"] = setting(
+        "classic", "extra layers, a pyramid or pools; see docs/models.md"
     )
+    separable_extras: bool | Auto = setting("auto", "of the extra layers; auto: in the lite form")
     norm: NormKind = setting(
         "auto", "outside the backbone; auto is model.norm, or group for frozen"
     )
@@ -162,11 +186,11 @@ class SsdConfig(OneStageConfig):
 
     @property
     def has_pyramid(self) -> bool:
-        return self.form.startswith("fpn")
+        return self.form in ("fpn", "fpnlite", "efficientdet")
 
     @property
     def is_separable(self) -> bool:
-        return self.form.endswith("lite")
+        return self.form in ("lite", "fpnlite", "efficientdet")
 
     @property
     def has_softmax(self) -> bool:
@@ -191,6 +215,49 @@ class GflConfig:
     box_loss: Literal["giou"] | str = extensible("giou", "loss of the boxes")
     box_weight: float = setting(2.0, "weight of that loss", least=0)
     edge_weight: float = setting(0.5, "weight of the distribution focal loss", least=0)
+
+
+@dataclass(frozen=True)
+class CenterNetConfig:
+    neck: Literal["fpn", "deconvolution"] = setting(
+        "fpn", "how the maps come to stride 4; an hourglass needs neither"
+    )
+    neck_widths: tuple[int, int, int] = setting((256, 128, 64), "at strides 16, 8 and 4", least=8)
+    separable_neck: bool = setting(False, "its 3x3 convolutions are separable")
+    norm: NormKind = setting("auto", "the neck's; auto is model.norm, or group for frozen")
+    head_width: int = setting(256, "of each head's hidden layer", least=8)
+    separable_heads: bool = setting(False, "those layers are separable")
+    peak_iou: float = setting(0.7, "larger: a centre's peak is narrower", above=0, most=0.99)
+    focal_gamma: float = setting(2.0, "exponent of the focal loss", least=1)
+    penalty_power: float = setting(4.0, "larger: cells near a peak are punished less", least=1)
+    class_weight: float = setting(1.0, "weight of the centres' loss", least=0)
+    size_weight: float = setting(0.1, "weight of the sizes' L1, in cells", least=0)
+    offset_weight: float = setting(1.0, "weight of the offsets' L1", least=0)
+    giou_weight: float = setting(0.0, "weight of the boxes' GIoU, on each peak's cells", least=0)
+    keypoint_weights: tuple[float, float, float] = setting(
+        (1.0, 1.0, 0.1), "of the keypoints' heatmaps, their offsets and their regression", least=0
+    )
+    keypoint_spreads: tuple[float, ...] | None = setting(
+        None, "for each keypoint, a factor on the width of its peak", above=0
+    )
+    offset_radius: int = setting(
+        1, "cells around a keypoint that learn its offset", least=0, most=8
+    )
+    offset_per_keypoint: bool = setting(True, "false: all keypoints share one map of offsets")
+
+
+@dataclass(frozen=True)
+class KeypointConfig:
+    names: tuple[str, ...] | None = setting(None, "in their order; none: the data's")
+    mirrored: tuple[int, ...] | None = setting(
+        None, "what each becomes in a flip, from 0; none: the data's, or by left and right", least=0
+    )
+    edges: tuple[int, ...] | None = setting(
+        None, "pairs that pictures join, from 0; none: the data's", least=0
+    )
+    labels: tuple[int, ...] | None = setting(
+        None, "the classes that have keypoints, from 0; none: as in the data", least=0
+    )
 
 
 @dataclass(frozen=True)
@@ -268,6 +335,7 @@ class RpnConfig:
     box_scales: tuple[float, float] = box_scales(1.0, 1.0)
     match_best: MatchBest = setting("tied", "which of an object's best anchors count at any IoU")
     activation: Literal["relu", "relu6"] = setting("relu", "after its convolution")
+    dilation: int = setting(1, "of that convolution", least=1)
 
 
 @dataclass(frozen=True)
@@ -310,6 +378,17 @@ class MaskHeadConfig:
     group_norm: bool = setting(False, "group norm in the head")
     samples: int = setting(128, "most of the box head's positives that train this one", least=1)
     weight: float = setting(1.0, "weight of its loss", least=0)
+    zoo_side: int | None = setting(
+        None, "the Object Detection API's head, on the last stage, for masks of this side", least=2
+    )
+    zoo_width: int | Auto = setting("auto", "of that head; auto follows the classes", least=1)
+
+
+@dataclass(frozen=True)
+class RfcnConfig:
+    width: int = setting(1024, "of the layer before the position-sensitive maps", least=1)
+    bins: int = setting(3, "parts of a region along each side", least=1)
+    points: int = setting(6, "samples of each part along each side", least=2)
 
 
 @dataclass(frozen=True)
@@ -328,8 +407,12 @@ class ModelConfig:
     backbone_padding: Literal["auto", "exact", "same"] = setting(
         "auto", "your own backbone: same pads its unpadded layers; auto is exact in a new run"
     )
-    backbone_width: int = setting(64, "channels of a ResNet's stem; ImageNet's are 64", least=8)
-    depth_multiplier: float = setting(1.0, "scales a MobileNet or Inception v2", least=0.1, most=4)
+    zoo_backbone: bool = setting(
+        False, "tapped and padded as the Object Detection API has it; see docs/backbones.md"
+    )
+    atrous: bool = setting(False, "two stages on one map: dilation keeps that map at stride 8")
+    backbone_width: int = setting(64, "scales a ResNet or an hourglass; 64 is whole", least=8)
+    depth_multiplier: float = setting(1.0, "scales a mobile net or Inception v2", least=0.1, most=4)
     weights: str = setting(
         "auto", "of the backbone: a hub name, pretrained:NAME, imagenet, a path or none"
     )
@@ -345,6 +428,7 @@ class ModelConfig:
     init_from: str | None = setting(
         None, "to fine-tune: pretrained:NAME, a run, or another library's checkpoint"
     )
+    init_averaged: bool = setting(False, "from TensorFlow's checkpoint, take the averaged weights")
     init_except: tuple[str, ...] | None = setting(
         None, "layers whose names start so are not taken from there"
     )
@@ -354,11 +438,14 @@ class ModelConfig:
     retinanet: RetinaNetConfig = RetinaNetConfig()
     ssd: SsdConfig = SsdConfig()
     gfl: GflConfig = GflConfig()
+    centernet: CenterNetConfig = CenterNetConfig()
+    keypoints: KeypointConfig = KeypointConfig()
     detr: DetrConfig = DetrConfig()
     dfine: DFineConfig = DFineConfig()
     rpn: RpnConfig = RpnConfig()
     box_head: BoxHeadConfig = BoxHeadConfig()
     mask_head: MaskHeadConfig = MaskHeadConfig()
+    rfcn: RfcnConfig = RfcnConfig()
     classifier: ClassifierConfig = ClassifierConfig()
     quantisation: QuantisationConfig = QuantisationConfig()
     detections: DetectionConfig = DetectionConfig()
@@ -370,11 +457,20 @@ class ModelConfig:
 
     @property
     def has_resnet(self) -> bool:
-        return self.backbone.startswith("resnet") and not self.has_own_backbone
+        """Whether it is of the first version, which we build ourselves."""
+        return self.backbone.removeprefix("resnet").isdecimal()
 
     @property
     def has_dinov2(self) -> bool:
         return self.backbone == "dinov2_small"
+
+
+@dataclass(frozen=True)
+class WindowConfig:
+    chance: float = fraction(0.0, "of a crop to a random window, which is then resized to fit")
+    area: tuple[float, float] = setting((0.1, 1.0), "its part of the image", above=0, most=1)
+    aspect: tuple[float, float] = setting((0.75, 1.33), "its width over its height", above=0)
+    covered: float = fraction(1.0, "the part of some object that it must hold")
 
 
 @dataclass(frozen=True)
@@ -388,6 +484,18 @@ class AugmentConfig:
     ssd_crop: bool = setting(False, "SSD's random crop, stretched to fill the image")
     colour: float = fraction(0.0, "largest change of brightness, contrast and saturation")
     hue: float = setting(0.0, "largest turn of the hue, in full circles", least=0, most=0.5)
+    brightness: float = fraction(0.0, "largest part of the range that is added or taken away")
+    contrast: tuple[float, float] = setting((1.0, 1.0), "range of a factor on it", least=0)
+    saturation: tuple[float, float] = setting((1.0, 1.0), "range of a factor on it", least=0)
+    quarter_turn: float = fraction(0.0, "chance of a quarter turn to the left")
+    window: WindowConfig = WindowConfig()
+    pad: tuple[int, int] = setting((0, 0), "most pixels added to the height and width", least=0)
+    square_crop: tuple[float, float] | None = setting(
+        None, "range of a square window's side, in longer sides of the image", above=0, most=8
+    )
+    square_zoom: tuple[float, float] | None = setting(
+        None, "large-scale jitter: range of the zoom within a square", least=0.05, most=8
+    )
     mosaic: float = fraction(0.0, "chance of a mosaic of four images")
     copy_paste: float = fraction(0.0, "chance that another image's masked objects are pasted in")
     mixup: float = fraction(0.0, "chance that another image is laid over this one")
@@ -428,6 +536,9 @@ class DataConfig:
     )
     yolo_points: Literal["auto", "polygon", "landmarks"] = setting(
         "auto", "what a YOLO line with more than four coordinates holds"
+    )
+    keypoints: bool = setting(
+        False, "take COCO's person_keypoints, or shapes with keypoints; such a model sets it"
     )
     crowds: Literal["ignore", "learn"] = setting("ignore", "learn takes each crowd for one object")
     holdout: float = setting(0.1, "fraction held out when there is no such data", least=0, most=0.9)
@@ -544,6 +655,9 @@ class ScoringConfig:
         None,
         "detections scored per image and class; none: the model's limit, at least 100",
         least=10,
+    )
+    sigmas: tuple[float, ...] | None = setting(
+        None, "each keypoint's tolerance; none: COCO's for its 17, and otherwise 0.05", above=0
     )
 
 

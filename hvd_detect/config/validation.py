@@ -1,6 +1,7 @@
 """Checks of settings against each other. Each kind of model adds its own, in its `ModelSpec`."""
 
 from collections.abc import Mapping
+from operator import attrgetter
 
 from hvd_detect.config.schema import Config, ModelConfig
 from hvd_detect.errors import InputError
@@ -9,6 +10,8 @@ from hvd_detect.errors import InputError
 def validate(config: Config) -> None:
     data, train, optimizer = config.data, config.train, config.optimizer
     factor_steps = optimizer.factor_steps or ()
+    keys = "contrast", "saturation", "square_crop", "square_zoom", "window.area", "window.aspect"
+    ranges = {key: attrgetter(key)(data.augment) for key in keys}
     require(
         {
             "set train.epochs or train.steps.": train.epochs or train.steps,
@@ -17,6 +20,10 @@ def validate(config: Config) -> None:
             ),
             "data.more_val adds to data.val. Set that too.": data.val or not data.more_val,
             "data.augment.scale must list the smaller zoom first.": rises(data.augment.scale),
+            **{
+                f"data.augment.{key} must list the smaller first.": rises(pair or ())
+                for key, pair in ranges.items()
+            },
             "data.short_side must not be above data.size.": (
                 data.stretch or (data.short_side or 0) <= data.size
             ),
@@ -45,12 +52,24 @@ def rises(values: tuple[float, ...]) -> bool:
     return list(values) == sorted(values)
 
 
+def has_imagenet_weights(model: ModelConfig) -> bool:
+    """Whether `model.weights` can give the backbone any."""
+    name = model.backbone
+    without = "inception_v2", "mobiledet", "mobilenet_edgetpu", "hourglass"
+    is_slims = model.zoo_backbone and name.startswith("nasnet")
+    return model.has_own_backbone or not (name.startswith(without) or is_slims)
+
+
 def _validate_backbone(model: ModelConfig) -> None:
     name = model.backbone
     require(
         {
-            "inception_v2 has no weights to load. Set model.weights=none, or use "
-            "model.init_from.": name != "inception_v2" or model.weights in ("auto", "none"),
+            f"{name} has no weights to load. Set model.weights=none, or use model.init_from.": (
+                has_imagenet_weights(model) or model.weights in ("auto", "none")
+            ),
+            "model.atrous is for a ResNet or inception_resnet_v2, with "
+            "model.pyramid.enabled=false.": not model.atrous
+            or (not model.pyramid.enabled and (model.has_resnet or name == "inception_resnet_v2")),
             f"{name} cannot be quantised. Use a ResNet or a MobileNet.": not (
                 model.quantisation.enabled and name.startswith(("hgnet_v2_b", "dinov2_small"))
             ),
@@ -58,9 +77,9 @@ def _validate_backbone(model: ModelConfig) -> None:
                 model.resnet.norm_epsilon or model.norm == "frozen"
             ),
             f"model.depth_multiplier is for MobileNets and Inception v2, not {name}. Set it to "
-            "1.": model.depth_multiplier == 1 or name.startswith(("mobilenet", "inception_v2")),
+            "1.": model.depth_multiplier == 1 or name.startswith(("mobile", "inception_v2")),
             f"model.backbone_width is for ResNets, not {name}. Set it to 64.": (
-                model.backbone_width == 64 or model.has_resnet
+                model.backbone_width == 64 or model.has_resnet or name == "hourglass104"
             ),
             "ImageNet's weights are for model.resnet.layout=torch. Set that, or "
             "model.weights=none.": (

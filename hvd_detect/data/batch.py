@@ -18,6 +18,15 @@ class Batch(NamedTuple):
     # Only for a model that learns masks.
     masks: tf.Tensor | None = None  # [images, slots, side, side], uint8
     mask_boxes: tf.Tensor | None = None  # [images, slots, 4], what each covers; empty without one
+    # Only for a model that learns keypoints: x, y, and 0 unless it is marked and in the image.
+    keypoints: tf.Tensor | None = None  # [images, slots, keypoints, 3]
+
+    @staticmethod
+    def of_present(*fields: tf.Tensor) -> "Batch":
+        """From the fields that are not None, in order. No batch has both masks and keypoints."""
+        if len(fields) == Batch._fields.index("masks") + 1:
+            return Batch(*fields[:-1])._replace(keypoints=fields[-1])
+        return Batch(*fields)
 
     def take(self, rows: tf.Tensor | list[int]) -> "Batch":
         """The batch of those images."""

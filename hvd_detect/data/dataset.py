@@ -23,6 +23,7 @@ from hvd_detect.data.formats.reading import Reading, reading_settings
 from hvd_detect.data.formats.sources import Source, Sources
 from hvd_detect.data.holdout import Holdout
 from hvd_detect.data.joining import join
+from hvd_detect.data.keypoints import for_model, with_keypoints
 from hvd_detect.data.loading.unreadable import most_allowed
 from hvd_detect.data.problems import Problem, stop_at_errors, warn_briefly
 from hvd_detect.data.tiles import as_tiles
@@ -39,6 +40,7 @@ class Past(NamedTuple):
     holdout: float = 0.0
     held_out: HeldOut = ()
     first_rules: bool = False  # as in `Reading`
+    keypoints: Sequence[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -101,13 +103,16 @@ class CheckedData:
         """Raises what would stop any model that learns from boxes."""
         _stop_at_errors([*self._trains, *self._vals], self._problems, self._arguments, "boxes")
 
-    def for_targets(self, targets: Targets) -> Dataset:
-        """Stops at any error, says what was mended, and drops what no rank needs."""
+    def for_targets(self, targets: Targets, keypoints: Sequence[str] | None = None) -> Dataset:
+        """Stops at any error, says what was mended, and drops what no rank needs.
+
+        `keypoints` are the model's, if it has its own already.
+        """
         _stop_at_errors([*self._trains, *self._vals], self._problems, self._arguments, targets)
         for split in (*self._trains, *self._vals):
             warn_briefly(split.problems, split.source)
-        train = _for_targets(self.train, targets)
-        vals = [_for_targets(self._val, targets)] if self._val else []
+        train = _for_targets(self.train, targets, keypoints)
+        vals = [_for_targets(self._val, targets, train.skeleton.names)] if self._val else []
         warn_briefly(self._problems, train.source if self._config.more else self._arguments[0])
         holdouts = [self._holdout(number) for number in range(len(self._sets))]
         if (held := np.concatenate([each.chosen for each in holdouts])).all():
@@ -143,13 +148,19 @@ class CheckedData:
 
 
 def load_dataset(
-    config: DataConfig, targets: Targets, resuming: bool = False, past: Past | None = None
+    config: DataConfig,
+    targets: Targets,
+    resuming: bool = False,
+    past: Past | None = None,
+    keypoints: Sequence[str] | None = None,
 ) -> Dataset:
-    return CheckedData(config, resuming, past, targets == "classes").for_targets(targets)
+    data = CheckedData(config, resuming, past, targets == "classes")
+    return data.for_targets(targets, past.keypoints if past else keypoints)
 
 
 def load_for_scoring(config: DataConfig, data: str | None, past: Past, targets: Targets) -> Split:
     """The split at `data`, or else the one that a run with this config is scored on."""
+    config = replace(config, keypoints=config.keypoints or targets == "keypoints")
     reading = Reading.of(config, targets == "classes", past.first_rules)
     config = replace(config, val=data, more_val=None) if data else config
     if not (config.val or config.path):
@@ -172,7 +183,7 @@ def load_for_scoring(config: DataConfig, data: str | None, past: Past, targets: 
     _stop_at_errors([split], problems, [path, *reading_settings(config)], targets)
     warn_briefly(split.problems, split.source)
     warn_briefly(problems, path)
-    return with_classes(_for_targets(split, targets), past.classes)
+    return with_classes(_for_targets(split, targets, past.keypoints), past.classes)
 
 
 def _find_sets(config: DataConfig, reading: Reading) -> list[Sources]:
@@ -227,12 +238,14 @@ def _stop_at_errors(
     splits: Sequence[Split], problems: list[Problem], arguments: list[str], targets: Targets
 ) -> None:
     in_reading = [problem for split in splits for problem in split.problems]
-    stop_at_errors([*in_reading, *problems], shlex.join(arguments), masks=targets == "masks")
+    uses = targets == "masks", targets == "keypoints"
+    stop_at_errors([*in_reading, *problems], shlex.join(arguments), *uses)
     for split in splits:
         _check_kind(split, targets)
 
 
-def _for_targets(split: Split, targets: Targets) -> Split:
+def _for_targets(split: Split, targets: Targets, keypoints: Sequence[str] | None) -> Split:
+    split = for_model(split, keypoints) if targets == "keypoints" else with_keypoints(split, ())
     if targets == "masks":
         check_masks(split)
     examples = split.examples if targets == "masks" else split.examples.without_outlines()

@@ -37,6 +37,7 @@ class Example:
     crowd: np.ndarray  # [objects]
     difficult: np.ndarray  # [objects]
     outline_keys: np.ndarray  # [objects, 2]
+    keypoints: np.ndarray  # [objects, keypoints, 3]: x, y, and 0 unmarked, 1 hidden or 2 visible
     outline_store: OutlineStore
     # Whether an EXIF rotation is ignored, where the size does not show if the labeller saw it.
     as_stored: bool = False
@@ -64,7 +65,8 @@ class Example:
         if not self.tile:
             return self
         x, y, size = self.tile
-        return replace(self, size=size, boxes=self.boxes + np.array([x, y, x, y]), tile=None)
+        boxes, keypoints = self.boxes + np.array([x, y, x, y]), self.keypoints + np.array([x, y, 0])
+        return replace(self, size=size, boxes=boxes, keypoints=keypoints, tile=None)
 
     def outlines(self) -> list[Outline | None]:
         """In the pixels of the `whole`."""
@@ -81,6 +83,7 @@ class Objects(NamedTuple):
     crowd: np.ndarray
     difficult: np.ndarray
     outline_keys: np.ndarray
+    keypoints: np.ndarray
 
     @property
     def ignored(self) -> np.ndarray:
@@ -110,10 +113,10 @@ class Examples:
 
     def __getitem__(self, index: int) -> Example:
         rows, image = slice(*self._starts[index : index + 2]), self.images[index]
-        _, boxes, labels, areas, crowd, difficult, keys = (each[rows] for each in self.objects)
+        _, boxes, labels, areas, crowd, difficult, keys, points = (x[rows] for x in self.objects)
         picture = Path(image) if isinstance(image, str) else image
         height, width = self.sizes[index].tolist()
-        columns = boxes, labels, areas, crowd, difficult, keys
+        columns = boxes, labels, areas, crowd, difficult, keys, points
         rest = self.outline_store, bool(self.as_stored[index])
         return Example(self.ids[index], picture, (height, width), *columns, *rest)
 
@@ -150,6 +153,14 @@ class Examples:
         return Examples(self.ids, self.images, self.sizes, objects, OutlineStore(), self.as_stored)
 
 
+class Skeleton(NamedTuple):
+    """The keypoints of a dataset. The numbers count from 0."""
+
+    names: tuple[str, ...] = ()
+    edges: tuple[int, ...] = ()  # pairs, one after the other
+    mirrored: tuple[int, ...] = ()  # what each becomes in a flip, where the files say so
+
+
 class ExifSigns(NamedTuple):
     """The first image with an EXIF rotation of each kind, by what its annotated size shows."""
 
@@ -174,6 +185,7 @@ class Split:
     # Classes without a box, which only stand above others.
     parents: tuple[str, ...] = ()
     exif_signs: ExifSigns = ExifSigns()
+    skeleton: Skeleton = Skeleton()
 
     @property
     def class_counts(self) -> np.ndarray:

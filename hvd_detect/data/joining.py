@@ -6,6 +6,7 @@ import numpy as np
 
 from hvd_detect.data.classes import with_classes
 from hvd_detect.data.example import Examples, Objects, Split
+from hvd_detect.data.keypoints import with_keypoints
 from hvd_detect.data.outline_store import OutlineStore
 from hvd_detect.errors import InputError
 
@@ -23,6 +24,8 @@ def join(splits: Sequence[Split]) -> Split:
     if empty := next((x for x in splits if not len(x.examples) and not x.problems), None):
         raise InputError(f"{empty.source} lists no images. Leave it out.")
     classes = tuple({name: 0 for split in splits for name in split.classes})
+    names = tuple({name: 0 for split in splits for name in split.skeleton.names})
+    splits = [with_keypoints(split, names) for split in splits]
     parts = [with_classes(split, classes).examples for split in splits]
     store, columns, start = OutlineStore(), [], 0
     for part in parts:
@@ -47,4 +50,7 @@ def join(splits: Sequence[Split]) -> Split:
         first.label_of_id,
         tuple(problem for split in splits for problem in split.problems),
         whole_images=first.whole_images,
+        skeleton=max(
+            (each.skeleton for each in splits), key=lambda x: (len(x.mirrored), len(x.edges))
+        ),
     )

@@ -10,8 +10,8 @@ from hvd_detect.errors import InputError
 
 
 class Problem(NamedTuple):
-    # A `mask` problem is an error where masks are used, and nothing otherwise.
-    severity: Literal["error", "warning", "mask"]
+    # A `mask` or `keypoint` problem is an error where those are used, and nothing otherwise.
+    severity: Literal["error", "warning", "mask", "keypoint"]
     file: str
     place: str  # such as "line 7"; may be empty
     message: str
@@ -48,8 +48,10 @@ def at_place(file: object, place: str) -> Iterator[None]:
         raise DataError(file, place, error) from error
 
 
-def stop_at_errors(problems: Sequence[Problem], data: str, masks: bool = False) -> None:
-    stopping = ("error", "mask") if masks else ("error",)
+def stop_at_errors(
+    problems: Sequence[Problem], data: str, masks: bool = False, keypoints: bool = False
+) -> None:
+    stopping = "error", masks and "mask", keypoints and "keypoint"
     if errors := [each for each in problems if each.severity in stopping]:
         more = len(errors) - 1
         rest = f"\n{more} more {'error follows' if more == 1 else 'errors follow'}; see: "

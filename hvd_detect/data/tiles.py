@@ -38,11 +38,12 @@ class _Tiles(Examples):
         image = np.repeat(np.arange(len(rows)), [len(each) for each in rows])
         objects = whole.objects.where(np.concatenate(rows))
         boxes = objects.boxes - windows[image][:, [0, 1, 0, 1]]
+        keypoints = objects.keypoints - (windows[image, :3] * [1, 1, 0])[:, None]
         super().__init__(
             [f"{whole.ids[x]}@{y[0]},{y[1]}" for x, y in zip(owners, windows, strict=True)],
             [whole.images[x] for x in owners],
             (windows[:, 2:] - windows[:, :2])[:, ::-1],
-            objects._replace(image=image, boxes=boxes),
+            objects._replace(image=image, boxes=boxes, keypoints=keypoints),
             whole.outline_store,
             whole.as_stored[owners],
         )

@@ -1,13 +1,14 @@
 """COCO's average precision and recall. The numbers are those of pycocotools."""
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from hvd_detect.data.example import Split
-from hvd_detect.evaluation import matching
-from hvd_detect.evaluation.matching import IOU_THRESHOLDS
+from hvd_detect.evaluation import keypoint_scores, matching
+from hvd_detect.evaluation.matching import IOU_THRESHOLDS, Found, Pairs
 from hvd_detect.evaluation.predictions import Prediction
 
 COCO_LIMIT = 100
@@ -22,14 +23,27 @@ def score(
     limit: int = COCO_LIMIT,
     boxes: bool = True,
     masks: bool = False,
+    sigmas: Sequence[float] = (),
 ) -> dict[str, Any]:
-    """Scores from 0 to 1, and under "classes" those of each class. Undefined ones are left out."""
+    """Scores from 0 to 1, and under "classes" those of each class. Undefined ones are left out.
+
+    Keypoints are scored if they have `sigmas`.
+    """
     objects = split.examples.objects
     counts = np.bincount(objects.labels[~objects.ignored], minlength=len(split.classes))
     by_class = {name: {"objects": int(n)} for name, n in zip(split.classes, counts, strict=True)}
     scores: dict[str, Any] = {}
-    for kind in (["bbox"] if boxes else []) + (["segm"] if masks else []):
-        precision, recall = _accumulate(split, predictions, kind == "segm", limit)
+    for kind in compress(("bbox", "segm", "keypoints"), (boxes, masks, sigmas)):
+        is_crowd = matching.crowds(split, kind == "segm")
+        is_ignored = is_crowd | objects.difficult
+        if kind == "keypoints":
+            found = keypoint_scores.rank(predictions)
+            pairs = keypoint_scores.similar(split, predictions, found, sigmas)
+            is_ignored |= ~objects.keypoints[..., 2].any(axis=1)
+        else:
+            found = matching.rank(predictions, limit, kind == "segm")
+            pairs = matching.overlapping(split, predictions, found, is_crowd, kind == "segm")
+        precision, recall = _accumulate(split, found, pairs, is_crowd, is_ignored)
         scores |= _means(kind, _overall(precision, recall))
         for label, name in enumerate(split.classes):
             of_class = precision[:, :, label, 0]
@@ -54,21 +68,19 @@ def _means(kind: str, tables: dict[str, np.ndarray]) -> dict[str, Any]:
 
 
 def _accumulate(
-    split: Split, predictions: Sequence[Prediction], masks: bool, limit: int
+    split: Split, found: Found, pairs: Pairs, is_crowd: np.ndarray, is_excused: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Precision: [IoUs, recalls, classes, sizes]. Recall: [IoUs, classes, sizes, limits].
 
     Both are -1 where there is no object.
     """
-    objects, classes, limits = split.examples.objects, len(split.classes), (1, 10, limit)
-    found, is_crowd = matching.rank(predictions, limit, masks), matching.crowds(split, masks)
-    pairs = matching.overlapping(split, predictions, found, is_crowd, masks)
+    objects, classes, limits = split.examples.objects, len(split.classes), (1, 10, np.inf)
     order = np.lexsort((-found.scores, found.labels))
     starts = np.searchsorted(found.labels[order], np.arange(classes + 1))
     precision = np.full((len(IOU_THRESHOLDS), len(_RECALLS), classes, len(_SIZES)), -1.0)
     recall = np.full((len(IOU_THRESHOLDS), classes, len(_SIZES), len(limits)), -1.0)
     for size, (least, most) in enumerate(_SIZES.values()):
-        is_ignored = is_crowd | objects.difficult | (objects.areas < least) | (objects.areas > most)
+        is_ignored = is_excused | (objects.areas < least) | (objects.areas > most)
         outcomes = matching.match(found, pairs, is_crowd, is_ignored).of_detections
         is_of_size = (found.areas >= least) & (found.areas <= most)
         counts = np.bincount(objects.labels[~is_ignored], minlength=classes)

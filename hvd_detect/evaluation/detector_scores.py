@@ -17,9 +17,10 @@ def score(
     limit: int,
     boxes: bool = True,
     masks: bool = False,
+    sigmas: Sequence[float] = (),
 ) -> dict[str, Any]:
     """COCO's scores, the best thresholds, and the AP that each kind of error costs."""
-    scores = coco_scores.score(split, predictions, limit, boxes, masks)
+    scores = coco_scores.score(split, predictions, limit, boxes, masks, sigmas)
     if split.examples.objects.ignored.all():
         return scores
     diagnosis = diagnose(split, predictions, limit)

@@ -22,14 +22,20 @@ _SET_PARENT_DEATH_SIGNAL = 1
 
 
 def score(
-    split: Split, predictions: Sequence[Prediction], limit: int, masks: bool
+    split: Split,
+    predictions: Sequence[Prediction],
+    limit: int,
+    masks: bool,
+    sigmas: Sequence[float] = (),
 ) -> dict[str, Any]:
     """As `detector_scores.score`."""
     # In a session of its own, it is spared a Ctrl-C that has the job save.
     done = subprocess.run(
         [sys.executable, "-m", __name__],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-        input=pickle.dumps((split, predictions, limit, True, masks), pickle.HIGHEST_PROTOCOL),
+        input=pickle.dumps(
+            (split, predictions, limit, True, masks, sigmas), pickle.HIGHEST_PROTOCOL
+        ),
         capture_output=True,
         start_new_session=True,
     )

@@ -42,7 +42,14 @@ def merge_tiles(tiles: Sequence[Prediction], windows: np.ndarray) -> Prediction:
         for group in groups:
             parts = [row for row in group if is_whole[row]][:1] or group
             masks.append(coco_mask.merge([_placed(rles[x], windows[tile[x]], size) for x in parts]))
-    return Prediction(merged, scores[best], labels[best], masks)
+    keypoints = None
+    if parts_seen := [each.keypoints for each in tiles if each.keypoints is not None]:
+        seen = np.concatenate(parts_seen)
+        seen = seen + (windows[tile, :3] * [1, 1, 0])[:, None] * (seen[..., 2:] > 0)
+        # Each keypoint comes from the tile that is surest of it.
+        surest = [seen[x][seen[x, :, 2].argmax(axis=0), np.arange(seen.shape[1])] for x in groups]
+        keypoints = np.reshape(surest, (-1, *seen.shape[1:]))
+    return Prediction(merged, scores[best], labels[best], masks, keypoints)
 
 
 def suppress_across_classes(found: Prediction, max_iou: float) -> Prediction:

@@ -28,18 +28,21 @@ class Prediction(NamedTuple):
     scores: np.ndarray  # [detections]
     labels: np.ndarray  # [detections]
     masks: list[dict[str, Any]]  # one compressed RLE per detection, or none at all
+    keypoints: np.ndarray | None = None  # [detections, keypoints, 3]: x, y and a score
 
     def where(self, chosen: np.ndarray) -> "Prediction":
         """chosen: indices, or a bool for each detection."""
         rows = np.arange(len(self.scores))[chosen]
         masks = [self.masks[row] for row in rows] if self.masks else []
-        return Prediction(self.boxes[rows], self.scores[rows], self.labels[rows], masks)
+        keypoints = None if self.keypoints is None else self.keypoints[rows]
+        return Prediction(self.boxes[rows], self.scores[rows], self.labels[rows], masks, keypoints)
 
 
 class Results(NamedTuple):
     predictions: list[Prediction]  # one per example of the split
     has_boxes: bool
     has_masks: bool
+    has_keypoints: bool
     is_from_predict: bool = False
 
 
@@ -74,6 +77,7 @@ class _Rows:
         self._index_of_id = {id: index for index, id in enumerate(split.examples.ids)}
         self._wholes, self._reals = array("q"), array("d")
         self._masks: list[dict[str, Any] | None] = []
+        self._keypoints: list[np.ndarray] = []
         self._has_boxes = False
         self._fault: InputError | None = None
 
@@ -102,12 +106,28 @@ class _Rows:
             if (outline := read_outline(segmentation, (height, width))) is None:
                 raise ValueError("the segmentation is empty")
             rle = to_rle(outline, (height, width))
-        is_boxed = not rle or entry.get("bbox")
-        box = corners(entry["bbox"] if is_boxed else coco_mask.toBbox(rle).tolist())
+        points = self._read_keypoints(entry)
+        if is_boxed := entry.get("bbox") or not (rle or len(points)):
+            box = corners(entry["bbox"])
+        elif rle:
+            box = corners(coco_mask.toBbox(rle).tolist())
+        else:
+            box = corners([*points[:, :2].min(axis=0), *np.ptp(points[:, :2], axis=0)])
+        self._keypoints += [points] if len(points) else []
         self._has_boxes |= bool(is_boxed)
         self._wholes.extend((image, label))
         self._reals.extend((*box, score))
         self._masks.append(rle)
+
+    def _read_keypoints(self, entry: dict[str, Any]) -> np.ndarray:
+        """They count only where the data has some."""
+        count = len(self._split.skeleton.names)
+        if not (count and entry.get("keypoints")):
+            return np.zeros((0, 3))
+        values = np.array(list(map(float, entry["keypoints"])))
+        if len(values) != 3 * count or not np.isfinite(values).all():
+            raise ValueError(f"keypoints must be x, y and a score for each of the data's {count}")
+        return values.reshape(count, 3)
 
     def finish(self) -> Results:
         if self._fault:
@@ -116,6 +136,9 @@ class _Rows:
             raise entry_error(
                 self._path, "result", self._masks.index(None), KeyError("segmentation")
             )
+        if 0 < len(self._keypoints) < len(self._masks):
+            raise InputError(f"{self._path}: only some results have keypoints. Give them to all.")
+        keypoints = np.array(self._keypoints) if self._keypoints else None
         wholes, reals = np.reshape(self._wholes, (-1, 2)), np.reshape(self._reals, (-1, 5))
         order = np.argsort(wholes[:, 0], kind="stable")
         ends = np.searchsorted(wholes[order, 0], np.arange(1, len(self._split.examples)))
@@ -125,7 +148,9 @@ class _Rows:
                 reals[rows, 4],
                 wholes[rows, 1],
                 [self._masks[row] or {} for row in rows] if has_masks else [],
+                None if keypoints is None else keypoints[rows],
             )
             for rows in np.split(order, ends)
         ]
-        return Results(predictions, self._has_boxes or not has_masks, has_masks)
+        has_boxes = self._has_boxes or not (has_masks or self._keypoints)
+        return Results(predictions, has_boxes, has_masks, bool(self._keypoints))

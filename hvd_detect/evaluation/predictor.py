@@ -115,7 +115,10 @@ def in_original_pixels(found: Detections, fitted: np.ndarray, size: tuple[int, i
             coco_mask.encode(paste_mask(mask, box, size).view(np.uint8))
             for mask, box in zip(found.masks[real], boxes, strict=True)
         ]
-    return Prediction(boxes, found.scores[real], found.labels[real], masks)
+    keypoints = None
+    if found.keypoints is not None:
+        keypoints = found.keypoints[real] * [*np.divide(size, fitted)[::-1], 1]
+    return Prediction(boxes, found.scores[real], found.labels[real], masks, keypoints)
 
 
 def from_probabilities(probabilities: np.ndarray, size: tuple[int, int]) -> Prediction:

@@ -9,6 +9,7 @@ import numpy as np
 from hvd_detect import console
 from hvd_detect.config.schema import Config
 from hvd_detect.data.example import Split
+from hvd_detect.data.keypoints import sigmas_of
 from hvd_detect.data.tiles import tile_windows
 from hvd_detect.evaluation import coco_scores, detector_scores, elsewhere
 from hvd_detect.evaluation.predictions import Prediction
@@ -24,7 +25,12 @@ def score_model(
         return accuracy(split, predictions)
     limit = scoring_limit(state.config, split)
     score = elsewhere.score if in_background else detector_scores.score
-    return score(split, predictions, limit, masks=state.targets == "masks")
+    sigmas = (
+        sigmas_of(split.skeleton.names, state.config.scoring.sigmas)
+        if state.targets == "keypoints"
+        else []
+    )
+    return score(split, predictions, limit, masks=state.targets == "masks", sigmas=sigmas)
 
 
 def warn_of_limits(config: Config, split: Split, most_detections: int) -> None:

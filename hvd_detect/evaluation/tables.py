@@ -9,7 +9,7 @@ import numpy as np
 from hvd_detect.data.example import Split
 from hvd_detect.evaluation.advice import WORDS
 
-_KINDS = {"bbox": "box", "segm": "mask"}
+_KINDS = {"bbox": "box", "segm": "mask", "keypoints": "point"}
 
 
 def headline(scores: Mapping[str, Any]) -> str:

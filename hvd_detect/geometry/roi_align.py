@@ -66,6 +66,29 @@ def pool_regions(
     return tf.cast(pooled, features[levels[0]].dtype)
 
 
+def pool_by_position(maps: tf.Tensor, boxes: tf.Tensor, bins: int, points: int) -> tf.Tensor:
+    """The mean over each box's parts, where each part reads its own group of channels.
+
+    maps: [images, rows, columns, bins * bins * values]; boxes: [images, regions, 4], in cells.
+    Returns float32 [all regions, values]. A part is sampled as by `plain_crop`.
+    """
+    (rows, columns), steps = maps.shape[1:3], tf.range(bins, dtype=tf.float32)
+
+    def along(axis: int, length: int) -> tf.Tensor:
+        """[images, bins, regions, length]"""
+        side = (boxes[..., axis + 2] - boxes[..., axis])[:, None] / bins
+        low = boxes[..., axis][:, None] + steps[:, None] * side
+        taps = _taps(low[..., None], (low + side)[..., None], length, points, "plain_crop")
+        return tf.reduce_mean(taps.as_matrix(length, 0), -2)
+
+    down, across = along(1, rows), along(0, columns)
+    weights = tf.repeat(down, bins, 1)[..., None] * tf.tile(across, [1, bins, 1, 1])[..., None, :]
+    weights = reshaped(weights, [bins * bins, boxes.shape[1], -1])
+    by_part = reshaped(tf.cast(maps, tf.float32), [rows * columns, bins * bins, -1])
+    pooled = tf.reduce_mean(tf.matmul(weights, tf.transpose(by_part, [0, 2, 1, 3])), 1)
+    return tf.reshape(pooled, [-1, pooled.shape[-1]])
+
+
 def crop_masks(masks: tf.Tensor, slots: tf.Tensor, boxes: tf.Tensor, size: int) -> tf.Tensor:
     """masks: [images, slots, side, side]; slots: [images, regions]; boxes: in mask pixels.
 

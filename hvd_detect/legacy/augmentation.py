@@ -1,13 +1,14 @@
 """The `data_augmentation_options` of a pipeline config."""
 
-import math
 from collections.abc import Sequence
 
 from hvd_detect.config.loading import Settings
 from hvd_detect.legacy.fields import LEFT_OUT, Fields
 
-_FLIPS = {"random_horizontal_flip": "flip", "random_vertical_flip": "vertical_flip"}
-_ZOOMS = ("random_square_crop_by_scale", "random_scale_crop_and_pad_to_square")
+_CHANCES = {"random_horizontal_flip": "flip", "random_vertical_flip": "vertical_flip"}
+_CHANCES["random_rotation90"] = "quarter_turn"
+_SQUARES = {"random_square_crop_by_scale": "square_crop"}
+_SQUARES["random_scale_crop_and_pad_to_square"] = "square_zoom"
 # The change that stands for an option without a range of its own.
 _USUAL_COLOUR = 0.2
 
@@ -15,38 +16,54 @@ _USUAL_COLOUR = 0.2
 def translate_augmentation(steps: Sequence[Fields]) -> Settings:
     ours: Settings = {"flip": 0.0}
     for step in steps:
-        if (name := step.chosen) is None:
-            continue
-        options = getattr(step, name)
-        if name in _FLIPS:
-            ours[_FLIPS[name]] = options.probability
-        elif name.startswith("ssd_random_crop"):
-            ours["ssd_crop"] = True
-            if name != "ssd_random_crop" or options.has("operations"):
-                step.approximate(name, "SSD's usual crop")
-        elif name in ("random_crop_image", "random_crop_pad_image"):
-            ours["crop"] = round(math.sqrt(min(max(options.min_area, 0.01), 1)), 3)
-            step.approximate(name, f"a crop that keeps at least {ours['crop']:.0%} of each side")
-        elif name in _ZOOMS and min(options.scale_min, options.scale_max) > 0:
-            # The first gives the window's size, and the second the image's.
-            ends = (
-                x if name == _ZOOMS[1] else 1 / x for x in (options.scale_min, options.scale_max)
-            )
-            ours["scale"] = low, high = tuple(sorted(round(end, 3) for end in ends))
-            step.approximate(name, f"a zoom from {low:g} to {high:g}, which keeps the aspect")
-        elif change := _colour_change(name, options):
-            ours["colour"] = min(max(ours.get("colour", 0), round(change, 3)), 1)
-            step.approximate(name, "one jitter of brightness, contrast and saturation together")
-        elif name == "random_image_scale":
-            step.ignore(name, "the resizer that follows undoes it")
-        else:
-            step.approximate(name, LEFT_OUT)
+        if (name := step.chosen) is not None:
+            ours |= _translate(step, name, getattr(step, name))
     return {f"data.augment.{key}": value for key, value in ours.items()}
 
 
-def _colour_change(name: str, options: Fields) -> float:
+def _translate(step: Fields, name: str, options: Fields) -> Settings:
+    if name in _CHANCES:
+        return {_CHANCES[name]: options.probability}
+    if name.startswith("ssd_random_crop"):
+        if name != "ssd_random_crop" or options.has("operations"):
+            step.approximate(name, "SSD's usual crop")
+        return {"ssd_crop": True}
+    if name in ("random_crop_image", "random_crop_pad_image"):
+        if name != "random_crop_image":
+            step.approximate(name, "its crop, without its padding")
+        return _window(options)
+    if name in _SQUARES and min(options.scale_min, options.scale_max) > 0:
+        options.ignore("output_size", "the resizer that follows decides")
+        return {_SQUARES[name]: _rising(options.scale_min, options.scale_max)}
+    if name == "random_absolute_pad_image":
+        if len(options.pad_color) != 3 or any(options.pad_color):
+            options.approximate("pad_color", "the padding has the resizer's colour")
+        return {"pad": (options.max_height_padding, options.max_width_padding)}
     if name in ("random_adjust_contrast", "random_adjust_saturation"):
-        return max(1 - options.min_delta, options.max_delta - 1)
-    if name == "random_adjust_brightness":
-        return options.max_delta
-    return _USUAL_COLOUR * (name in ("random_distort_color", "random_pixel_value_scale"))
+        return {name.rpartition("_")[2]: _rising(options.min_delta, options.max_delta)}
+    if name in ("random_adjust_brightness", "random_adjust_hue"):
+        return {name.rpartition("_")[2]: min(abs(options.max_delta), 0.5 if "hue" in name else 1)}
+    if name in ("random_distort_color", "random_pixel_value_scale"):
+        step.approximate(name, "one jitter of brightness, contrast and saturation together")
+        return {"colour": _USUAL_COLOUR}
+    if name == "random_image_scale":
+        step.ignore(name, "the resizer that follows undoes it")
+    else:
+        step.approximate(name, LEFT_OUT)
+    return {}
+
+
+def _window(options: Fields) -> Settings:
+    options.approximate("overlap_thresh", "an object of which under a quarter is left is ignored")
+    areas = (min(max(each, 0.01), 1.0) for each in (options.min_area, options.max_area))
+    aspects = (max(each, 0.01) for each in (options.min_aspect_ratio, options.max_aspect_ratio))
+    return {
+        "window.chance": 1 - options.random_coef,
+        "window.area": _rising(*areas),
+        "window.aspect": _rising(*aspects),
+        "window.covered": options.min_object_covered,
+    }
+
+
+def _rising(*ends: float) -> tuple[float, ...]:
+    return tuple(sorted(ends))

@@ -10,6 +10,11 @@ from hvd_detect.training.loggers import Logger, RunInfo
 _BOX_HEAD, _RPN = "Loss/BoxClassifierLoss/", "Loss/RPNLoss/"
 _TERMS = {
     "ssd": {"class": "Loss/classification_loss", "box": "Loss/localization_loss"},
+    "centernet": {
+        "class": "Loss/object_center",
+        "size": "Loss/box/scale",
+        "offset": "Loss/box/offset",
+    },
     "classifier": {"class": "losses/softmax_cross_entropy_loss/value"},
 }
 _TWO_STAGE_TERMS = {
@@ -27,7 +32,7 @@ _COCO |= {f"AR{ours}": f"Recall/AR@100{theirs}" for ours, theirs in _SIZES.items
 _SCORES = {"top1": "eval/Accuracy", "top5": "eval/Recall_5"}
 _SCORES |= {
     f"{kind}/{ours}": f"Detection{things}_{theirs}"
-    for kind, things in (("bbox", "Boxes"), ("segm", "Masks"))
+    for kind, things in (("bbox", "Boxes"), ("segm", "Masks"), ("keypoints", "Keypoints"))
     for ours, theirs in _COCO.items()
 }
 
@@ -49,7 +54,7 @@ class Dashboards(Logger):
 
     def step(self, record: Record) -> None:
         kind, decay = self._run.settings["model.type"], self._run.settings["optimizer.weight_decay"]
-        terms = _TERMS.get(kind, _TWO_STAGE_TERMS)
+        terms = _TERMS.get(kind.removeprefix("keypoint_"), _TWO_STAGE_TERMS)
         tags = {tag: record[f"loss/{key}"] for key, tag in terms.items() if f"loss/{key}" in record}
         kernels = (x for name, x in self._run.weights.items() if decay and name.endswith("/kernel"))
         penalty = decay / 2 * sum(float(np.square(each).sum()) for each in kernels)

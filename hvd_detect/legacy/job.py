@@ -3,8 +3,9 @@
 import math
 from typing import NamedTuple
 
+from hvd_detect.config import validation
 from hvd_detect.config.loading import Settings, settings_from
-from hvd_detect.config.schema import Config
+from hvd_detect.config.schema import Config, ModelConfig
 from hvd_detect.errors import InputError
 from hvd_detect.legacy.report import Report
 
@@ -31,16 +32,19 @@ def settle_weights(settings: Settings, overrides: Settings) -> tuple[Settings, l
     from_imagenet = overrides.get("model.weights", "none") != "none"
     if overrides.get("model.weights") == "auto" and not has_imagenet_weights(settings):
         raise InputError(
-            "Inception v2 has no ImageNet weights but TF-slim's checkpoint. Name that as "
-            "model.init_from, or start from scratch with model.weights=none."
+            f"{settings['model.backbone']} has no ImageNet weights but TensorFlow's checkpoint. "
+            "Name that as model.init_from, or start from scratch with model.weights=none."
         )
     if "model.weights" in overrides:
         settings.pop("model.init_from", None)
     if from_imagenet:
         settings = {k: v for k, v in settings.items() if not k.startswith("model.resnet.")}
+        if settings["model.backbone"].startswith("nasnet"):
+            settings.pop("model.zoo_backbone", None)
     if (settings | overrides).get("model.init_from"):
-        if (settings | overrides)["model.norm"] == "frozen" and settings["model.type"] == "ssd":
-            settings["model.ssd.norm"] = "frozen"
+        section = settings["model.type"].removeprefix("keypoint_")
+        if (settings | overrides)["model.norm"] == "frozen" and section in ("ssd", "centernet"):
+            settings[f"model.{section}.norm"] = "frozen"
     elif not from_imagenet:
         offer = " For ImageNet weights, add model.weights=auto."
         if "model.weights" not in overrides:
@@ -53,7 +57,7 @@ def settle_weights(settings: Settings, overrides: Settings) -> tuple[Settings, l
 
 
 def has_imagenet_weights(settings: Settings) -> bool:
-    return settings["model.backbone"] != "inception_v2"
+    return validation.has_imagenet_weights(ModelConfig(backbone=settings["model.backbone"]))
 
 
 def fit_batch(

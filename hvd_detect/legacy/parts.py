@@ -13,9 +13,12 @@ _BACKBONES |= {
     name: name
     for name in (
         *("mobilenet_v1", "mobilenet_v2", "mobilenet_v3_small"),
-        *("inception_v2", "inception_v3", "inception_resnet_v2"),
+        *("inception_v2", "inception_v3", "inception_resnet_v2", "mobilenet_edgetpu"),
+        *(f"mobiledet_{chip}" for chip in ("cpu", "dsp", "edgetpu", "gpu")),
     )
 }
+_BACKBONES |= {f"efficientnet-b{n}_bifpn": f"efficientnet_b{n}" for n in range(8)}
+_BACKBONES["mobilenet_v1_ppn"] = "mobilenet_v1"
 _BOX_LOSSES = {"weighted_smooth_l1": "smooth_l1", "weighted_l2": "l2", "weighted_iou": "iou"}
 _BOX_LOSSES |= {"l1_localization_loss": "l1", "weighted_giou": "giou"}
 # Its boxes are clipped after NMS, and a score that is all but zero is of no use to anyone.
@@ -28,6 +31,11 @@ def backbone(extractor: Fields, family: str, nearest: str) -> str:
     if name not in _BACKBONES or not kind.startswith(family):
         raise lacking_model(extractor.source, f'the feature extractor "{kind}"', nearest)
     return _BACKBONES[name]
+
+
+def as_in_the_zoo(backbone: str) -> Settings:
+    differs = backbone.startswith(("inception_v2", "inception_resnet", "nasnet", "efficientnet"))
+    return {"model.zoo_backbone": True} if differs else {}
 
 
 def resnet(extractor: Fields) -> Settings:

@@ -6,6 +6,7 @@ from typing import Any
 from hvd_detect.config.loading import Settings
 from hvd_detect.errors import InputError
 from hvd_detect.legacy.augmentation import translate_augmentation
+from hvd_detect.legacy.centernet import keypoints_elsewhere, translate_centernet
 from hvd_detect.legacy.faster_rcnn import translate_faster_rcnn
 from hvd_detect.legacy.fields import Fields
 from hvd_detect.legacy.job import NO_LIMIT, Job, settle_weights
@@ -14,7 +15,11 @@ from hvd_detect.legacy.optimizer import translate_optimizer
 from hvd_detect.legacy.report import Report
 from hvd_detect.legacy.ssd import translate_ssd
 
-_MODELS = {"ssd": translate_ssd, "faster_rcnn": translate_faster_rcnn}
+_MODELS = {
+    "ssd": translate_ssd,
+    "faster_rcnn": translate_faster_rcnn,
+    "center_net": translate_centernet,
+}
 _ALL_STAGES = 5
 _CHECKPOINT_KINDS = (
     "fine_tune_checkpoint_type from_detection_checkpoint load_all_detection_checkpoint_vars"
@@ -30,7 +35,10 @@ def translate_pipeline(
         raise InputError(f"{source} has no `model` section. Is it a pipeline config?")
     (kind, model), train = pipeline.model.one_of(*_MODELS), pipeline.train_config
     settings = _MODELS[kind](model) | _training(pipeline, steps)
-    settings |= _frozen_layers(train, model.feature_extractor.type.endswith("_keras"))
+    is_tf2 = kind == "center_net" or model.feature_extractor.type.endswith("_keras")
+    settings |= _frozen_layers(train, is_tf2)
+    if "model.keypoints.names" in settings:
+        settings |= keypoints_elsewhere(pipeline, settings["model.keypoints.names"])
     data, fields = _data(pipeline)
     settings |= data | translate_augmentation(train.data_augmentation_options)
     if not train.add_regularization_loss:
@@ -67,6 +75,7 @@ def _training(pipeline: Fields, steps: int | None) -> Settings:
     if scoring.use_moving_averages and "optimizer.ema_decay" not in settings:
         scoring.ignore("use_moving_averages", "no average is kept")
     return settings | {
+        "model.init_averaged": scoring.use_moving_averages,
         "train.global_batch": train.batch_size,
         "train.steps": steps or train.num_steps or NO_LIMIT,
         "optimizer.reference_batch": train.batch_size,

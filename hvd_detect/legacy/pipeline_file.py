@@ -15,16 +15,11 @@ _PLAIN = str.maketrans("\u201c\u201d\u201e\u2018\u2019\u00a0", '"""\'\' ')
 _STRING_OR_COMMENT = re.compile(r"""("[^"\n]*"|'[^'\n]*')|#.*""")
 # A sign in the text, the model's name, and the nearest shipped config.
 _LACKING = [
-    (r"\bcenter_net\b", "CenterNet", "retinanet_r50_coco"),
-    (r"""["']ssd_efficientnet|\bbifpn\b""", "EfficientDet", "ssd_mobilenet_v2_fpnlite"),
-    (r"\brfcn_box_predictor\b", "R-FCN", "faster_rcnn_resnet101"),
+    (r"\bdeepmac_mask_estimation\b", "DeepMAC", "mask_rcnn_r50_coco"),
     (r"\bcontext_config\b", "Context R-CNN", "faster_rcnn_resnet101"),
     (r"\bexperimental_model\b", "an experimental model", "retinanet_r50_coco"),
-    (r"""["']ssd_\w*_ppn["']""", "SSD with a pooling pyramid (PPN)", "ssd_mobilenet_v2_fpnlite"),
     (r"""["']ssd_\w*_mnasfpn["']""", "SSD with MnasFPN", "ssd_mobilenet_v2_fpnlite"),
     (r"""["']embedded_ssd""", "embedded SSD", "ssd_mobilenet_v2"),
-    (r"""["']ssd_mobiledet""", "SSD on MobileDet", "ssdlite_mobilenet_v3"),
-    (r"""["']ssd_mobilenet_edgetpu""", "SSD on MobileNet EdgeTPU", "ssdlite_mobilenet_v3"),
 ]
 
 

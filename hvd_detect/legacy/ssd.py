@@ -13,22 +13,26 @@ _NORM_EPSILON, _FIRST_BIAS = 1e-3, -4.6
 def translate_ssd(ssd: Fields) -> Settings:
     extractor = ssd.feature_extractor
     backbone = parts.backbone(extractor, "ssd", "--config ssd_mobilenet_v2")
-    has_pyramid = "_fpn" in extractor.type
-    predictor = ssd.box_predictor.one_of(_SHARED if has_pyramid else "convolutional_box_predictor")[
-        1
-    ]
+    is_bifpn, is_pooled = "_bifpn" in extractor.type, extractor.type.endswith("_ppn")
+    has_pyramid = is_bifpn or "_fpn" in extractor.type
+    kind = _SHARED if has_pyramid or is_pooled else "convolutional_box_predictor"
+    predictor = ssd.box_predictor.one_of(kind)[1]
     settings: Settings = {"model.type": "ssd", "model.backbone": backbone}
+    settings |= parts.as_in_the_zoo(backbone)
     if backbone.startswith("resnet"):
         settings |= parts.resnet(extractor)
         extractor.approximate_unless("depth_multiplier", 1, "it narrows all but the ResNet")
-    if backbone.startswith(("mobilenet", "inception_v2")):
+    if backbone.startswith(("mobile", "inception_v2")):
         settings["model.depth_multiplier"] = extractor.depth_multiplier
-    if backbone.startswith(("mobilenet_v3", "inception")) or (
-        backbone == "mobilenet_v1" and has_pyramid
-    ):
+    if backbone.startswith(("mobilenet_v3", "inception_v3", "inception_resnet")):
         extractor.approximate("type", "the same network, but its maps may be tapped elsewhere")
-    settings |= (_with_pyramid if has_pyramid else _with_extras)(ssd, predictor, backbone)
-    settings |= _layers(ssd, predictor) | _matching(ssd) | _losses(ssd)
+    if has_pyramid:
+        settings |= (_with_bifpn if is_bifpn else _with_pyramid)(ssd, predictor)
+    else:
+        settings |= _anchors_by_map(ssd, backbone)
+        settings |= (_with_pools if is_pooled else _with_extras)(ssd, predictor)
+    settings |= _layers(ssd, predictor, "SWISH" if is_bifpn else "RELU_6")
+    settings |= _matching(ssd) | _losses(ssd)
     has_softmax = settings["model.ssd.class_loss"] == "softmax"
     bias = 0.0 if has_softmax else _FIRST_BIAS
     predictor.approximate_unless("class_prediction_bias_init", bias, f"it starts at {bias:g}")
@@ -36,11 +40,49 @@ def translate_ssd(ssd: Fields) -> Settings:
     return settings | parts.resizer(ssd.image_resizer)
 
 
-def _with_extras(ssd: Fields, predictor: Fields, backbone: str) -> Settings:
-    extractor, options = (
-        ssd.feature_extractor,
-        ssd.anchor_generator.one_of("ssd_anchor_generator")[1],
-    )
+def _with_extras(ssd: Fields, predictor: Fields) -> Settings:
+    extractor, is_lite = ssd.feature_extractor, predictor.use_depthwise
+    is_alike = extractor.use_depthwise == is_lite
+    return {
+        "model.ssd.form": "lite" if is_lite else "classic",
+        "model.ssd.separable_extras": "auto" if is_alike else extractor.use_depthwise,
+        "model.pyramid.channels": max(int(256 * extractor.depth_multiplier), 32),
+    }
+
+
+def _with_pools(ssd: Fields, predictor: Fields) -> Settings:
+    ssd.anchor_generator.ssd_anchor_generator.require(reduce_boxes_in_lowest_layer=False)
+    predictor.require(use_depthwise=False)
+    predictor.approximate_unless("share_prediction_tower", True, "a head has one tower")
+    return {
+        "model.ssd.form": "pooling",
+        "model.pyramid.channels": predictor.depth,
+        "model.ssd.convolutions": predictor.num_layers_before_predictor,
+    }
+
+
+def _with_bifpn(ssd: Fields, predictor: Fields) -> Settings:
+    bifpn, fusions = ssd.feature_extractor.bifpn, {"fast_attention": "weighted", "sum": "sum"}
+    if bifpn.combine_method not in fusions:
+        bifpn.refuse("combine_method", "hvd_detect has only fast_attention and sum. Set one.")
+    width = bifpn.num_filters
+    predictor.approximate_unless("depth", width, f"the head is as wide as the pyramid, {width}")
+    predictor.approximate_unless("use_depthwise", True, "EfficientDet's head is separable")
+    predictor.approximate_unless("share_prediction_tower", False, "its head has two towers")
+    ssd.ignore("add_background_class", "a class layer has no column for the background")
+    return parts.pyramid_anchors(ssd.anchor_generator, bifpn) | {
+        "model.ssd.form": "efficientdet",
+        "model.ssd.convolutions": predictor.num_layers_before_predictor,
+        "model.pyramid.type": "bifpn",
+        "model.pyramid.channels": width,
+        "model.pyramid.repeats": bifpn.num_iterations,
+        "model.pyramid.fusion": fusions[bifpn.combine_method],
+    }
+
+
+def _anchors_by_map(ssd: Fields, backbone: str) -> Settings:
+    extractor = ssd.feature_extractor
+    _, options = ssd.anchor_generator.one_of("ssd_anchor_generator")
     options.require(base_anchor_height=1.0, base_anchor_width=1.0)
     first = 3 if backbone == "inception_v3" else 4
     if not 6 <= first + options.num_layers <= 10:
@@ -56,15 +98,10 @@ def _with_extras(ssd: Fields, predictor: Fields, backbone: str) -> Settings:
     extractor.approximate_unless(
         "num_layers", options.num_layers, "the anchors' num_layers decides"
     )
-    is_lite, between = predictor.use_depthwise, options.interpolated_scale_aspect_ratio
-    extractor.approximate_unless(
-        "use_depthwise", is_lite, "the extra layers follow the predictor's"
-    )
+    between = options.interpolated_scale_aspect_ratio
     return {
-        "model.ssd.form": "lite" if is_lite else "classic",
         "model.pyramid.min_level": first,
         "model.pyramid.max_level": first + options.num_layers - 1,
-        "model.pyramid.channels": max(int(256 * extractor.depth_multiplier), 32),
         "model.ssd.anchor_sizes": options.scales or (options.min_scale, options.max_scale),
         "model.ssd.anchor_ratios": parts.ratios(options),
         "model.ssd.anchor_between": 1 / between if between > 0 else None,
@@ -73,7 +110,7 @@ def _with_extras(ssd: Fields, predictor: Fields, backbone: str) -> Settings:
     }
 
 
-def _with_pyramid(ssd: Fields, predictor: Fields, _: str) -> Settings:
+def _with_pyramid(ssd: Fields, predictor: Fields) -> Settings:
     extractor, is_lite = ssd.feature_extractor, predictor.use_depthwise
     width = max(int(extractor.fpn.additional_layer_depth * extractor.depth_multiplier), 16)
     predictor.approximate_unless("depth", width, f"the head is as wide as the pyramid, {width}")
@@ -82,14 +119,17 @@ def _with_pyramid(ssd: Fields, predictor: Fields, _: str) -> Settings:
     predictor.approximate_unless("share_prediction_tower", is_lite, f"a head has {towers}")
     if predictor.kernel_size != 3:
         predictor.approximate("kernel_size", "it holds for the last layers; towers are 3 x 3")
+    is_tf2 = extractor.type.endswith("_keras")
     return parts.pyramid_anchors(ssd.anchor_generator, extractor.fpn) | {
+        "model.pyramid.chained": is_tf2,
+        "model.pyramid.smooth_top": is_tf2,
         "model.ssd.form": "fpnlite" if is_lite else "fpn",
         "model.pyramid.channels": width,
         "model.ssd.convolutions": predictor.num_layers_before_predictor,
     }
 
 
-def _layers(ssd: Fields, predictor: Fields) -> Settings:
+def _layers(ssd: Fields, predictor: Fields, activation: str) -> Settings:
     """The layers' settings. A batch norm that trains is ghost, until the batch is known."""
     extractor = ssd.feature_extractor
     layers, norm = extractor.conv_hyperparams, parts.batch_norm(extractor.conv_hyperparams)
@@ -102,7 +142,7 @@ def _layers(ssd: Fields, predictor: Fields) -> Settings:
         "the L2 weight and the norms' decay reach the backbone too",
     )
     for each in (layers, predictor.conv_hyperparams):
-        each.approximate_unless("activation", "RELU_6", "the new layers have ReLU6")
+        each.approximate_unless("activation", activation, f"the new layers have {activation}")
         if each.chosen is None:
             each.approximate_default("batch_norm", "none", "every new hidden layer has a norm")
         if each.chosen in (None, "group_norm"):

@@ -19,7 +19,8 @@ _WITHOUT_EFFECT = {
         "use_matmul_gather_in_matcher use_static_balanced_label_sampler inplace_batchnorm_update "
         "use_partitioned_nms use_partitioned_nms_in_first_stage use_combined_nms use_cpu_nms "
         "use_combined_nms_in_first_stage unpad_groundtruth_tensors anchorwise_output resize_masks "
-        "run_fine_tune_checkpoint_dummy_computation normalize_coordinates op use_hard_nms"
+        "run_fine_tune_checkpoint_dummy_computation normalize_coordinates op use_hard_nms "
+        "use_native_resize_op compute_heatmap_sparse task_name"
     ),
     "no box is cut off": "max_number_of_boxes",
     "train.precision decides": "use_bfloat16",
@@ -42,9 +43,9 @@ _WITHOUT_EFFECT = {
         "save_graph export_path"
     ),
     "every class counts in every image": "image_classes_field_map_empty_to_ones",
-    "no model has keypoints": (
-        "keypoint_flip_permutation num_keypoints keypoint_edge parameterized_metric"
-    ),
+    "this model has no keypoints": "keypoint_flip_permutation keypoint_edge parameterized_metric",
+    "the records show how many keypoints they have": "num_keypoints",
+    "the norm that follows would cancel a bias": "force_use_bias",
     "a class layer has no column for the background, unless it is a softmax": (
         "encode_background_as_zeros"
     ),

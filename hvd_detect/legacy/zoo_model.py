@@ -2,13 +2,20 @@
 
 from pathlib import Path
 
+from hvd_detect.data.keypoints import COCO_SIGMAS
 from hvd_detect.legacy.pipeline import translate_pipeline
 from hvd_detect.legacy.pipeline_file import read_pipeline
 from hvd_detect.weights.pretrained.zoo import Architecture
 
 _KEPT = ("model.", "data.size", "data.short_side", "data.stretch", "data.resize.")
 # These belong to a training.
-_DROPPED = ("model.init_from", "model.norm", "model.frozen_stages", "model.quantisation.")
+_DROPPED = (
+    "model.init_from",
+    "model.norm",
+    "model.frozen_stages",
+    "model.quantisation.",
+    "model.init_averaged",
+)
 
 
 def read_architecture(path: Path) -> Architecture:
@@ -16,5 +23,7 @@ def read_architecture(path: Path) -> Architecture:
     given = {"model.init_from": str(path.parent), "model.norm": "frozen"}
     settings = translate_pipeline(pipeline, str(path), given).settings
     kept = {k: v for k, v in settings.items() if k.startswith(_KEPT) and not k.startswith(_DROPPED)}
-    model = getattr(pipeline.model, "ssd" if pipeline.model.HasField("ssd") else "faster_rcnn")
+    model = getattr(pipeline.model, pipeline.model.WhichOneof("choice"))
+    if kept.get("model.keypoints.names") == tuple(COCO_SIGMAS):
+        kept["model.keypoints.labels"] = (0,)  # COCO's first class is its people
     return Architecture(kept, model.num_classes)

@@ -1,5 +1,6 @@
 """From scored boxes to a model's answer."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -20,6 +21,7 @@ class Detections(NamedTuple):
     scores: tf.Tensor  # [images, limit]
     labels: tf.Tensor  # [images, limit]
     masks: tf.Tensor | None = None  # [images, limit, side, side], probabilities within each box
+    keypoints: tf.Tensor | None = None  # [images, limit, keypoints, 3]: x, y and a score
 
     def row(self, index: int) -> "Detections":
         """The detections of one image, as arrays."""
@@ -48,9 +50,16 @@ def select_detections(
 
 
 def best_detections(
-    boxes: tf.Tensor, scores: tf.Tensor, sizes: tf.Tensor, config: DetectionConfig
+    boxes: tf.Tensor,
+    scores: tf.Tensor,
+    sizes: tf.Tensor,
+    config: DetectionConfig,
+    keypoints: tf.Tensor | None = None,
 ) -> Detections:
-    """The same, for a model that needs no NMS within a class. boxes: [images, queries, 4]."""
+    """The same, for a model that needs no NMS within a class. boxes: [images, queries, 4].
+
+    The `keypoints` of each query, if it has any, go along with its box.
+    """
     _, queries, classes = scores.shape
     if (context := current_context()).portable:
         context.candidates = boxes, scores
@@ -60,7 +69,8 @@ def best_detections(
     )
     count = min(config.limit, queries * classes)
     scores, index = tf.math.top_k(reshaped(scores, [-1]), count)
-    found = Detections(tf.gather(boxes, index // classes, batch_dims=1), scores, index % classes)
+    boxes, keypoints = _taken((boxes, keypoints), index // classes)
+    found = Detections(boxes, scores, index % classes, None, keypoints)
     return _suppressed(found, found.boxes, scores > 0, config) if config.across_classes else found
 
 
@@ -69,5 +79,9 @@ def _suppressed(
 ) -> Detections:
     groups = None if config.across_classes else found.labels
     kept, is_real = non_max_suppression(compared, valid, groups, config.nms_iou, config.limit)
-    boxes, scores, labels = (tf.gather(x, kept, batch_dims=1) for x in found[:3])
-    return Detections(boxes, tf.where(is_real, scores, 0.0), labels)
+    found = Detections(*_taken(found, kept))
+    return found._replace(scores=tf.where(is_real, found.scores, 0.0))
+
+
+def _taken(fields: Iterable[tf.Tensor | None], index: tf.Tensor) -> list[tf.Tensor | None]:
+    return [None if each is None else tf.gather(each, index, batch_dims=1) for each in fields]

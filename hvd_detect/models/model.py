@@ -45,6 +45,8 @@ class Model(ABC):
     # that a fine-tuning may add or drop.
     class_layers: tuple[str, ...] = ()
     optional_layers: tuple[str, ...] = ()
+    # Those that start fresh if a fine-tuning's data gives them another shape.
+    renewable_layers: tuple[str, ...] = ()
 
     def __init__(self, scope: Scope, config: ModelConfig, classes: int) -> None:
         assert "auto" not in (config.norm, config.frozen_stages), "resolve these first"

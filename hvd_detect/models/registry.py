@@ -7,7 +7,7 @@ from typing import Any
 from hvd_detect.config import extensions
 from hvd_detect.config.keys import updated
 from hvd_detect.config.schema import Config, ModelConfig, OneStageConfig, RpnConfig
-from hvd_detect.config.validation import require, rises
+from hvd_detect.config.validation import has_imagenet_weights, require, rises
 from hvd_detect.errors import InputError
 from hvd_detect.models.backbones.hgnet_sizes import HGNETS
 from hvd_detect.models.set_prediction.recipes import detr_recipe, dfine_recipe
@@ -43,12 +43,15 @@ class _SsdSpec(ModelSpec):
     zoo_heads = "ssd"
 
     def describe(self, config: ModelConfig) -> str:
-        return f"{self.title} ({config.ssd.form})"
+        form = config.ssd.form
+        return "EfficientDet" if form == "efficientdet" else f"{self.title} ({form})"
 
     def norms(self, config: ModelConfig) -> dict[str, str]:
         return super().norms(config) | {"ssd.norm": config.ssd.norm}
 
     def backbone_use(self, config: ModelConfig) -> BackboneUse:
+        if config.ssd.form == "pooling":
+            return "first_maps"
         return "maps" if config.ssd.has_pyramid else "wide_maps"
 
     def has_anchors(self, config: ModelConfig) -> bool:
@@ -61,12 +64,16 @@ class _SsdSpec(ModelSpec):
         super().validate(config)
         ssd, pyramid, data = config.model.ssd, config.model.pyramid, config.data
         maps = pyramid.max_level - pyramid.min_level + 1
+        is_mobile = config.model.backbone.startswith("mobile")
         sized_by_canvas = not ssd.has_pyramid and ssd.anchor_grid == "longer"
         require(
             {
                 "for SSD, model.ssd.form decides. Set model.pyramid.enabled=true.": pyramid.enabled,
                 "SSD without a pyramid sizes its anchors by the image, so data.short_side needs "
                 "data.stretch=true.": not sized_by_canvas or data.stretch or not data.short_side,
+                "model.ssd.form=pooling pools the map at model.pyramid.min_level=4 of a mobile "
+                "backbone, and needs model.ssd.anchor_smallest=none.": ssd.form != "pooling"
+                or (is_mobile and pyramid.min_level == 4 and ssd.anchor_smallest is None),
                 "model.ssd.anchor_sizes must list the smaller first.": rises(ssd.anchor_sizes),
                 "model.ssd.anchor_sizes takes the first and the last size, or one for each of the "
                 f"{maps} maps.": len(ssd.anchor_sizes) in (2, maps),
@@ -76,6 +83,23 @@ class _SsdSpec(ModelSpec):
 
     def resolve(self, config: ModelConfig, source: ModelConfig | None) -> ModelConfig:
         return _with_own_norm("ssd", config, source)
+
+
+class _CenterNetSpec(ModelSpec):
+    zoo_heads = "centernet"
+
+    def norms(self, config: ModelConfig) -> dict[str, str]:
+        return super().norms(config) | {"centernet.norm": config.centernet.norm}
+
+    def backbone_use(self, config: ModelConfig) -> BackboneUse:
+        return "centres"
+
+    def fine_tuning(self, config: ModelConfig) -> dict[str, Any]:
+        adam = {"optimizer.type": "adamw", "optimizer.learning_rate": 2e-4}
+        return super().fine_tuning(config) | adam
+
+    def resolve(self, config: ModelConfig, source: ModelConfig | None) -> ModelConfig:
+        return _with_own_norm("centernet", config, source)
 
 
 class _TwoStageSpec(ModelSpec):
@@ -99,6 +123,14 @@ class _TwoStageSpec(ModelSpec):
                     model.backbone != "vgg16"
                     or model.pyramid.enabled
                     or model.box_head.pool_size == 7
+                ),
+                "a two-stage model has model.pyramid.type=fpn.": model.pyramid.type == "fpn",
+                "R-FCN, and a mask head with model.mask_head.zoo_side, work on one map. Set "
+                "model.pyramid.enabled=false.": not model.pyramid.enabled
+                or not (model.type == "rfcn" or model.mask_head.zoo_side),
+                "VGG has no last stage for R-FCN or for model.mask_head.zoo_side. Use a ResNet.": (
+                    model.backbone != "vgg16"
+                    or not (model.type == "rfcn" or model.mask_head.zoo_side)
                 ),
                 "a two-stage model cannot be quantised: no 8-bit runtime has its RoIAlign. Use ssd "
                 "or retinanet.": not model.quantisation.enabled,
@@ -177,6 +209,10 @@ SPECS: dict[str, ModelSpec] = {
     "mask_gfl": _GflSpec(
         "GFL with masks", _builder("one_stage.gfl:Gfl"), targets="masks", exports=_NOT_LITERT
     ),
+    "centernet": _CenterNetSpec("CenterNet", _builder("centres.centernet:CenterNet")),
+    "keypoint_centernet": _CenterNetSpec(
+        "CenterNet with keypoints", _builder("centres.centernet:CenterNet"), targets="keypoints"
+    ),
     "faster_rcnn": _TwoStageSpec(
         "Faster R-CNN", _builder("two_stage.faster_rcnn:FasterRcnn"), exports=_NOT_LITERT
     ),
@@ -186,6 +222,7 @@ SPECS: dict[str, ModelSpec] = {
         targets="masks",
         exports=_NOT_LITERT,
     ),
+    "rfcn": _TwoStageSpec("R-FCN", _builder("two_stage.faster_rcnn:Rfcn"), exports=_NOT_LITERT),
     "detr": _DetrSpec("DETR", _builder("set_prediction.detr:Detr"), exports=_NOT_LITERT),
     "dfine": _DFineSpec("D-FINE", _builder("set_prediction.dfine:DFine")),
     "classifier": _ClassifierSpec(
@@ -236,7 +273,9 @@ def _usual_weights(config: ModelConfig) -> str:
         return f"timm/{config.backbone}.a1_in1k"
     if config.has_dinov2:
         return "facebook/dinov2-small"
-    has_none = config.backbone in ("inception_v2", *HGNETS) or config.has_own_backbone
+    has_none = (
+        config.backbone in HGNETS or config.has_own_backbone or not has_imagenet_weights(config)
+    )
     return "none" if has_none else "imagenet"
 
 

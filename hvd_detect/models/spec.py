@@ -18,11 +18,13 @@ if TYPE_CHECKING:
 
 ExportFormat = Literal["saved_model", "onnx", "litert"]
 # What a model reads of its backbone:
-#   maps       the end of each stage, lined up with the image
-#   wide_maps  the same, but at stride 16 a MobileNet's next expansion, as SSD has it
-#   regions    the maps up to stride 16, and the last stage as a box head
-#   last_map   only the last, which need not line up with the image
-BackboneUse = Literal["maps", "wide_maps", "regions", "last_map"]
+#   maps        the end of each stage, lined up with the image
+#   wide_maps   the same, but at stride 16 a MobileNet's next expansion, as SSD has it
+#   centres     the same, but where CenterNet has them
+#   first_maps  only those up to stride 16
+#   regions     those, and the last stage as a box head
+#   last_map    only the last, which need not line up with the image
+BackboneUse = Literal["maps", "wide_maps", "centres", "first_maps", "regions", "last_map"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +34,7 @@ class ModelSpec:
     title: how a run's opening lines call it.
     build: makes the `Model` from a scope, the `model` settings and the number of classes.
     options: a dataclass whose fields are the keys `model.options.*`.
-    targets: what it learns from and is scored on: boxes, masks with their boxes, or classes.
+    targets: what it learns from and is scored on: boxes, masks, keypoints or classes.
     exports: the formats that it can be written in.
     """
 
@@ -43,7 +45,7 @@ class ModelSpec:
     exports: tuple[ExportFormat, ...] = get_args(ExportFormat)
 
     # The architecture in TensorFlow's checkpoints whose heads are this model's.
-    zoo_heads: ClassVar[Literal["ssd", "faster_rcnn", "slim"] | None] = None
+    zoo_heads: ClassVar[Literal["ssd", "centernet", "faster_rcnn", "slim"] | None] = None
 
     def __post_init__(self) -> None:
         if self.targets not in get_args(Targets):
@@ -86,6 +88,8 @@ class ModelSpec:
     def validate(self, config: Config) -> None:
         """Raises if the model cannot work with these settings."""
         self.parse_options(config.model)
+        if config.model.backbone == "hourglass104" and self.backbone_use(config.model) != "centres":
+            raise InputError("an hourglass gives one map, at stride 4. Use model.type=centernet.")
         if config.data.augment.copy_paste and self.targets != "masks":
             raise InputError(
                 f"data.augment.copy_paste cuts objects out by their masks, and {self.title} reads "

@@ -31,20 +31,22 @@ def convolve(
     stride: int,
     padding: Padding = "symmetric",
     depthwise: bool = False,
+    dilation: int = 1,
 ) -> tf.Tensor:
     """A 2D convolution. A `depthwise` one convolves each channel by itself.
 
     This goes round two cases that oneDNN leaves to a slow plain loop, and one where it crashes.
     """
-    window = kernel.shape[0], kernel.shape[1]
+    window = (kernel.shape[0] - 1) * dilation + 1, (kernel.shape[1] - 1) * dilation + 1
     if window == (1, 1) and stride > 1 and x.shape[-1] % 16:
         # On AVX-512, the kernel's gradient writes beyond its buffer.
         x, stride = x[:, ::stride, ::stride], 1
     around = margins(x, window, stride, padding)
 
     def apply(x: tf.Tensor, mode: str) -> tf.Tensor:
+        spread = [dilation] * 2 if dilation > 1 else None
         operation = tf.nn.depthwise_conv2d if depthwise else tf.nn.conv2d
-        return operation(x, kernel, [1, stride, stride, 1], mode)
+        return operation(x, kernel, [1, stride, stride, 1], mode, dilations=spread)
 
     on_this_cpu = not (current_context().portable or tf.config.get_visible_devices("GPU"))
     if x.shape[0] == 1 and on_this_cpu:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from functools import reduce
 from itertools import pairwise
+from typing import Any
 
 import tensorflow as tf
 
@@ -39,11 +40,13 @@ class Conv:
         *,
         padding: Padding = "symmetric",
         depthwise: bool = False,
+        dilation: int = 1,
         initial: Initializer = BEFORE_RELU,
         initial_bias: float | None = 0.0,
         kernel_scope: Scope | None = None,
     ) -> None:
         self._stride, self._padding, self._depthwise = stride, padding, depthwise
+        self._dilation = dilation
         shape = (*((size, size) if isinstance(size, int) else size), *channels)
         outputs = channels[0] * channels[1] if depthwise else channels[1]
         name = "depthwise" if depthwise else "kernel"
@@ -68,7 +71,7 @@ class Conv:
             kernel, bias = kernel * affine[0], affine[1]
         kernel = tf.cast(self._quantiser.kernel(kernel), x.dtype)
         kernel = tf.reshape(kernel, shape) if self._depthwise else kernel
-        x = convolve(x, kernel, stride, self._padding, self._depthwise)
+        x = convolve(x, kernel, stride, self._padding, self._depthwise, self._dilation)
         if bias is not None:
             x = tf.nn.bias_add(x, tf.cast(bias, x.dtype))
         elif self._norm:
@@ -84,6 +87,36 @@ class Conv:
         # Folding changes the rounding, so the size of the local batch must not decide.
         outputs = math.prod(x.shape[:3]) // context.images * _USUAL_LOCAL_BATCH // stride**2
         return math.prod(self._kernel.shape[: 2 if self._depthwise else 3]) <= outputs
+
+
+class SeparableConv:
+    """A depthwise convolution with neither norm nor bias, and then a 1x1 one with the `rest`."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        channels: tuple[int, int],
+        size: int | tuple[int, int] = 3,
+        stride: int = 1,
+        *,
+        padding: Padding = "same",
+        kernel_scope: Scope | None = None,
+        **rest: Any,
+    ) -> None:
+        self._spatial = Conv(
+            scope.child("spatial"),
+            (channels[0], 1),
+            size,
+            stride,
+            padding=padding,
+            depthwise=True,
+            initial_bias=None,
+            kernel_scope=kernel_scope,
+        )
+        self._pointwise = Conv(scope, channels, 1, kernel_scope=kernel_scope, **rest)
+
+    def __call__(self, x: tf.Tensor) -> tf.Tensor:
+        return self._pointwise(self._spatial(x))
 
 
 class Dense:
@@ -149,6 +182,10 @@ def gelu(x: tf.Tensor) -> tf.Tensor:
 
 def silu(x: tf.Tensor) -> tf.Tensor:
     return x * tf.sigmoid(x)
+
+
+def hard_silu(x: tf.Tensor) -> tf.Tensor:
+    return x * tf.nn.relu6(x + 3) * (1 / 6)
 
 
 def gelu_tanh(x: tf.Tensor) -> tf.Tensor:

@@ -76,10 +76,19 @@ def _pictures(split: Split, classes: list[str]) -> list[dict[str, Any]]:
         masks = [to_rle(each, example.size) if each else {} for each in outlines]
         scores = np.ones(len(example.labels))
         ground_truth = Prediction(
-            example.boxes, scores, shared_label[example.labels], masks * any(masks)
+            example.boxes,
+            scores,
+            shared_label[example.labels],
+            masks * any(masks),
+            example.keypoints,
         )
         name = example.place[1] or Path(example.name).name
-        pictures.append(_figure(name, draw(image, ground_truth, classes, show_scores=False)))
+        pictures.append(
+            _figure(
+                name,
+                draw(image, ground_truth, classes, show_scores=False, edges=split.skeleton.edges),
+            )
+        )
     return pictures
 
 

@@ -17,6 +17,8 @@ _LONGER_SIDE = 768
 _LARGEST_SCALED = 1600  # on a larger picture, text and lines grow no further
 _SAMPLES = 8
 _MASK_OPACITY = 0.4
+# Up to here, a model has only guessed where a keypoint is.
+_LEAST_KEYPOINT_SCORE = 0.11
 _font = cache(ImageFont.load_default)
 
 
@@ -26,7 +28,11 @@ def sample_pictures(
     """The same few images each time, spread over the split."""
     count = len(split.examples)
     indices = np.linspace(0, count - 1, min(count, _SAMPLES)).round().astype(int)
-    drawer = draw_classes if split.whole_images else partial(draw, least_score=threshold)
+    drawer = (
+        draw_classes
+        if split.whole_images
+        else partial(draw, least_score=threshold, edges=split.skeleton.edges)
+    )
     return [drawer(load_picture(split.examples[i]), predictions[i], split.classes) for i in indices]
 
 
@@ -47,6 +53,7 @@ def draw(
     least_score: float = 0.0,
     largest_side: int = _LONGER_SIDE,
     show_scores: bool = True,
+    edges: Sequence[int] | None = None,
 ) -> Image.Image:
     picture = _resized(image, min(max(*image.size, _LONGER_SIDE), largest_side))
     scale, text_size = (
@@ -62,6 +69,10 @@ def draw(
     for index in shown:
         colour = _colour(prediction.labels[index])
         ImageDraw.Draw(picture).rectangle(boxes[index], outline=colour, width=line)
+    for index in shown if prediction.keypoints is not None else ():
+        assert prediction.keypoints is not None
+        points = prediction.keypoints[index] * [scale, scale, 1]
+        _draw_keypoints(picture, points, edges or (), _colour(prediction.labels[index]), line)
     for index in shown:
         label, (x0, y0, x1, _) = prediction.labels[index], boxes[index]
         text = classes[label][:80] + (f" {prediction.scores[index]:.2f}" if show_scores else "")
@@ -99,6 +110,22 @@ def _draw_mask(picture: Image.Image, rle: dict[str, Any], colour: tuple[int, ...
     mask = Image.fromarray(coco_mask.decode(rle)[np.ix_(rows, columns)] * 255)
     picture.paste(colour, (left, top), mask.point(lambda value: round(value * _MASK_OPACITY)))
     picture.paste(colour, (left, top), mask.filter(ImageFilter.FIND_EDGES))
+
+
+def _draw_keypoints(
+    picture: Image.Image,
+    points: np.ndarray,
+    edges: Sequence[int],
+    colour: tuple[int, ...],
+    line: int,
+) -> None:
+    """Each keypoint has a colour of its own, so that left and right can be told apart."""
+    pen, is_shown = ImageDraw.Draw(picture), points[:, 2] > _LEAST_KEYPOINT_SCORE
+    for pair in np.reshape(edges, (-1, 2)).astype(int):
+        if is_shown[pair].all():
+            pen.line(points[pair, :2].ravel().tolist(), colour, line)
+    for number in np.flatnonzero(is_shown).tolist():
+        pen.circle(points[number, :2].tolist(), 2 * line, _colour(number), "black")
 
 
 def _colour(label: int) -> tuple[int, ...]:

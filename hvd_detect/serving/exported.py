@@ -18,7 +18,7 @@ from hvd_detect.stored.checkpoints import State, read_state_file
 
 SUFFIXES = {"litert": ".tflite", "onnx": ".onnx"}
 # What happens around the graph.
-_ADJUSTABLE = "scoring.limit", "data.tile", "data.tile_overlap", "model.detections.across_classes"
+_ADJUSTABLE = "scoring.", "data.tile", "model.detections.across_classes"
 
 
 class Exported(NamedTuple):
@@ -60,7 +60,9 @@ class Exported(NamedTuple):
         return self.metadata.get("threshold")
 
     def refuse_adjustments(self, overrides: Settings, best: bool) -> None:
-        fixed = ["--best"] if best else [key for key in overrides if key not in _ADJUSTABLE]
+        fixed = (
+            ["--best"] if best else [key for key in overrides if not key.startswith(_ADJUSTABLE)]
+        )
         if fixed:
             raise InputError(
                 f"{self.path} is exported, so {fixed[0]} does not apply. Give that to export."

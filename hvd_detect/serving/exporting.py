@@ -87,8 +87,8 @@ def _export(
         console.say(f"8-bit ranges measured on {samples.describe(_IMAGES_CALIBRATED)}")
     elif is_quantised:
         console.say("8-bit ranges are those that the run learnt")
-    if static and not static.nms and state.targets == "masks":
-        console.warn("masks are made after NMS, so this file has none.")
+    if static and not static.nms and state.targets in ("masks", "keypoints"):
+        console.warn(f"{state.targets} are made for the chosen detections, so this file has none.")
     size = module.input_size(state) if target.format == "litert" else static and static.size
     threshold = USUAL_THRESHOLD if stored is None else stored
     try:

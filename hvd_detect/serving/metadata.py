@@ -11,11 +11,11 @@ from hvd_detect.stored.checkpoints import Progress, State
 
 Metadata = dict[str, Any]
 
-_KEYS = "classes", "class_ids", "threshold", "preprocessing", "hvd_detect"
+_KEYS = "classes", "class_ids", "threshold", "preprocessing", "keypoints", "hvd_detect"
 # No path is among these.
 _SETTINGS = (
     *("data.size", "data.short_side", "data.stretch", "data.resize.", "data.tile"),
-    "model.detections.",
+    *("model.detections.", "model.keypoints."),
 )
 
 
@@ -41,7 +41,8 @@ def describe_export(
         preprocessing |= {"tile": data.tile, "tile_overlap": data.tile_overlap}
     settings = {key: x for key, x in flatten(state.config).items() if key.startswith(_SETTINGS)}
     own = {"targets": state.targets, "canvas": state.canvas, "static": static, "settings": settings}
-    values = state.classes, state.class_ids, threshold, preprocessing, own
+    keypoints = state.config.model.keypoints.names or ()
+    values = state.classes, state.class_ids, threshold, preprocessing, keypoints, own
     return dict(zip(_KEYS, values, strict=True))
 
 
@@ -50,7 +51,9 @@ def state_of(metadata: Metadata) -> State:
     own, ids = metadata["hvd_detect"], metadata["class_ids"]
     return State(
         Progress(),
-        make_config(own["settings"]),
+        make_config(
+            {k: tuple(v) if isinstance(v, list) else v for k, v in own["settings"].items()}
+        ),
         tuple(metadata["classes"]),
         {str(id): label for label, id in enumerate(ids)},
         batch_per_rank=None,

@@ -251,7 +251,8 @@ class _Predicting:
         if state.targets == "classes":
             return draw_classes(picture, found, state.classes)
         largest = _LARGEST_TILED_PICTURE if state.config.data.tile else _LARGEST_PICTURE
-        return draw(picture, found, state.classes, self._threshold, largest)
+        edges = state.config.model.keypoints.edges
+        return draw(picture, found, state.classes, self._threshold, largest, edges=edges)
 
     def _write_labels(self, images: dict[str, _Result], format: str) -> str:
         drafts = {

@@ -39,6 +39,8 @@ class Listing:
             if not is_classifier:
                 x0, y0, x1, y1 = found.boxes[slot].tolist()
                 entry["bbox"] = [round(x, 2) for x in (x0, y0, x1 - x0, y1 - y0)]
+            if found.keypoints is not None:
+                entry["keypoints"] = found.keypoints[slot].astype(float).round(2).ravel().tolist()
             if found.masks:
                 rle = found.masks[slot]
                 entry["segmentation"] = rle | {"counts": rle["counts"].decode()}

@@ -54,7 +54,7 @@ def check_static(
     for name, predictor in predictors.items():
         found = _predict(predictor, images)
         if not static.nms:
-            expected = [each._replace(masks=[]) for each in expected]
+            expected = [each._replace(masks=[], keypoints=None) for each in expected]
         where = f"in {name}, on {samples.describe(_IMAGES_CHECKED)}"
         _compare(expected, found, where, model.config.quantisation.enabled)
 
@@ -107,8 +107,11 @@ def difference(expected: Prediction, found: Prediction) -> Sequence[float]:
         for mask, slot in zip(expected.masks, nearest, strict=False)
         if mask != found.masks[slot]
     ]
+    shift = np.median(distances[range(len(nearest)), nearest])
+    if expected.keypoints is not None and found.keypoints is not None:
+        shift = max(shift, np.median(abs(expected.keypoints[:count] - found.keypoints[nearest])))
     return (
         max(scores, abs(expected.scores[0] - of_class)),
-        np.median(distances[range(len(nearest)), nearest]),
+        shift,
         np.median(np.pad(masks, (0, len(nearest) - len(masks)))),
     )

@@ -121,6 +121,10 @@ def as_outputs(found: Detections, sizes: tf.Tensor, ids: list[int]) -> Outputs:
         "detection_scores": found.scores,
         "num_detections": tf.reduce_sum(is_real, 1),
     }
+    if found.keypoints is not None:
+        keypoints = found.keypoints * is_real[..., None, None]
+        result["detection_keypoints"] = tf.gather(keypoints, [1, 0], axis=3) / sides[:, None, None]
+        result["detection_keypoint_scores"] = keypoints[..., 2]
     return result if found.masks is None else result | {"detection_masks": found.masks}
 
 
@@ -154,7 +158,11 @@ def from_outputs(
     label_of = {id: label for label, id in enumerate(state.class_ids)}
     labels = np.array([label_of[round(id)] for id in found["detection_classes"].tolist()])
     boxes, scores = found["detection_boxes"][:, _Y_FIRST], found["detection_scores"]
-    detections = Detections(boxes, scores, labels, found.get("detection_masks"))
+    keypoints = None
+    if "detection_keypoints" in found:
+        places, certainties = found["detection_keypoints"], found["detection_keypoint_scores"]
+        keypoints = np.concatenate([places[..., ::-1], certainties[..., None]], -1)
+    detections = Detections(boxes, scores, labels, found.get("detection_masks"), keypoints)
     prediction = in_original_pixels(detections, filled, size)
     boxes = prediction.boxes.clip(0, size[::-1] * 2)
     return prediction._replace(boxes=boxes).where((boxes[:, 2:] - boxes[:, :2]).min(axis=1) > 0)

@@ -67,10 +67,13 @@ class State:
     train_checksum: int | None = None  # of the training images' names and objects
     # The run began in a release that found a dataset's splits by fewer rules, and so it stays.
     first_rules: bool = False
+    # The run began in a release that approximated more of a pipeline config, and so it stays.
+    first_translation: bool = False
 
     @property
     def past(self) -> Past:
-        return Past(self.classes, self.config.data.holdout, self.held_out, self.first_rules)
+        holdout, keypoints = self.config.data.holdout, self.config.model.keypoints.names
+        return Past(self.classes, holdout, self.held_out, self.first_rules, keypoints)
 
     @property
     def class_ids(self) -> list[int]:
@@ -215,6 +218,7 @@ def read_state_file(path: Path) -> State:
             tuple(x if x is None else tuple(x) for x in stored.get("held_out", ())),
             stored.get("train_checksum"),
             stored.get("first_rules", True),
+            stored.get("first_translation", True),
         )
     except (KeyError, TypeError) as error:
         raise DamagedError(path, repr(error)) from error

@@ -16,7 +16,7 @@ from hvd_detect.stored.checkpoints import State, Tensors, write_durably
 Record = dict[str, Any]
 
 LOG, WATCH_LOG = "metrics.jsonl", "watch.jsonl"
-_MAIN_SCORES = "segm/AP", "bbox/AP", "top1"
+_MAIN_SCORES = "keypoints/AP", "segm/AP", "bbox/AP", "top1"
 _WRITTEN = ["config.yaml", LOG, WATCH_LOG, "translation.txt", "timeline.json"]
 _WRITTEN += ["pictures/val-[0-9].jpg", "mlflow.json", "wandb.json"]
 
@@ -70,7 +70,7 @@ def best_record(records: list[Record], saved_steps: list[int]) -> Record | None:
 
 
 def main_score(record: Record) -> float:
-    """An evaluation's mask AP, or else its box AP, or else its top-1."""
+    """An evaluation's keypoint or mask AP, or else its box AP, or else its top-1."""
     return next((record[key] for key in _MAIN_SCORES if key in record), 0.0)
 
 

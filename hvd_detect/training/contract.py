@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from hvd_detect.config.keys import updated
+from hvd_detect.config.keys import FIELDS, updated
 from hvd_detect.config.schema import Config
 from hvd_detect.data.batch import Batch
 from hvd_detect.data.dataset import Dataset
 from hvd_detect.data.formats.shapes import generate_shapes
+from hvd_detect.data.keypoints import settle_keypoints
 from hvd_detect.errors import InputError
 from hvd_detect.models.model import Model, build_model
 from hvd_detect.models.registry import ghost_group_size, resolve_model, spec_of
@@ -44,7 +45,10 @@ def check_contract(config: Config) -> None:
     ghosts = {key: "ghost" for key, kind in spec.norms(settings).items() if kind == "sync"}
     config = replace(config, model=updated(settings, ghosts))
     group = ghost_group_size(config.model)
-    split = generate_shapes("train", _GROUPS * group)
+    split = generate_shapes("train", _GROUPS * group, spec.targets == "keypoints")
+    if spec.targets == "keypoints":
+        plain = dict.fromkeys(key for key in FIELDS if "keypoints." in key or "spreads" in key)
+        config = settle_keypoints(updated(config, plain | {"scoring.sigmas": None}), split)
     plan = Plan(config, Path(), Dataset(split, None), (_GROUPS * group,), None, None, Progress(), 1)
     model = build_model(config.model, len(split.classes))
     batch = next(Feed(plan, rank=0).batches(_GROUPS * group, threads=1)).batch
@@ -139,6 +143,8 @@ def _check_predicting(model: Model, batch: Batch) -> Iterator[str]:
         yield "predict() gives boxes that reach beyond their image. Clip them to `sizes`."
     if (found.masks is not None) != (model.spec.targets == "masks"):
         yield 'predict() must give masks if, and only if, the spec has targets="masks".'
+    if (found.keypoints is not None) != (model.spec.targets == "keypoints"):
+        yield 'predict() must give keypoints if, and only if, the spec has targets="keypoints".'
     if model.spec.targets == "classes" and type(model).probabilities is Model.probabilities:
         yield 'with targets="classes", it needs a method probabilities(images).'
     # The first image, among other neighbours.

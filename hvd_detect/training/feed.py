@@ -29,6 +29,7 @@ class Feed:
         data, classes = plan.config.data, len(plan.dataset.train.classes)
         repeats = repeat_factors(self._examples, data.repeat_below) if data.repeat_below else None
         self._stream = Stream(self._canvases.bucket_of, plan.config.train.seed, repeats)
+        self._has_keypoints = spec_of(plan.config.model).targets == "keypoints"
         self._objects = self._examples.object_counts.clip(max=_MOST_OBJECTS)
         self._transforms = Transforms(data, classes, plan.last_position)
         most = int(self._objects.max()) * self._transforms.examples + self._transforms.added_objects
@@ -45,6 +46,7 @@ class Feed:
             threads,
             self._transforms,
             on_host=True,
+            mirrored=plan.config.model.keypoints.mirrored if self._has_keypoints else None,
         )
 
     def step_examples(self, position: int) -> list[Example]:

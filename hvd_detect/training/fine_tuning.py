@@ -26,6 +26,7 @@ RECIPE = {"train.recipe": "fine_tune"}
 AUTO_WEIGHTS = {"dfine_n": 0, "dfine_s": 300, "dfine_m": 3000, "dfine_l": 30000}
 
 _ARCHITECTURE = ("model.type", "model.backbone", "model.resnet.layout")
+_OF_ITS_KEYPOINTS = "model.keypoints.", "model.centernet.keypoint_spreads"
 _SMALL_SIDE = 32  # px, at 640
 _LEAST_SIZE = 320
 _ALTERNATIVES = """Or start from other weights:
@@ -74,7 +75,9 @@ def settle(
             source = open_published(choices[0].settings["model.init_from"])
         except UnavailableError as error:
             raise UnavailableError(f"{error}\n{_ALTERNATIVES}") from error
-    base = source.settings | _within_given_size(source.settings, given)
+    # The data has keypoints of its own, and a head for others starts fresh.
+    own = {k: v for k, v in source.settings.items() if not k.startswith(_OF_ITS_KEYPOINTS)}
+    base = own | _within_given_size(source.settings, given)
     # A config that names its model brings its own recipe. A changed type alone does not.
     if "model.backbone" not in given:
         model = source.config.model

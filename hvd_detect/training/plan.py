@@ -12,6 +12,7 @@ from hvd_detect.config.schema import Config
 from hvd_detect.data.dataset import CheckedData, Dataset, load_dataset
 from hvd_detect.data.example import Split
 from hvd_detect.data.formats.layouts import SHAPES
+from hvd_detect.data.keypoints import settle_keypoints
 from hvd_detect.data.loading.canvas import usual_canvas
 from hvd_detect.data.tiles import as_tiles
 from hvd_detect.distributed.launch import read_launch
@@ -47,6 +48,7 @@ class Plan:
     damaged: tuple[int, ...] = ()  # the steps of checkpoints that were passed over
     backbone_allowed: bool = False  # as in `State`
     first_rules: bool = False  # as in `State`
+    first_translation: bool = False  # as in `State`
     published: Published | None = None  # what a new run starts from
 
     @property
@@ -85,6 +87,7 @@ class Plan:
             self.dataset.held_out,
             self.dataset.train_checksum,
             self.first_rules,
+            self.first_translation,
         )
 
 
@@ -122,12 +125,14 @@ def make_plan(
         config, {"train.global_batch": sum(local_batches), "train.batch_per_rank": None}
     )
 
-    past = old.past if old else None
+    past, keypoints = old.past if old else None, config.model.keypoints.names
     dataset = dataset or (
-        data.for_targets(spec.targets)
+        data.for_targets(spec.targets, keypoints)
         if data
-        else load_dataset(config.data, spec.targets, bool(old or kept), past)
+        else load_dataset(config.data, spec.targets, bool(old or kept), past, keypoints)
     )
+    if spec.targets == "keypoints":
+        config = settle_keypoints(config, dataset.train)
     start = old.progress if old else Progress()
     end = last_step(config.train, len(dataset.train.examples), sum(local_batches), start)
     if config.train.eval_every == "auto":
@@ -156,7 +161,8 @@ def make_plan(
         config, output, dataset, local_batches, micro_batch, per_rank, start, end, tuple(damaged)
     )
     if old:
-        return replace(plan, backbone_allowed=old.backbone_allowed, first_rules=old.first_rules)
+        marks = "backbone_allowed", "first_rules", "first_translation"
+        return replace(plan, **{name: getattr(old, name) for name in marks})
     return replace(plan, published=published)
 
 
@@ -197,6 +203,9 @@ def settle_recipe(
             console.say(recipe.describe(choices))
             settings = recipe.settings_of(choices) | settings
     config = with_absolute_paths(make_config(settings))
+    if spec_of(config.model).targets == "keypoints" and not config.data.keypoints:
+        # What the recipe has read may be another file than the one with keypoints.
+        config, data = updated(config, {"data.keypoints": True}), None
     spec_of(config.model).validate(config)
     return config, data, published
 
@@ -216,7 +225,7 @@ def _all_settings(request: Request, old: State | None, placements: Sequence[Plac
     if request.from_file is not None:
         base = request.from_file | request.fitted
         if old:
-            base = resuming.continued(base, request, old.config, placements)
+            base = resuming.continued(base, request, old, placements)
         if old and old.config.train.recipe == "fine_tune":
             # What it chose stays, and so the published weights are needed no more.
             kept = flatten(old.config)

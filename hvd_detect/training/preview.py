@@ -10,6 +10,7 @@ from pycocotools import mask as coco_mask
 from hvd_detect.config.loading import Settings
 from hvd_detect.data.batch import Batch
 from hvd_detect.data.dataset import CheckedData
+from hvd_detect.data.keypoints import settle_keypoints
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.geometry.masks import paste_mask
 from hvd_detect.models.registry import spec_of
@@ -30,7 +31,9 @@ class Preview(NamedTuple):
 
 def preview(settings: Settings) -> list[Preview]:
     config, data, _ = settle_recipe(settings)
-    dataset = (data or CheckedData(config.data)).for_targets(spec_of(config.model).targets)
+    targets = spec_of(config.model).targets
+    dataset = (data or CheckedData(config.data)).for_targets(targets, config.model.keypoints.names)
+    config = settle_keypoints(config, dataset.train) if targets == "keypoints" else config
     plan = Plan(config, Path(), dataset, (_IMAGES,), None, None, Progress(), _STEPS)
     feed = Feed(plan, rank=0)
     batch = next(feed.batches(_IMAGES, threads=1)).batch
@@ -38,7 +41,8 @@ def preview(settings: Settings) -> list[Preview]:
     for row, example in enumerate(feed.step_examples(0)):
         height, width = batch.sizes[row].numpy().tolist()
         image = Image.fromarray(batch.images[row].numpy().astype(np.uint8))
-        picture = draw(image, _ground_truth(batch, row), dataset.train.classes, show_scores=False)
+        classes, edges = dataset.train.classes, config.model.keypoints.edges
+        picture = draw(image, _ground_truth(batch, row), classes, show_scores=False, edges=edges)
         name = example.place[1] or Path(example.name).name
         previews.append(Preview(f"{name}, {width} by {height} px", picture))
     return previews
@@ -55,4 +59,5 @@ def _ground_truth(batch: Batch, row: int) -> Prediction:
             coco_mask.encode(paste_mask(x / 255, box, canvas).view(np.uint8)) if x.any() else {}
             for x, box in zip(bitmaps, covered, strict=True)
         ]
-    return Prediction(boxes, np.ones(len(boxes)), labels, masks)
+    keypoints = None if batch.keypoints is None else batch.keypoints[row].numpy()[used]
+    return Prediction(boxes, np.ones(len(boxes)), labels, masks, keypoints)

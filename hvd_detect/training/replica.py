@@ -313,7 +313,7 @@ class Replica:
 def _to_gpu(orders: tf.Tensor, *fields: tf.Tensor) -> Inputs:
     """In one graph the copies go side by side. One by one, each would wait for the device."""
     with tf.device("CPU"):
-        batch = with_integers(Batch(*fields), tf.int64)
+        batch = with_integers(Batch.of_present(*fields), tf.int64)
     with tf.device("GPU"):
         return tuple(tf.identity(x) for x in (orders, *batch) if x is not None)
 

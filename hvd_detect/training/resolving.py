@@ -85,4 +85,6 @@ def _as_it_began(model: ModelConfig, old: ModelConfig) -> ModelConfig:
             kept[key] = stored
     if model.backbone_padding == "auto":
         kept["backbone_padding"] = old.backbone_padding
+    open_keys = (key for key, value in vars(model.keypoints).items() if value is None)
+    kept |= {f"keypoints.{key}": getattr(old.keypoints, key) for key in open_keys}
     return updated(model, kept)

@@ -29,16 +29,30 @@ _RETUNED = {
     "optimizer.decay": ("cosine", "linear"),
     "optimizer.momentum": (0.9, 0.8),
 }
+# What a release only approximated in a pipeline config. A run of that release stays as it is.
+_NOW_EXACT = (
+    *("model.zoo_backbone", "model.init_averaged", "model.ssd.separable_extras"),
+    *("model.mask_head.zoo_", "model.mask_head.pool_size", "data.augment.window."),
+    *("model.pyramid.chained", "model.pyramid.smooth_top"),
+    *(f"data.augment.{key}" for key in ("crop", "scale", "colour", "hue", "brightness", "pad")),
+    *(f"data.augment.{key}" for key in ("contrast", "saturation", "quarter_turn", "square_")),
+)
 # What decides a run's result, besides its model, its data and its length.
 _LEARNING = ("optimizer.", "data.", "train.seed", "train.global_batch")
 _PLACES = ("data.path", "data.more", "data.label_map", "data.max_unreadable")
 
 
 def continued(
-    from_file: Settings, request: Request, old: Config, placements: Sequence[Placement]
+    from_file: Settings, request: Request, state: State, placements: Sequence[Placement]
 ) -> Settings:
     """A config file's settings, so that the command that began a run goes on with the same run."""
-    had, settings = flatten(old), dict(from_file)
+    had, settings = flatten(old := state.config), dict(from_file)
+    if state.first_translation and type(request) is not Request:
+        now_exact = flatten(updated(Config(), from_file))
+        kept = {k: v for k, v in had.items() if k.startswith(_NOW_EXACT) and v != now_exact[k]}
+        settings |= kept
+        for key, value in kept.items():
+            console.say(f"kept from the checkpoint: {key}={str(value).lower()}")
     for key, (before, now) in _RETUNED.items():
         # A user may change the rate or its decay in their own file, and mean it.
         is_ours = key.startswith("model.") or key in request.shipped - request.overrides.keys()

@@ -112,7 +112,7 @@ class StepGraph:
         return Outcome(loss, terms, norm, scale, bool(overflowed), counts, flags, *parts[4:])
 
     def _step(self, timed: bool, orders: tf.Tensor, *fields: tf.Tensor) -> Launched:
-        batch, compute = Batch(*fields), cast(Any, self._compute)
+        batch, compute = Batch.of_present(*fields), cast(Any, self._compute)
         if self._xla:
             if _shapes(batch) not in self._staged:
                 self._staged[_shapes(batch)] = Staged(self._compute, batch, orders)

@@ -13,3 +13,4 @@ class Imported(NamedTuple):
     advice: str = ""
     # It knows objects in general, so even a list of new classes starts from its class layers.
     is_general: bool = False
+    unused: tuple[str, ...] = ()  # the source's layers that the model has no place for

@@ -8,10 +8,11 @@ import numpy as np
 
 from hvd_detect.config.schema import ModelConfig
 from hvd_detect.errors import InputError
+from hvd_detect.models.backbones.efficientnet import EFFICIENTNETS
 from hvd_detect.models.backbones.keras_applications import (
-    APPLICATIONS,
     VGG_PIXEL_SCALE,
     build_original,
+    function_of,
     has_dense_layers,
     network_of,
 )
@@ -20,11 +21,17 @@ from hvd_detect.models.backbones.keras_network import KerasLayer, by_our_names
 from hvd_detect.models.spec import BackboneUse
 from hvd_detect.nn.scope import Variables
 from hvd_detect.weights.imported import Imported
+from hvd_detect.weights.zoo.slim_scopes import backbone_names
+
+_NAMES = {"gamma": "scale", "beta": "bias", "moving_mean": "mean", "moving_variance": "variance"}
+_NAMES |= {"depthwise_kernel": "spatial/depthwise", "pointwise_kernel": "kernel"}
 
 
 def import_keras(config: ModelConfig, use: BackboneUse, variables: Variables) -> Imported:
     """The backbone from `config.weights`. A group norm has no use for batch norm's values."""
     original = load_original(config, use)
+    if config.backbone in EFFICIENTNETS:
+        return Imported(config.weights, _in_order(original, variables, config.norm != "group"))
     operations = by_our_names(original)
     layers, node_of = network_of(config, use).layers, Translation(config, use).node_of
     # Without "backbone/stage1/".
@@ -49,8 +56,8 @@ def import_keras(config: ModelConfig, use: BackboneUse, variables: Variables) ->
 
 def load_original(config: ModelConfig, use: BackboneUse) -> Any:
     source, network, top = config.weights, config.backbone, has_dense_layers(config, use)
-    if network in APPLICATIONS:
-        network = f"{APPLICATIONS[network].function}(include_top={top})"
+    if function := function_of(network):
+        network = f"{function}(include_top={top})"
     ways_out = f"Set model.weights to a Keras weights file of {network}, or to none."
     if source != "imagenet" and not Path(source).is_file():
         raise InputError(f"model.weights: {source} is neither imagenet nor a file.\n{ways_out}")
@@ -70,11 +77,22 @@ def load_original(config: ModelConfig, use: BackboneUse) -> Any:
         ) from error
 
 
+def _in_order(original: Any, variables: Variables, with_norms: bool) -> dict[str, np.ndarray]:
+    """For a network of ours that has Keras's convolutions and norms, in the same order."""
+    ours, arrays, name = iter(backbone_names(variables)), dict[str, np.ndarray](), None
+    for layer in original.layers:
+        kind = type(layer).__name__
+        if kind.endswith("Conv2D") and not (name := next(ours, None)):
+            break
+        if kind.endswith("Conv2D") or (kind == "BatchNormalization" and with_norms):
+            names = _NAMES | ({"kernel": "depthwise"} if kind == "DepthwiseConv2D" else {})
+            arrays |= {f"{name}/{names.get(x.name, x.name)}": x.numpy() for x in layer.weights}
+    return arrays
+
+
 def _our_name(layer: KerasLayer, keras_name: str) -> str:
     if layer.kind == "LayerScale":
         return "scale"
     if is_depthwise(layer) and keras_name == "kernel":
         return "depthwise"
-    names = {"gamma": "scale", "beta": "bias", "moving_mean": "mean", "moving_variance": "variance"}
-    names |= {"depthwise_kernel": "spatial/depthwise", "pointwise_kernel": "kernel"}
-    return names.get(keras_name, keras_name)
+    return _NAMES.get(keras_name, keras_name)

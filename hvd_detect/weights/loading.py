@@ -85,6 +85,8 @@ def _fine_tune(model: Model, imported: Imported, classes: Sequence[str]) -> None
     for prefix in model.optional_layers:
         if not (_has_prefix(variables, prefix) and _has_prefix(arrays, prefix)):
             left_out += (prefix,)
+    misfits = [k for k, x in variables.items() if k in arrays and arrays[k].shape != x.shape]
+    left_out += tuple(x for x in model.renewable_layers if _has_prefix(misfits, x))
     arrays = {name: value for name, value in arrays.items() if not name.startswith(left_out)}
     wanted = {name: each for name, each in variables.items() if not name.startswith(left_out)}
     # Other libraries keep no normalisers, and the first step counts its own.
@@ -98,6 +100,8 @@ def _fine_tune(model: Model, imported: Imported, classes: Sequence[str]) -> None
     names = [name for name in variables if name not in model.store.normalisers]
     loaded = _layers(name for name in names if name in arrays)
     fresh = [layer for layer in _layers(names) if layer not in loaded]
+    if unused := imported.unused:
+        console.say(f"no place for {console.counted(len(unused), 'layer')}, such as {unused[0]}")
     console.say(f"loaded from {imported.source}: {_summary(loaded, fresh)}")
     console.say(f"starting fresh: {_summary(fresh, loaded)}")
 

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from hvd_detect.config.schema import AugmentConfig, DataConfig
+from hvd_detect.config.schema import AugmentConfig, DataConfig, ResizeConfig, WindowConfig
 from hvd_detect.data.transforms import mixing, warping
 from hvd_detect.data.transforms.augment import Scene, augment
 from hvd_detect.data.transforms.chain import Transforms
@@ -133,3 +133,77 @@ def test_the_loader_mixes_until_the_last_part_of_the_run(dataset, world, tmp_pat
     assert is_same == [False] * 7 + [True] * 3
     counts = [sum(x.is_object.numpy().sum() for x in each[:7]) for each in (plain, mixed)]
     assert counts[1] > 1.3 * counts[0]
+
+
+def marked(random):
+    """A sample whose keypoints are a green and a blue spot within its ellipse."""
+    plain = sample(random, size=tuple(FRAME))
+    centre = (plain.boxes[0, :2] + plain.boxes[0, 2:]) / 2
+    places = (centre + np.array([[-6, -3], [6, 3]])).round().astype(int)
+    for channel, (x, y) in enumerate(places, 1):
+        plain.image[y - 3 : y + 3, x - 3 : x + 3, channel] = 255
+    keypoints = np.float32([np.column_stack([places, [2, 1]])])
+    return replace(plain, masks=None, keypoints=keypoints)
+
+
+def assert_on_their_spots(image, keypoints, channels=(1, 2)):
+    for (x, y, seen), channel in zip(keypoints, channels, strict=True):
+        if seen and 1 <= x < image.shape[1] - 1 and 1 <= y < image.shape[0] - 1:
+            assert image[int(y), int(x), channel] > 40, (x, y)
+
+
+@given(randoms)
+def test_keypoints_stay_on_their_spots_through_every_warp_and_mixture(random):
+    for found in (
+        mixing.mosaic([marked(random) for _ in range(4)], FRAME, 0, random),
+        mixing.mixup([marked(random) for _ in range(2)], FRAME, 0, random),
+        warping.rotate_and_shear(marked(random), 180, 15, 0, random),
+        warping.zoom_out(marked(random), 2, 0, random),
+    ):
+        for keypoints in found.keypoints:
+            assert_on_their_spots(found.image, keypoints)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"flip": 1},
+        {"vertical_flip": 1},
+        {"quarter_turn": 1},
+        {"ssd_crop": True, "scale": (0.7, 1.4), "crop": 0.8},
+        {"window": WindowConfig(chance=1)},
+        {"pad": (60, 60)},
+        {"square_crop": (0.6, 1.3)},
+        {"square_zoom": (0.6, 2)},
+    ],
+    ids=lambda settings: next(iter(settings)),
+)
+def test_a_change_of_frame_moves_boxes_and_keypoints_with_the_pixels(settings):
+    config = AugmentConfig(**{"flip": 0} | settings)
+    data = DataConfig(size=128, augment=config, resize=ResizeConfig(padding=0))
+    frames, whole = set(), 0
+    for seed in range(20):
+        plain = marked(np.random.default_rng(seed))
+        scene = Scene(*map(tf.constant, (plain.image, plain.boxes, [[[1]]], plain.keypoints)))
+        canvas, seed = tf.constant([128, 128]), tf.constant(seed, tf.int64)
+        found = augment(scene, tf.constant(FRAME, tf.int32), seed, data, canvas, (1, 0))
+        image, box = found.image.numpy(), found.boxes.numpy()[0]
+        is_swapped = config.flip or config.vertical_flip
+        assert_on_their_spots(image, found.keypoints.numpy()[0], (2, 1) if is_swapped else (1, 2))
+        assert found.keypoints.numpy()[0, :, 2].tolist() == ([1, 2] if is_swapped else [2, 1])
+        assert max(image.shape[:2]) <= 128
+        assert image.shape[0] == image.shape[1] or not (config.square_crop or config.square_zoom)
+        if min(box) >= 0 and (box[2:] <= image.shape[1::-1]).all():
+            assert box == pytest.approx(Image.fromarray(image[..., 0] > 100).getbbox(), abs=3)
+            whole += 1
+        frames.add(tuple((box - plain.boxes[0]).round()))
+    assert whole >= 3 and len(frames) > 10
+
+
+def test_contrast_and_saturation_are_tensorflows():
+    image = np.random.default_rng(0).integers(40, 200, (8, 8, 3), np.uint8)
+    data = DataConfig(augment=AugmentConfig(flip=0, contrast=(1.2, 1.2), saturation=(0.7, 0.7)))
+    scene = Scene(tf.constant(image), tf.zeros([0, 4]), None)
+    found = augment(scene, tf.constant([8, 8]), tf.constant(0, tf.int64), data).image
+    expected = tf.image.adjust_saturation(tf.image.adjust_contrast(np.float32(image), 1.2), 0.7)
+    np.testing.assert_allclose(found, expected, atol=0.6)

@@ -15,6 +15,7 @@ from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from hvd_detect.data.keypoints import COCO_SIGMAS
 from hvd_detect.errors import InputError
 from hvd_detect.evaluation.results_file import score_results
 from tests.sample_data import write_coco, write_json
@@ -89,6 +90,24 @@ def test_the_twelve_numbers_are_those_of_pycocotools(tmp_path_factory, seed, cla
     )
     ours = twelve(score_results(results, str(data), 100), kind)
     assert ours == pytest.approx(by_pycocotools(data, results, kind), abs=1e-14)
+
+
+@given(st.integers(0, 2**32), st.sampled_from([3, 12, 50]))
+def test_the_keypoint_scores_are_those_of_pycocotools(tmp_path_factory, seed, count):
+    (data, results), random = generated(seed, 4, 1, 6, count), np.random.default_rng(seed)
+    data["categories"][0]["keypoints"], places = list(COCO_SIGMAS), random.random((17, 2))
+    for each in [*data["annotations"], *results]:
+        x, y, w, h = each["bbox"] if "id" in each else each.pop("bbox")
+        seen = random.integers(0, 3, 17) * (random.random() < 0.8) if "id" in each else np.ones(17)
+        points = (np.array([x, y]) + places * [w, h] + random.normal(0, 2, (17, 2))).round()
+        marks = np.column_stack([points, seen]) * (seen > 0)[:, None]
+        each |= {"keypoints": marks.ravel().tolist(), "num_keypoints": int((seen > 0).sum())}
+    folder = tmp_path_factory.getbasetemp()
+    data, results = write_json(folder / "a.json", data), write_json(folder / "b.json", results)
+    scores = score_results(results, str(data))
+    names = ["AP", "AP50", "AP75", "AP_medium", "AP_large", "AR"]
+    expected = by_pycocotools(data, results, "keypoints")[:6]
+    assert [scores.get(f"keypoints/{x}", -1) for x in names] == pytest.approx(expected, abs=1e-12)
 
 
 def test_memory_does_not_grow_with_images_times_classes(tmp_path):

@@ -12,6 +12,7 @@ FAMILIES = {
     "ssd": ["model.ssd.form=lite", "model.ssd.norm=ghost", "model.ghost_size=2"],
     "mask_rcnn": ["train.micro_batch=4"],
     "gfl": ["optimizer.type=muon", "optimizer.ema_decay=0.9"],
+    "keypoint_centernet": ["model.centernet.giou_weight=2"],
     "detr": ["model.detr.decoder_layers=1"],
     "dfine": ["model.dfine.decoder_layers=1"],
     "classifier": ["model.classifier.dropout=0.5"],
@@ -19,7 +20,8 @@ FAMILIES = {
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_it_trains_scores_saves_and_resumes(family, dataset, tmp_path):
+def test_it_trains_scores_saves_and_resumes(family, posed, tmp_path):
+    dataset = posed
     if family == "classifier":
         write_class_folders(dataset := tmp_path / "classes", 30)
     folder, settings = tmp_path / "run", [f"model.type={family}", *FAMILIES[family], *SMALL_GRAPH]

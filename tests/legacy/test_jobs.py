@@ -29,17 +29,27 @@ SLIM = """--train_dir={folder}/slim --dataset_dir={folder} --dataset_name=flower
 --trainable_scopes=InceptionV3/Logits,InceptionV3/AuxLogits
 --max_number_of_steps=2 --batch_size=2 --train_image_size=96"""
 FLOAT32 = "train.precision=float32"
+FEW_STAGES = ["model.frozen_stages=3"]
+NARROW = [*FEW_STAGES, "model.backbone_width=8", "model.box_head.samples=4", "model.anchors.size=4"]
+OWN_KEYPOINTS = [f"model.keypoints.{key}=none" for key in ("names", "mirrored", "edges")]
+OWN_KEYPOINTS += ["model.centernet.keypoint_spreads=none", "scoring.sigmas=none"]
 FAMILIES = {
     "tf1/ssdlite_mobilenet_v2_coco": [],
     "tf2/ssd_mobilenet_v2_fpnlite_320x320_coco17_tpu-8": [],
     "tf2/faster_rcnn_resnet50_v1_640x640_coco17_tpu-8": ["model.box_head.samples=4"],
     "tf1/mask_rcnn_inception_v2_coco": ["model.box_head.samples=4", "model.anchors.size=2"],
+    "tf2/ssd_efficientdet_d0_512x512_coco17_tpu-8": FEW_STAGES,
+    "tf2/centernet_resnet50_v1_fpn_512x512_kpts_coco17_tpu-8": [*NARROW, *OWN_KEYPOINTS],
+    "tf1/mask_rcnn_resnet50_atrous_coco": NARROW,
+    "tf1/rfcn_resnet101_coco": NARROW,
+    "tf1/ssdlite_mobiledet_edgetpu_320x320_coco_sync_4x4": FEW_STAGES,
+    "tf1/ssd_mobilenet_v1_ppn_shared_box_predictor_300x300_coco14_sync": FEW_STAGES,
 }
 
 
 @pytest.fixture(scope="module")
-def data(dataset, tmp_path_factory):
-    convert(DataConfig(path=str(dataset)), "tfrecord", folder := tmp_path_factory.mktemp("records"))
+def data(posed, tmp_path_factory):
+    convert(DataConfig(path=str(posed)), "tfrecord", folder := tmp_path_factory.mktemp("records"))
     return folder
 
 

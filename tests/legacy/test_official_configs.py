@@ -15,9 +15,8 @@ from tests.legacy.shared_files import OD_API, needs_od_api
 pytestmark = needs_od_api
 CONFIGS = sorted(OD_API.glob("pipelines/*/*.config"))
 # By a word of the file's name.
-LACKING = {"center_?net": "CenterNet", "efficientdet": "EfficientDet", "rfcn": "R-FCN"}
-LACKING |= {"context": "Context R-CNN", "ppn": "PPN", "mnasfpn": "MnasFPN", "embedded": "embedded"}
-LACKING |= {"mobiledet": "MobileDet", "mobilenet_edgetpu": "EdgeTPU", "atrous": "atrous"}
+LACKING = {"context": "Context R-CNN", "mnasfpn": "MnasFPN", "embedded": "embedded"}
+LACKING["deepmac"] = "DeepMAC"
 ALWAYS_HONOURED = r"anchor_generator|matcher|_loss\.|loss_weight|_optimizer\.|box_coder"
 SAME_MATHS = r"use_matmul|anchorwise_output|normalize_coordinates"
 
@@ -33,10 +32,10 @@ def test_an_official_config_translates_or_is_refused_by_name(path):
             job_of(path)
         return
     report = job_of(path).report
-    assert model_of(path).type in ("ssd", "faster_rcnn", "mask_rcnn")
+    assert model_of(path).type.endswith(("ssd", "rcnn", "rfcn", "centernet"))
     assert not [warning for warning in report.warnings if "suits a batch_size" in warning]
     for line in report.lines:
-        assert line.reason != LEFT_OUT or "random_adjust_hue" in line.field, line
+        assert line.reason != LEFT_OUT, line
         if re.search(ALWAYS_HONOURED, line.field) and not re.search(SAME_MATHS, line.field):
             assert line.verdict == "honoured", line
 

@@ -23,6 +23,9 @@ MODELS = {
     "ssd": ["model.type=ssd", "model.ssd.form=lite", "model.pyramid.max_level=7"],
     "mask_gfl": ["model.type=mask_gfl", "model.pyramid.min_level=3"],
     "mask_rcnn": ["model.type=mask_rcnn", "model.pyramid.max_level=6"],
+    "centernet": ["model.type=centernet", "model.centernet.giou_weight=2"],
+    "rfcn": ["model.type=rfcn", "model.pyramid.enabled=false", "model.atrous=true"],
+    "bifpn": ["model.pyramid.type=bifpn", "model.pyramid.repeats=1", "model.pyramid.max_level=6"],
     "detr": ["model.type=detr"],
     "dfine": ["model.type=dfine", "model.dfine.norm=frozen"],
     "one map": [
@@ -32,6 +35,7 @@ MODELS = {
         *("model.box_head.per_class=false", "model.box_head.balance_classes=true"),
     ],
 }
+SLOW = "mask_gfl", "dfine", "rfcn", "bifpn"
 
 
 @pytest.fixture(scope="module")
@@ -46,9 +50,7 @@ def batch(dataset):
 
 @pytest.fixture(
     scope="module",
-    params=[
-        pytest.param(x, marks=[pytest.mark.lengthy] * (x in ("mask_gfl", "dfine"))) for x in MODELS
-    ],
+    params=[pytest.param(x, marks=[pytest.mark.lengthy] * (x in SLOW)) for x in MODELS],
 )
 def model(request):
     built = build_model(tiny_config("model.norm=frozen", *MODELS[request.param]).model, 2)

@@ -23,6 +23,7 @@ from tests.sample_data import write_class_folders, write_coco
 
 PINS = Path(__file__).with_name("first_steps.json")
 PINNED = [name for name in shipped_names() if name != "auto"]
+UNTRAINED = "inception_v2", "mobiledet", "mobilenet_edgetpu", "hourglass"
 
 
 def reduced(name):
@@ -30,15 +31,15 @@ def reduced(name):
     shipped = read_settings(name)
     backbone, is_classifier = shipped["model.backbone"], name.startswith("classifier")
     settings = {"model.weights": "none", "model.pyramid.channels": 16, "model.ghost_size": 2}
-    if shipped.get("model.weights") != "none" and backbone != "inception_v2":
+    if shipped.get("model.weights") != "none" and not backbone.startswith(UNTRAINED):
         # What `auto` gives with the pretrained weights that are left out here.
         settings["model.norm"] = shipped.get("model.norm", "frozen")
         settings["model.frozen_stages"] = shipped.get("model.frozen_stages", 2)
-    if backbone.startswith("resnet"):
+    if backbone.startswith(("resnet", "hourglass")):
         settings["model.backbone_width"] = 8
-    if backbone.startswith(("mobilenet", "inception_v2")):
+    if backbone.startswith(("mobile", "inception_v2")):
         settings["model.depth_multiplier"] = 0.25
-    if "rcnn" in name:
+    if "rcnn" in name or "rfcn" in name:
         settings |= {"model.box_head.width": 16, "model.box_head.samples": 8}
         settings |= {"model.rpn.candidates": 64, "model.rpn.proposals": 32}
     settings["data.size"] = 80 if is_classifier else 128
@@ -74,7 +75,7 @@ def first_step(name, folder):
     if name.startswith("classifier"):
         write_class_folders(folder / "data", 6)
     else:
-        write_coco(folder / "data", [(48, 64)] * 3)
+        write_coco(folder / "data", [(48, 64)] * 3, keypoints="keypoints" in name)
     with eagerly():
         run = api.train(name, folder / "data", folder / "run", reduced(name))
     record = json.loads((run / "metrics.jsonl").read_text())

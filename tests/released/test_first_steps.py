@@ -6,7 +6,7 @@ import pytest
 
 from tests.released.first_steps import PINNED, PINS, first_step
 
-QUICK = ("demo", "_small")
+QUICK = ("demo", "r18_small", "dinov2_small", "auto_small")
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,9 @@ from tests.launching import records, tiny_config
 OPEN, FOUR, RAW = Static((48, 64), None), Static((48, 64), 4), Static((64, 64), 2, nms=False)
 # An open batch is the harder case: it takes every path that a fixed one does.
 CASES = [*((kind, OPEN) for kind in SPECS), ("faster_rcnn", RAW), ("dfine", RAW), ("gfl", FOUR)]
+NEEDS = {"rfcn": ["model.pyramid.enabled=false", "model.atrous=true"]}
+NEEDS["keypoint_centernet"] = ["model.keypoints.names=[a,b]", "model.centernet.neck=deconvolution"]
+NEEDS["ssd"] = ["model.ssd.form=efficientdet", "model.pyramid.type=bifpn"]
 
 
 def shapes(values):
@@ -33,10 +36,8 @@ def shapes(values):
 @pytest.mark.lengthy
 @pytest.mark.parametrize(("kind", "static"), CASES)
 def test_a_static_graph_answers_as_its_model_does(kind, static, dataset, tmp_path, capsys):
-    config, random = (
-        tiny_config(f"model.type={kind}", "model.norm=frozen"),
-        np.random.default_rng(0),
-    )
+    config = tiny_config(f"model.type={kind}", "model.norm=frozen", *NEEDS.get(kind, ()))
+    random = np.random.default_rng(0)
     weights = values_of(build_model(config.model, 2).variables)
     # A layer that starts at zero would hide its faults.
     weights = {k: v + random.normal(0, 0.02, v.shape).astype(v.dtype) for k, v in weights.items()}

@@ -44,6 +44,12 @@ FEATURES = {
     "classifier": ["model.type=classifier", "model.classifier.dropout=0.5", "model.norm=frozen"],
 }
 FEATURES["dfine"] += SMALL_GRAPH
+FEATURES["efficientdet"] = [*SSD, "model.ssd.form=efficientdet", "model.pyramid.type=bifpn"]
+FEATURES["efficientdet"] += ["model.pyramid.repeats=1", "model.backbone=efficientnet_b0"]
+FEATURES["efficientdet"] += ["model.backbone_width=64", "model.norm=frozen", "model.ssd.norm=ghost"]
+FEATURES["efficientdet"] += ["model.frozen_stages=3", "data.augment.square_zoom=[0.7,1.4]"]
+FEATURES["centernet"] = ["model.type=keypoint_centernet", "model.centernet.giou_weight=2", *CLIPPED]
+FEATURES["centernet"] += [*SMALL_GRAPH, "data.augment.quarter_turn=0.5", "data.augment.mosaic=0.3"]
 FEATURES["quantised"] += ["model.ssd.norm=ghost"]
 FEATURES["classifier"] += ["optimizer.ema_decay=0.9", "train.eval_every=6"]
 # At this rate, no score changes.
@@ -53,14 +59,14 @@ pytestmark = pytest.mark.lengthy
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory, dataset, world):
+def runs(tmp_path_factory, dataset, posed, world):
     """Six steps of six images on one rank, on two, and on two and then one."""
     folder = tmp_path_factory.mktemp("features")
     write_class_folders(folder / "classes", 60)
     write_coco(folder / "birds", [(48, 64)] * 30, seed=2, names=("dog", "bird"))
 
     def arguments(feature, way):
-        data = folder / "classes" if feature == "classifier" else dataset
+        data = {"classifier": folder / "classes", "centernet": posed}.get(feature, dataset)
         more = [f"data.more=[{folder / 'birds'}]"] if feature == "mixed" else []
         return data, folder / feature / way, f"train.steps={STEPS}", *FEATURES[feature], *more
 
@@ -111,7 +117,7 @@ def test_every_way_learns_what_one_rank_learns(runs, feature, way):
     assert max(errors.values()) < (5e-4 if feature == "muon" else 3e-5)
     assert {"weights", "averages"} <= errors.keys()
     assert ("statistics" in errors, "ranges" in errors) == (
-        feature in ("ghost", "sync", "quantised", "dfine"),
+        feature in ("ghost", "sync", "quantised", "dfine", "efficientdet"),
         feature == "quantised",
     )
     assert [line["world_size"] for line in records(other)] == [2] * 3 + [2 - (way == "resumed")] * 3

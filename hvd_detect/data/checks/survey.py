@@ -47,6 +47,9 @@ class Survey:
             by_class = dict(zip(split.classes, split.class_counts.tolist(), strict=True))
             boxes = sum(count for each, count in by_class.items() if each in used)
             result[name] = {"images": len(split.examples), "boxes": boxes, "classes": by_class}
+            if names := split.skeleton.names:
+                marked = (split.examples.objects.keypoints[..., 2] > 0).sum(axis=0).tolist()
+                result[name]["keypoints"] = dict(zip(names, marked, strict=True))
         return result
 
     def as_json(self) -> dict[str, Any]:
@@ -68,6 +71,11 @@ class Survey:
         rows += [
             [f"  {x}", *(each["classes"].get(x, 0) for each in counts)] for x in self.all_classes
         ]
+        marked: list[dict[str, int]] = [each.get("keypoints", {}) for each in counts]
+        if any(marked):
+            rows.append(["keypoints", *(sum(each.values()) for each in marked)])
+        names = {name: 0 for each in marked for name in each}
+        rows += [[f"  {x}", *(each.get(x, 0) for each in marked)] for x in names]
         width = max(len(row[0]) for row in rows)
         return "\n".join(f"{x:{width}}" + "".join(f"{n:>9}" for n in rest) for x, *rest in rows)
 
@@ -113,6 +121,7 @@ def _replaced_val(config: DataConfig) -> list[Split]:
 
 
 def _for_any_model(problem: Problem) -> Problem:
-    if problem.severity != "mask":
+    stopped = {"mask": "Mask R-CNN", "keypoint": "a model with keypoints"}.get(problem.severity)
+    if not stopped:
         return problem
-    return problem._replace(severity="warning", message=f"{problem.message} This stops Mask R-CNN.")
+    return problem._replace(severity="warning", message=f"{problem.message} This stops {stopped}.")

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from hvd_detect.data.example import Examples, Objects, Split
+from hvd_detect.data.example import Examples, Objects, Skeleton, Split
 from hvd_detect.data.images import header_size, upright_size
 from hvd_detect.data.outline_store import NO_OUTLINE, Key, OutlineStore
 from hvd_detect.data.outlines import TOO_LONG
 from hvd_detect.data.problems import DataError, Problem
 from hvd_detect.data.record_files import Record
 from hvd_detect.data.text_files import as_unicode
-from hvd_detect.limits import MOST_BOXES, MOST_OUTLINE, MOST_PIXELS, MOST_REACH
+from hvd_detect.limits import MOST_BOXES, MOST_KEYPOINTS, MOST_OUTLINE, MOST_PIXELS, MOST_REACH
 
 # From an image's index and a box's number as given, to its file and its place there.
 Locator = Callable[[int, int], tuple[str, str]]
@@ -44,6 +44,9 @@ class SplitBuilder:
         self._ids: dict[str, None] = {}
         self._images: list[str | Record | bytes] = []
         self._reals, self._wholes = array("d"), array("q")
+        self.skeleton = Skeleton()
+        # Of each marked keypoint: its box's row and its number; its x, y and visibility.
+        self._marked, self._marks = array("q"), array("f")
 
     @contextmanager
     def noting_errors(self) -> Iterator[None]:
@@ -99,6 +102,25 @@ class SplitBuilder:
         self._reals.extend((*box, area))
         self._wholes.extend((image, number, label, crowd, difficult, *outline))
 
+    def add_keypoints(
+        self, names: Sequence[str], values: Sequence[float], place: tuple[str, str]
+    ) -> None:
+        """To the last box. values: x, y and visibility for each name in turn."""
+        if fault := _keypoint_fault(max(len(names), len(self.skeleton.names)), len(names), values):
+            self.problems.append(Problem("keypoint", *place, fault))
+            return
+        points = np.reshape(values, (-1, 3))
+        marked = np.flatnonzero(points[:, 2])
+        numbers, row = self.keypoint_numbers(names), len(self._reals) // 5 - 1
+        self._marked.extend(x for each in marked.tolist() for x in (row, numbers[each]))
+        self._marks.extend(points[marked].ravel().tolist())
+
+    def keypoint_numbers(self, names: Sequence[str]) -> list[int]:
+        """Classes may have different keypoints. The split has them all."""
+        known = {name: n for n, name in enumerate(dict.fromkeys([*self.skeleton.names, *names]))}
+        self.skeleton = self.skeleton._replace(names=tuple(known))
+        return [known[name] for name in names]
+
     def add_class(self, image: int, label: int) -> None:
         self.whole_images = True
         self.add_box(image, 1, (0, 0, *self.sizes[image][::-1]), label)
@@ -120,6 +142,7 @@ class SplitBuilder:
             self.problems.append(Problem("error", *place(row + MOST_BOXES), _TOO_MANY))
         self.outlines.pack()
         self._drop_stray_outlines(wholes[:, 5:], boxes, sizes[image], place)
+        keypoints = self._keypoints(order, boxes, place)
         areas[self._repeats(wholes, reals, place)] = 0
         objects = Objects(
             image.astype(np.int32),
@@ -129,12 +152,18 @@ class SplitBuilder:
             crowd != 0,
             difficult != 0,
             wholes[:, 5:].astype(np.int32),
+            keypoints,
         ).where(areas > 0)
         as_stored = np.full(len(sizes), self._exif == "ignore")
         examples = Examples(list(self._ids), self._images, sizes, objects, self.outlines, as_stored)
         found = tuple(self.problems), tuple(map(str, self.made_from)), self.whole_images
         return Split(
-            self.source, examples, tuple(map(as_unicode, classes)), dict(label_of_id), *found
+            self.source,
+            examples,
+            tuple(map(as_unicode, classes)),
+            dict(label_of_id),
+            *found,
+            skeleton=self.skeleton,
         )
 
     def finish_by_name(
@@ -149,6 +178,20 @@ class SplitBuilder:
         labels[:] = np.argsort([label_of_name[name] for name in classes])[labels]
         ids = {id_of_name[x] if id_of_name else str(n + 1): n for n, x in enumerate(classes)}
         return self.finish(classes, ids, locate)
+
+    def _keypoints(self, order: np.ndarray, boxes: np.ndarray, place: _Placer) -> np.ndarray:
+        keypoints = np.zeros((len(order), len(self.skeleton.names), 3), np.float32)
+        keypoints[tuple(np.reshape(self._marked, (-1, 2)).T)] = np.reshape(self._marks, (-1, 3))
+        keypoints = keypoints[order]
+        is_marked, reach = keypoints[..., 2] > 0, (boxes[:, 1] - boxes[:, 0]).max(axis=1)
+        beyond = np.maximum(boxes[:, :1] - keypoints[..., :2], keypoints[..., :2] - boxes[:, 1:])
+        is_stray = is_marked & (beyond.max(axis=2, initial=0) > reach[:, None] / 2)
+        for row in np.flatnonzero(is_marked.any(axis=1) & (is_stray == is_marked).all(axis=1)):
+            text = "its keypoints all lie far from its box. Check their units, and x against y."
+            self.problems.append(
+                Problem("warning", *place(row), text, "box far from its keypoints")
+            )
+        return keypoints
 
     def _drop_stray_outlines(
         self, keys: np.ndarray, boxes: np.ndarray, sizes: np.ndarray, place: _Placer
@@ -220,3 +263,14 @@ class SplitBuilder:
             )
             self.problems.append(Problem("error", *place(int(far_out.argmax())), text))
         return clipped, areas
+
+
+def _keypoint_fault(known: int, count: int, values: Sequence[float]) -> str | None:
+    if known > MOST_KEYPOINTS:
+        return f"has more than the limit of {MOST_KEYPOINTS} keypoints. Leave some out."
+    if len(values) != 3 * count:
+        return f"has {len(values)} numbers for {count} keypoints. Give x, y and 0 to 2 for each."
+    points = np.reshape(values, (-1, 3))
+    if np.isin(points[:, 2], (0, 1, 2)).all() and (abs(points[points[:, 2] > 0]) < 1e7).all():
+        return None
+    return "a keypoint is not x, y and a visibility of 0, 1 or 2. Correct it."

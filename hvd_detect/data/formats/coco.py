@@ -22,11 +22,14 @@ from hvd_detect.data.formats.json_files import (
 from hvd_detect.data.formats.named_objects import rotation_notice
 from hvd_detect.data.formats.reading import USUAL, Reading
 from hvd_detect.data.images import upright_size
+from hvd_detect.data.keypoints import numbered
 from hvd_detect.data.outline_store import NO_OUTLINE
 from hvd_detect.data.outlines import read_outline
 from hvd_detect.data.problems import DataError, Problem
-from hvd_detect.data.text_files import flag, number
+from hvd_detect.data.text_files import as_unicode, flag, number
+from hvd_detect.limits import MOST_KEYPOINTS
 
+KEYPOINT_FILES = "person_keypoints_"
 BRUSHED = "mask marked as a crowd, which only data.crowds=learn learns"
 
 
@@ -47,9 +50,12 @@ def read_coco(path: Path, reading: Reading = USUAL) -> Split:
             raise DataError(path, "", f'is not a COCO annotation file: it has no "{key}" list.')
     classes, label_of_id = _read_categories(path, content["categories"])
     images = _read_images(path, content["images"], builder)
+    keypoint_names = _read_skeletons(path, content["categories"], builder)
     for index, entry in enumerate(content["annotations"]):
         try:
-            _read_annotation(entry, index, images, label_of_id, builder)
+            is_box = _read_annotation(entry, index, images, label_of_id, builder)
+            if is_box and entry.get("keypoints"):
+                _read_keypoints(entry, index, keypoint_names, builder)
         except ENTRY_FAULTS as error:
             builder.problems.append(entry_error(path, "annotation", index, error).problem)
     split = builder.finish(classes, label_of_id, lambda _, n: (str(path), f"annotation {n + 1}"))
@@ -66,14 +72,15 @@ def _read_annotation(
     images: dict[str, int | None],
     label_of_id: dict[str, int],
     builder: SplitBuilder,
-) -> None:
+) -> bool:
+    """Returns whether it has become a box."""
     image_id, category = identifier(entry["image_id"]), identifier(entry["category_id"])
     if image_id not in images:
         raise ValueError(f'image {image_id} is not listed in "images"')
     if category not in label_of_id:
         raise ValueError(f'category {category} is not listed in "categories"')
     if (image := images[image_id]) is None:
-        return
+        return False
     box: Sequence[float] = corners(entry["bbox"])
     area = float(entry.get("area") or 0)
     crowd, difficult = _flag(entry, "iscrowd"), _flag(entry, "difficult")
@@ -89,6 +96,51 @@ def _read_annotation(
             outline = NO_OUTLINE
     area = area if math.isfinite(area) else 0.0
     builder.add_box(image, index, box, label_of_id[category], area, crowd, difficult, outline)
+    return True
+
+
+def _read_keypoints(
+    entry: Any, index: int, names: dict[str, tuple[str, ...]], builder: SplitBuilder
+) -> None:
+    try:
+        values = list(map(float, entry["keypoints"]))
+    except ENTRY_FAULTS as error:
+        problem = entry_error(builder.source, "annotation", index, error).problem
+        builder.problems.append(problem._replace(severity="keypoint"))
+        return
+    own = names.get(identifier(entry["category_id"])) or numbered(len(values) // 3)
+    builder.add_keypoints(own, values, (builder.source, f"annotation {index + 1}"))
+
+
+def _read_skeletons(
+    path: Path, entries: list[Any], builder: SplitBuilder
+) -> dict[str, tuple[str, ...]]:
+    """Each category's keypoints, by its id."""
+    found = {}
+    for index, entry in enumerate(entries):
+        if not entry.get("keypoints"):
+            continue
+        try:
+            names = tuple(as_unicode(str(name)).strip() for name in entry["keypoints"])
+            if len(set(names)) < len(names) or not all(names) or len(names) > MOST_KEYPOINTS:
+                raise ValueError(
+                    f"it may have {MOST_KEYPOINTS} keypoints, each with a name of its own"
+                )
+            found[identifier(entry["id"])], numbers = names, builder.keypoint_numbers(names)
+            ends = [int(end) for a, b in entry.get("skeleton") or () for end in (a, b)]
+            # COCO counts them from 1, and some tools from 0.
+            first = min(1, *ends) if ends else 1
+            if not all(0 <= end - first < len(names) and end >= 0 for end in ends):
+                raise ValueError(f"its skeleton must join keypoints from 1 to {len(names)}")
+            ends = [*builder.skeleton.edges, *(numbers[end - first] for end in ends)]
+            edges = sum(dict.fromkeys(zip(ends[::2], ends[1::2], strict=True)), tuple[int, ...]())
+            twins = list(map(int, entry.get("flip_idx") or ()))
+            mirrored = tuple(twins) if sorted(twins) == numbers else builder.skeleton.mirrored
+            builder.skeleton = builder.skeleton._replace(edges=edges, mirrored=mirrored)
+        except ENTRY_FAULTS as error:
+            problem = entry_error(path, "category", index, error).problem
+            builder.problems.append(problem._replace(severity="keypoint"))
+    return found
 
 
 def _as_cvat_means(
@@ -136,7 +188,7 @@ def _read_categories(path: Path, entries: list[Any]) -> tuple[tuple[str, ...], d
 def _read_images(path: Path, entries: list[Any], builder: SplitBuilder) -> dict[str, int | None]:
     """Each id's index, or None for a faulty image."""
     listed: dict[str, tuple[str, tuple[int, int]] | None] = {}
-    split = path.stem.removeprefix("instances_")
+    split = path.stem.removeprefix("instances_").removeprefix(KEYPOINT_FILES)
     finder = ImageFinder(path, (split, f"images/{split}", "", "images", "data", "JPEGImages"))
     for index, entry in enumerate(entries):
         with builder.noting_errors(), at_entry(path, "image", index):

@@ -2,6 +2,7 @@
 
 import io
 from collections import Counter
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -38,6 +39,7 @@ class LabelMap(NamedTuple):
     classes: tuple[str, ...]  # in order of id; the display name, where there is one
     label_of_id: dict[str, int]
     label_of_text: dict[str, int]  # by name and by display name
+    keypoints: tuple[str, ...] = ()  # in order of id
 
 
 def read_label_map(file: str) -> LabelMap:
@@ -68,13 +70,16 @@ def read_label_map(file: str) -> LabelMap:
         label_of_text |= dict.fromkeys(texts, label)
     if not labels:
         raise DataError(file, "", f"lists no class. Write each as: {_EXAMPLE}")
-    return LabelMap(tuple(labels), label_of_id, label_of_text | labels)
+    keypoints = sorted({(each.id, each.label) for item in items for each in item.keypoints})
+    names = tuple(dict.fromkeys(name for _, name in keypoints))
+    return LabelMap(tuple(labels), label_of_id, label_of_text | labels, names)
 
 
-def label_map_text(names: dict[int, str]) -> str:
+def label_map_text(names: dict[int, str], keypoints: Sequence[str] = ()) -> str:
     label_map = _message_type()()
     for id, name in names.items():
-        label_map.item.add(id=id, name=name)
+        points = [{"id": number, "label": label} for number, label in enumerate(keypoints)]
+        label_map.item.add(id=id, name=name, keypoints=points)
     return text_format.MessageToString(label_map, as_utf8=True)
 
 

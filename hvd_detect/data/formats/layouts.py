@@ -56,7 +56,8 @@ def scored_source(path: str, reading: Reading = USUAL) -> Source:
 def find_splits(data: str, reading: Reading = USUAL, to_train: bool = True) -> Sources:
     """Each of `train`, `val` and `test` that is there. Undivided data is `train`."""
     if data == SHAPES:
-        return {name: Source(SHAPES, name, partial(generate_shapes, name)) for name in SPLITS[:2]}
+        generate = partial(generate_shapes, keypoints=reading.keypoints)
+        return {name: Source(SHAPES, name, partial(generate, name)) for name in SPLITS[:2]}
     path, usual = Path(os.path.expanduser(data)), UsualLayouts(reading)  # noqa: PTH111
     if "," in data and not path.exists() and all(map(record_sets.names_records, data.split(","))):
         files = [file for part in data.split(",") for file in record_sets.files_of(part)]

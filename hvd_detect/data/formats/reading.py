@@ -15,16 +15,19 @@ class Reading(NamedTuple):
     wants_classes: bool = False
     # A run keeps the splits that it began with, even where a new run would find better ones.
     first_rules: bool = False
+    keypoints: bool = False  # as data.keypoints
 
     @staticmethod
     def of(config: DataConfig, wants_classes: bool = False, first_rules: bool = False) -> "Reading":
         keys = config.label_map, config.format, config.exif, config.yolo_points
-        return Reading(*keys, wants_classes, first_rules)
+        return Reading(*keys, wants_classes, first_rules, config.keypoints)
 
 
 USUAL = Reading()
 # What a command that only reads data takes.
-READING_KEYS = ("data.label_map", "data.format", "data.exif", "data.yolo_points", "data.crowds")
+READING_KEYS = tuple(
+    f"data.{key}" for key in ("label_map", "format", "exif", "yolo_points", "crowds", "keypoints")
+)
 
 
 def reading_settings(config: DataConfig) -> list[str]:

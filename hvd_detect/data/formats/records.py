@@ -13,6 +13,7 @@ from hvd_detect.data.formats.builder import SplitBuilder
 from hvd_detect.data.formats.label_map import LabelMap, read_label_map, read_slim_labels
 from hvd_detect.data.formats.reading import USUAL, Reading
 from hvd_detect.data.images import stored_size
+from hvd_detect.data.keypoints import numbered
 from hvd_detect.data.outline_store import NO_OUTLINE, count_masks, in_record
 from hvd_detect.data.problems import Problem, at_place
 from hvd_detect.data.record_files import NO_FILE, Record, features_of, file_stamp, scan_records
@@ -174,6 +175,7 @@ def _add_boxes(
         builder.problems.append(Problem("mask", record.file, record.place, text))
     # The rounding gives back the pixels that the float32 fractions were made from.
     boxes = (fractions * (size[::-1] * 2)).round(3 if max(size) < 8192 else 2).tolist()
+    names, keypoints = _keypoints(features, count, record, classes, builder)
     rest = zip(*(column or [None] * count for column in columns[4:]), strict=True)
     for number, (area, crowd, group, difficult, text, id) in enumerate(rest):
         builder.add_box(
@@ -187,6 +189,39 @@ def _add_boxes(
             bool(difficult),
             in_record(number) if masks == count else NO_OUTLINE,
         )
+        if names:
+            marks = (keypoints[number] * [size[1], size[0], 1]).round(2).ravel().tolist()
+            builder.add_keypoints(names, marks, (record.file, f"{record.place}, box {number + 1}"))
+
+
+def _keypoints(
+    features: Any, count: int, record: Record, classes: _Classes, builder: SplitBuilder
+) -> tuple[Sequence[str], np.ndarray]:
+    """Their names, and [objects, keypoints, 3] in fractions. Every object must list them all."""
+    kinds = {"x": "float", "y": "float", "visibility": "int64", "text": "bytes"}
+    try:
+        x, y, seen, texts = (
+            _values(features, f"image/object/keypoint/{k}", v) for k, v in kinds.items()
+        )
+        if not (x or y):
+            return (), np.zeros(0)
+        each, spare = divmod(len(x), count or len(x) + 1)
+        is_repeated = texts == texts[:each] * count
+        if spare or len(y) != len(x) or {len(seen), len(texts)} - {0, len(x)} or not is_repeated:
+            raise ValueError(
+                f"has {count} boxes, {len(x)} keypoint/x and {len(y)} keypoint/y. Write every "
+                "keypoint for each box, in one order, with a visibility of 0 if it is not marked."
+            )
+        listed = classes.known.keypoints if classes.known else ()
+        names = list(map(_decoded, texts[:each])) or (listed if len(listed) == each else ())
+    except ValueError as error:
+        builder.problems.append(Problem("keypoint", record.file, record.place, str(error)))
+        return (), np.zeros(0)
+    points = np.array([x, y, seen or [2] * len(x)]).T
+    # The Object Detection API also marks an absent one with NaN.
+    points[~np.isfinite(points).all(axis=1)] = 0
+    is_named = len(set(names) - {""}) == each
+    return names if is_named else numbered(each), points.reshape(count, each, 3)
 
 
 def _values(features: Any, key: str, kind: str) -> list[Any]:

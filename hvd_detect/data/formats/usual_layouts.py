@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hvd_detect.data.example import Split
 from hvd_detect.data.formats import cvat, exif, makesense, open_images, record_sets, split_lists
-from hvd_detect.data.formats.coco import read_coco
+from hvd_detect.data.formats.coco import KEYPOINT_FILES, read_coco
 from hvd_detect.data.formats.image_files import IMAGE_SUFFIXES, files_in, folded
 from hvd_detect.data.formats.index_cache import cached
 from hvd_detect.data.formats.label_signs import OTHER_TASKS, has_sign
@@ -157,7 +157,10 @@ class UsualLayouts:
     def _coco_in(self, folder: Path) -> list[Source]:
         places = (folder / "annotations", folder) * self._wants("coco")
         files = next(filter(None, (self._files(place, ".json") for place in places)), [])
-        return [self.in_file(x)["train"] for x in files if not x.name.startswith(OTHER_TASKS)]
+        usual = [x for x in files if not x.name.startswith(OTHER_TASKS)]
+        of_people = [x for x in files if x.name.startswith(KEYPOINT_FILES)]
+        chosen = (of_people or usual) if self._reading.keypoints else (usual or of_people)
+        return [self.in_file(x)["train"] for x in chosen]
 
     def _tables_in(self, folder: Path) -> list[Source]:
         places = [*_usual_places(folder), folder / "labels"]

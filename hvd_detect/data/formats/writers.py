@@ -13,7 +13,7 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 
 from hvd_detect import console
-from hvd_detect.data.example import Example, Split
+from hvd_detect.data.example import Example, Skeleton, Split
 from hvd_detect.data.formats.label_map import label_map_text
 from hvd_detect.data.images import (
     UPRIGHT,
@@ -23,6 +23,7 @@ from hvd_detect.data.images import (
     stored_bytes,
     usual_suffix,
 )
+from hvd_detect.data.keypoints import mirrored_by_name
 from hvd_detect.data.outlines import Outline, to_rle
 from hvd_detect.data.record_files import Record, framed
 from hvd_detect.quiet_tensorflow import tensorflow
@@ -52,7 +53,8 @@ def write_coco(splits: Mapping[str, Split], folder: Path) -> None:
                 entry["category_id"] = id_of[example.labels[slot]]
                 annotations.append(json.dumps(entry | _coco_object(example, slot, outline)))
         categories = [
-            {"id": _json_id(id), "name": split.classes[n]} for id, n in split.label_of_id.items()
+            {"id": _json_id(id), "name": split.classes[n], **_coco_skeleton(split.skeleton)}
+            for id, n in split.label_of_id.items()
         ]
         with (folder / "annotations" / f"instances_{name}.json").open("w") as target:
             start = json.dumps({"info": {}, "categories": categories, "images": images})
@@ -70,7 +72,25 @@ def write_records(splits: Mapping[str, Split], folder: Path, shards: int | None)
                 for index in indices:
                     target.write(framed(_record(split, split.examples[index], ids)))
     names = dict(zip(ids, split.classes, strict=True))
-    (folder / "label_map.pbtxt").write_text(label_map_text(names), encoding="utf-8")
+    (folder / "label_map.pbtxt").write_text(
+        label_map_text(names, split.skeleton.names), encoding="utf-8"
+    )
+    if split.skeleton.mirrored not in ((), mirrored_by_name(split.skeleton.names)):
+        twins = ",".join(map(str, split.skeleton.mirrored))
+        console.warn(
+            f"records cannot say what a flip swaps. Train with model.keypoints.mirrored=[{twins}]."
+        )
+
+
+def _coco_skeleton(skeleton: Skeleton) -> dict[str, Any]:
+    if not skeleton.names:
+        return {}
+    entry = {
+        "keypoints": skeleton.names,
+        "skeleton": (np.reshape(skeleton.edges, (-1, 2)) + 1).tolist(),
+    }
+    # COCO has no field for this, so it gets YOLO's.
+    return entry | ({"flip_idx": skeleton.mirrored} if skeleton.mirrored else {})
 
 
 def _json_id(id: str) -> int | str:
@@ -97,6 +117,10 @@ def _coco_object(example: Example, slot: int, outline: Outline | None) -> dict[s
     }
     if example.difficult[slot]:
         entry["difficult"] = 1
+    if len(points := example.keypoints[slot]):
+        marks = ((round(x, 2), round(y, 2), int(seen)) for x, y, seen in points.tolist())
+        entry["keypoints"] = [value for mark in marks for value in mark]
+        entry["num_keypoints"] = int((points[:, 2] > 0).sum())
     if isinstance(outline, dict):
         entry["segmentation"] = {"size": example.size, "counts": outline["counts"].decode()}
     elif outline:
@@ -136,6 +160,12 @@ def _record(split: Split, example: Example, ids: list[int]) -> bytes:
     }
     corners = (f"object/bbox/{corner}" for corner in ("xmin", "ymin", "xmax", "ymax"))
     reals = dict(zip(corners, fractions, strict=True)) | {"object/area": example.areas.tolist()}
+    if names := split.skeleton.names:
+        x, y, seen = (example.keypoints / [*example.size[::-1], 1]).reshape(-1, 3).T
+        reals |= {"object/keypoint/x": x.tolist(), "object/keypoint/y": y.tolist()}
+        wholes["object/keypoint/visibility"] = seen.astype(int).tolist()
+        wholes["object/keypoint/num"] = (example.keypoints[..., 2] > 0).sum(axis=1).tolist()
+        texts["object/keypoint/text"] = list(names) * len(example.labels)
     blobs = {key: [text.encode(errors="replace") for text in each] for key, each in texts.items()}
     blobs["encoded"] = [content]
     if any(outlines := example.outlines()):

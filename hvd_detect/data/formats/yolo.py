@@ -25,7 +25,10 @@ def read_yolo(description: Description, split: str, reading: Reading) -> Split:
     points = (
         "polygon" if reading.first_rules and reading.yolo_points == "auto" else reading.yolo_points
     )
-    lines = YoloLines(builder, "landmarks" if description.has_keypoints else points)
+    builder.skeleton = description.skeleton
+    builder.problems += filter(None, [description.keypoint_fault])
+    points = "landmarks" if description.has_keypoints else points
+    lines = YoloLines(builder, points, description.keypoint_values)
     lines.learn(names := Names(description.file, description.names))
     images = [
         file for entry in description.splits[split] for file in _images(description, entry, builder)

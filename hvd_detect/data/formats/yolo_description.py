@@ -7,8 +7,10 @@ from typing import NamedTuple
 import yaml
 
 from hvd_detect.config.yaml_files import compose
+from hvd_detect.data.example import Skeleton
 from hvd_detect.data.formats.sources import split_named
-from hvd_detect.data.problems import DataError
+from hvd_detect.data.keypoints import numbered
+from hvd_detect.data.problems import DataError, Problem
 from hvd_detect.data.text_files import read_bytes
 
 
@@ -18,6 +20,9 @@ class Description(NamedTuple):
     splits: dict[str, tuple[str, ...]]  # folders of images, or lists of them, as written
     root: str
     has_keypoints: bool
+    skeleton: Skeleton = Skeleton()
+    keypoint_values: int = 3  # numbers for each: x and y, with or without a visibility
+    keypoint_fault: Problem | None = None
 
 
 def read_description(file: Path) -> Description:
@@ -43,7 +48,35 @@ def read_description(file: Path) -> Description:
     if not splits:
         raise DataError(file, "", "names no images. Add a line such as: train: images/train")
     folder = _text(nodes["path"], file) if "path" in nodes else ""
-    return Description(file, names, splits, folder, "kpt_shape" in nodes)
+    description = Description(file, names, splits, folder, "kpt_shape" in nodes)
+    try:
+        return _with_keypoints(description, nodes) if description.has_keypoints else description
+    except DataError as error:
+        return description._replace(keypoint_fault=error.problem._replace(severity="keypoint"))
+
+
+def _with_keypoints(description: Description, nodes: dict[str, yaml.Node]) -> Description:
+    file = description.file
+
+    def words(node: yaml.Node | None) -> list[str]:
+        return [_text(x, file) for x in node.value] if isinstance(node, yaml.SequenceNode) else []
+
+    shape = re.fullmatch("([1-9][0-9]{0,2}),([23])", ",".join(words(nodes["kpt_shape"])))
+    if not shape:
+        raise _error(
+            file, nodes["kpt_shape"], "kpt_shape must be a count and 2 or 3, such as [17, 3]."
+        )
+    count, twins = int(shape[1]), words(nodes.get("flip_idx"))
+    if "flip_idx" in nodes and sorted(twins) != sorted(map(str, range(count))):
+        raise _error(file, nodes["flip_idx"], f"flip_idx must list each of 0 to {count - 1} once.")
+    # They are listed by class, and the first class's stand for all.
+    listed = nodes.get("kpt_names")
+    names = words(
+        listed.value[0][1] if isinstance(listed, yaml.MappingNode) and listed.value else listed
+    )
+    names = names if len(names) == len(set(names) - {""}) == count else list(numbered(count))
+    skeleton = Skeleton(tuple(names), (), tuple(map(int, twins)))
+    return description._replace(skeleton=skeleton, keypoint_values=int(shape[2]))
 
 
 def _read_names(node: yaml.Node, file: Path) -> dict[str, str]:

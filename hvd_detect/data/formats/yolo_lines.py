@@ -15,7 +15,10 @@ from hvd_detect.data.problems import Problem, at_place
 from hvd_detect.data.text_files import number, read_lines
 from hvd_detect.limits import MOST_FRACTION
 
-_LANDMARKS = "If landmarks follow the box, set data.yolo_points=landmarks, which leaves them out."
+_LANDMARKS = (
+    "If landmarks follow the box, set data.yolo_points=landmarks, which leaves them out, or give "
+    "data.yaml a kpt_shape."
+)
 
 
 class Names(NamedTuple):
@@ -32,9 +35,9 @@ def words_of(line: str) -> list[str]:
 
 
 class YoloLines:
-    def __init__(self, builder: SplitBuilder, points: str) -> None:
+    def __init__(self, builder: SplitBuilder, points: str, keypoint_values: int = 3) -> None:
         """`points` is what follows a line's first four values, as in data.yolo_points."""
-        self._builder, self._points = builder, points
+        self._builder, self._points, self._keypoint_values = builder, points, keypoint_values
         self._labels: dict[str, int] = {}
         self._label_of_id: dict[str, int] = {}
         self._read: list[Path | None] = []
@@ -75,7 +78,7 @@ class YoloLines:
 
     def _add_line(self, words: list[str], line: int, image: int, names: Names) -> None:
         builder, (id, *values) = self._builder, (number(word, "each value") for word in words)
-        values = values[:4] if self._points == "landmarks" else values
+        values, rest = (values[:4], values[4:]) if self._points == "landmarks" else (values, [])
         hint = f" {_LANDMARKS}" if len(values) > 6 else ""
         if len(values) < 4 or len(values) % 2:
             raise ValueError(
@@ -97,9 +100,24 @@ class YoloLines:
         points = (points * builder.sizes[image][::-1]).round(2)
         if len(points) == 2:
             builder.add_box(image, line, points.ravel().tolist(), label)
+            if rest and builder.skeleton.names:
+                self._add_keypoints(rest, image, line)
             return
         _, box, outline, area, *_ = figures.polygon("", points)
         builder.add_box(image, line, box, label, area, outline=builder.outlines.add(outline))
+
+    def _add_keypoints(self, values: list[float], image: int, line: int) -> None:
+        builder, place = self._builder, (str(self._read[image]), f"line {line}")
+        names, each = builder.skeleton.names, self._keypoint_values
+        if len(values) != (count := len(names) * each):
+            text = f"has {len(values)} numbers after its box, but kpt_shape gives {count}. Fix one."
+            builder.problems.append(Problem("keypoint", *place, text))
+            return
+        points = np.reshape(values, (-1, each))
+        # Without a visibility, one that is not marked lies at 0 or -1.
+        visibility = points[:, 2] if each == 3 else 2 * (points > 0).any(axis=1)
+        pixels = (points[:, :2].clip(-1e9, 1e9) * builder.sizes[image][::-1]).round(2)
+        builder.add_keypoints(names, np.column_stack([pixels, visibility]).ravel().tolist(), place)
 
     def _label(self, id: str, names: Names) -> int:
         if id not in names.by_id:

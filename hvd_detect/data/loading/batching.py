@@ -13,9 +13,10 @@ from hvd_detect.data.batch import Batch
 from hvd_detect.data.images import UPRIGHT
 from hvd_detect.data.loading.fetching import MOST_HALVINGS, Fetcher, LoadRequest, decode
 from hvd_detect.data.outlines import BITMAP_SIZE
-from hvd_detect.data.transforms.augment import Scene, augment, largest_zoom
+from hvd_detect.data.transforms.augment import augment, largest_zoom
 from hvd_detect.data.transforms.chain import Transforms
 from hvd_detect.data.transforms.sample import LEAST_VISIBLE
+from hvd_detect.data.transforms.scene import Scene
 from hvd_detect.geometry import boxes as box_ops
 
 # Those of a `Batch`, by name.
@@ -40,16 +41,18 @@ def load_batches(
     threads: int,
     transforms: Transforms | None = None,
     on_host: bool = False,
+    mirrored: Sequence[int] | None = None,
 ) -> Iterator[Loaded]:
     """A batch for each of `requests(0)` to `requests(count - 1)`, which are all of one length.
 
     Where the `transforms` take several examples, so many consecutive requests make a row.
-    Unless `on_host`, the batches come on the GPU, if there is one.
+    Unless `on_host`, the batches come on the GPU, if there is one. They have keypoints if
+    `mirrored` says what each becomes in a flip.
     """
     if not count:
         return
     side, done = BITMAP_SIZE if masks else 1, 0
-    fetcher = Fetcher(requests, count, side, threads, largest_zoom(config))
+    fetcher = Fetcher(requests, count, side, threads, largest_zoom(config), len(mirrored or ()))
     plain, examples = (
         tf.autograph.experimental.do_not_convert,
         transforms.examples if transforms else 1,
@@ -64,7 +67,7 @@ def load_batches(
         .prefetch(1)
         .unbatch()
         .map(
-            plain(lambda item: _prepare(item, config, masks, bool(transforms))),
+            plain(lambda item: _prepare(item, config, masks, bool(transforms), mirrored)),
             threads,
             deterministic=True,
         )
@@ -102,7 +105,11 @@ def _turned(image: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
 
 
 def _prepare(
-    item: dict[str, tf.Tensor], config: DataConfig, masks: bool, for_transforms: bool
+    item: dict[str, tf.Tensor],
+    config: DataConfig,
+    masks: bool,
+    for_transforms: bool,
+    mirrored: Sequence[int] | None,
 ) -> _Fields:
     """One image's row of a batch."""
     orientation, seed = item["numbers"][0], item["numbers"][5]
@@ -112,7 +119,8 @@ def _prepare(
     stored = tf.switch_case(tf.cast(item["numbers"][6], tf.int32), decoders)
     image = tf.cond(orientation == UPRIGHT, lambda: stored, lambda: _turned(stored, orientation))
     image.set_shape([None, None, 3])
-    scene = augment(Scene(image, item["boxes"], item["masks"]), frame, seed, config)
+    scene = Scene(image, item["boxes"], item["masks"], item.get("keypoints"))
+    scene = augment(scene, frame, seed, config, canvas, mirrored)
     size = tf.shape(scene.image)[:2]
     boxes = box_ops.clip(scene.boxes, size)
     visible = box_ops.area(boxes) > 0
@@ -131,6 +139,10 @@ def _prepare(
     if masks:
         row["masks"] = scene.masks
         row["mask_boxes"] = tf.where(has_mask[:, None] != 0, scene.boxes, 0.0)
+    if scene.keypoints is not None:
+        places = scene.keypoints[..., :2]
+        is_inside = tf.reduce_all((places >= 0) & (places <= tf.cast(size[::-1], tf.float32)), -1)
+        row["keypoints"] = scene.keypoints * tf.cast(is_inside, tf.float32)[..., None]
     if for_transforms:
         row |= {"frame": frame, "position": item["numbers"][7]}
     return row

@@ -24,7 +24,7 @@ def thinned(example: Example, most: int, seed: int) -> Example:
     for row, side in enumerate(sides, count):
         corners = example.boxes[side]
         boxes[row], crowd[row] = [*corners[:, :2].min(axis=0), *corners[:, 2:].max(axis=0)], True
-    others = ("labels", "areas", "difficult", "outline_keys")
+    others = ("labels", "areas", "difficult", "outline_keys", "keypoints")
     return replace(
         example, boxes=boxes, crowd=crowd, **{x: getattr(example, x)[rows] for x in others}
     )

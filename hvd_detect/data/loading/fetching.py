@@ -39,10 +39,11 @@ class Fetcher:
         side: int,
         threads: int,
         zoom: float,
+        keypoints: int = 0,
     ) -> None:
         """`side` is the side of a mask, and `zoom` the most that augmentation enlarges an image."""
         self._requests, self._first, self._count, self._side = requests, 0, count, side
-        self._threads, self._zoom = threads, zoom
+        self._threads, self._zoom, self._keypoints = threads, zoom, keypoints
         self._undecodable: set[str] = set()
         self.faults: dict[int, dict[int, str]] = {}
         self.bugs: list[Exception] = []
@@ -55,6 +56,8 @@ class Fetcher:
             "marks": tf.TensorSpec([None, None, 3], tf.int32),
             "masks": tf.TensorSpec([None, None, side, side], tf.uint8),
         }
+        if keypoints:
+            self.signature["keypoints"] = tf.TensorSpec([None, None, keypoints, 3], tf.float32)
 
     def fetch_all(self) -> Iterator[dict[str, Any]]:
         try:
@@ -87,6 +90,8 @@ class Fetcher:
             "marks": np.zeros((*shape, 3), np.int32),
             "masks": np.zeros((*shape, self._side, self._side), np.uint8),
         }
+        if self._keypoints:
+            item["keypoints"] = np.zeros((*shape, self._keypoints, 3), np.float32)
 
         def fetch(first: int) -> None:
             for row in range(first, len(requests), self._threads):
@@ -115,6 +120,9 @@ class Fetcher:
         halvings = _halvings(request, self._zoom) if item["encoded"][row].startswith(_JPEG) else 0
         item["numbers"][row, 6] = halvings
         item["boxes"][row, :count] = example.boxes[:count] / 2**halvings
+        if self._keypoints:
+            item["keypoints"][row, :count] = example.keypoints[:count]
+            item["keypoints"][row, :, :, :2] /= 2**halvings
         marks = item["marks"][row]
         marks[:count, 0], marks[:count, 1] = example.labels[:count], ignored[:count]
         for slot, (outline, box) in enumerate(zip(outlines, example.whole.boxes, strict=False)):

@@ -1,11 +1,13 @@
 """Crop, zoom, flip and colour jitter of one image, as a pure function of its seed."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import tensorflow as tf
 
 from hvd_detect.config.schema import AugmentConfig, DataConfig
+from hvd_detect.data.transforms.framing import changes_shape, reframe
+from hvd_detect.data.transforms.scene import Scene
 from hvd_detect.geometry.boxes import area, intersection
 
 _CROP_TRIALS = 50
@@ -14,20 +16,26 @@ _LEAST_CROP = 0.3  # of each side
 _COVERAGES = (0.0, 0.1, 0.3, 0.5, 0.7, 0.9, 2.0)
 
 
-class Scene(NamedTuple):
-    image: tf.Tensor  # [height, width, 3], uint8
-    boxes: tf.Tensor  # [objects, 4]; not clipped, so that masks keep their frame
-    masks: tf.Tensor  # [objects, side, side], each covering its box
+def augment(
+    scene: Scene,
+    frame: tf.Tensor,
+    seed: tf.Tensor,
+    data: DataConfig,
+    canvas: tf.Tensor | None = None,
+    mirrored: Sequence[int] | None = None,
+) -> Scene:
+    """The augmented scene, within `frame`: the (height, width) that the plain image gets.
 
-
-def augment(scene: Scene, frame: tf.Tensor, seed: tf.Tensor, data: DataConfig) -> Scene:
-    """The augmented scene, within `frame`: the (height, width) that the plain image gets."""
-    config, is_centred = data.augment, data.resize.method == "centred"
+    An augmentation that changes the image's shape may fill the `canvas` instead.
+    """
+    config, is_centred, margins = data.augment, data.resize.method == "centred", None
     draws = tf.random.stateless_uniform([9], tf.stack([seed, 0]))
     if config.ssd_crop:
         scene = _ssd_crop(scene, seed)
+    if changes_shape(config):
+        scene, frame, margins = reframe(scene, frame if canvas is None else canvas, seed, data)
     scene, size = _crop_and_zoom(scene, tf.cast(frame, tf.float32), draws[:5], config)
-    window = scene.image
+    window = _adjusted(scene.image, seed, config)
 
     def resampled() -> tf.Tensor:
         image = _resized(window, size) if is_centred else resized_from_corner(window[None], size)[0]
@@ -43,10 +51,15 @@ def augment(scene: Scene, frame: tf.Tensor, seed: tf.Tensor, data: DataConfig) -
         is_ready = tf.reduce_all(tf.shape(window)[:2] == size)
         scene = scene._replace(image=tf.cond(is_ready, lambda: window, resampled))
     if config.flip:
-        scene = _flipped_if(draws[5] < config.flip, scene, axis=1)
+        scene = _flipped_if(draws[5] < config.flip, scene, 1, mirrored)
     if config.vertical_flip:
         draw = tf.random.stateless_uniform([], tf.stack([seed, 2]))
-        scene = _flipped_if(draw < config.vertical_flip, scene, axis=0)
+        scene = _flipped_if(draw < config.vertical_flip, scene, 0, mirrored)
+    if margins is not None:
+        padded = tf.pad(
+            scene.image, [*tf.unstack(margins), [0, 0]], "CONSTANT", data.resize.padding
+        )
+        scene = scene.moved(padded, -tf.cast(margins[:, 0], tf.float32))
     return scene
 
 
@@ -65,7 +78,7 @@ def resized_from_corner(images: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
 def largest_zoom(data: DataConfig) -> float:
     """The most that an image is enlarged. A resize from the corner needs every stored pixel."""
     config = data.augment
-    if data.resize.method == "corner":
+    if data.resize.method == "corner" or changes_shape(config):
         return math.inf
     return config.scale[1] / config.crop / (_LEAST_CROP if config.ssd_crop else 1)
 
@@ -85,8 +98,7 @@ def _ssd_crop(scene: Scene, seed: tf.Tensor) -> Scene:
     )
     whole = tf.concat([0 * source, source], 0)
     window = tf.concat([tf.boolean_mask(windows, fits), [whole]], 0)[0]
-    x0, y0, x1, y1 = tf.unstack(tf.cast(window, tf.int32), 4)
-    return Scene(scene.image[y0:y1, x0:x1], scene.boxes - tf.tile(window[:2], [2]), scene.masks)
+    return scene.cropped(window[1::-1], window[:1:-1] - window[1::-1])
 
 
 def _crop_and_zoom(
@@ -100,11 +112,7 @@ def _crop_and_zoom(
     window = tf.maximum(tf.round(source * tf.minimum(kept, 1 / zoom)), 1)
     corner = tf.round((source - window) * draws[3:])
     size = tf.clip_by_value(tf.round(window / source * frame * zoom), 1, frame)
-
-    begin, extent = tf.cast(corner, tf.int32), tf.cast(window, tf.int32)
-    image = scene.image[begin[0] : begin[0] + extent[0], begin[1] : begin[1] + extent[1]]
-    shift, scale = (tf.tile(pair[::-1], [2]) for pair in (corner, size / window))
-    return Scene(image, (scene.boxes - shift) * scale, scene.masks), tf.cast(size, tf.int32)
+    return scene.cropped(corner, window, size / window), tf.cast(size, tf.int32)
 
 
 def _resized(image: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
@@ -116,18 +124,27 @@ def _resized(image: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
     )
 
 
-def _flipped_if(wanted: tf.Tensor, scene: Scene, axis: int) -> Scene:
-    def flipped() -> Scene:
-        side, edges = (
-            tf.cast(tf.shape(scene.image)[axis], tf.float32),
-            tf.unstack(scene.boxes, 4, 1),
-        )
-        low, high = 1 - axis, 3 - axis
-        edges[low], edges[high] = side - edges[high], side - edges[low]
-        masks = tf.reverse(scene.masks, [axis + 1])
-        return Scene(tf.reverse(scene.image, [axis]), tf.stack(edges, 1), masks)
+def _flipped_if(
+    wanted: tf.Tensor, scene: Scene, axis: int, mirrored: Sequence[int] | None
+) -> Scene:
+    return tf.cond(wanted, lambda: scene.flipped(axis, mirrored), lambda: scene)
 
-    return tf.cond(wanted, flipped, lambda: scene)
+
+def _adjusted(image: tf.Tensor, seed: tf.Tensor, config: AugmentConfig) -> tf.Tensor:
+    """Contrast, saturation and brightness, each by itself as in the Object Detection API."""
+    if not config.brightness and config.contrast == config.saturation == (1, 1):
+        return image
+    ranges = config.contrast, config.saturation, (-config.brightness, config.brightness)
+    least, most = tf.unstack(tf.constant(ranges, tf.float32), axis=1)
+    draws = tf.random.stateless_uniform([3], tf.stack([seed, 6]))
+    contrast, saturation, shift = tf.unstack(least + (most - least) * draws)
+    # A sum of whole numbers does not depend on the thread count.
+    sums = tf.cast(tf.reduce_sum(tf.cast(image, tf.int64), [0, 1]), tf.float32)
+    means = sums / tf.cast(tf.size(image) // 3, tf.float32)
+    pixels = tf.clip_by_value((tf.cast(image, tf.float32) - means) * contrast + means, 0, 255)
+    if config.saturation != (1, 1):
+        pixels = tf.image.adjust_saturation(pixels, saturation)
+    return tf.cast(tf.clip_by_value(pixels + 255 * shift, 0, 255) + 0.5, tf.uint8)
 
 
 def _hue_rotation(most: float, seed: tf.Tensor) -> tf.Tensor:

@@ -91,7 +91,8 @@ def _as_sample(rows: Row, row: int) -> Sample:
     image = image.copy() if image.dtype == np.uint8 else image.round().astype(np.uint8)
     boxes, labels, is_ignored = (rows[key][row, used] for key in ("boxes", "labels", "is_ignored"))
     if "masks" not in rows:
-        return Sample(image, boxes, labels, is_ignored)
+        keypoints = rows["keypoints"][row, used] if "keypoints" in rows else None
+        return Sample(image, boxes, labels, is_ignored, keypoints=keypoints)
     masks = recut(rows["masks"][row, used], rows["mask_boxes"][row, used], boxes)
     return Sample(image, boxes, labels, is_ignored, masks)
 
@@ -113,6 +114,8 @@ def _as_row(sample: Sample, rows: Row, grey: int) -> Row:
     row["sizes"][:], row["seeds"] = (height, width), rows["seeds"][0]
     row["boxes"][:count], row["labels"][:count] = sample.boxes, sample.labels
     row["is_object"][:count], row["is_ignored"][:count] = ~sample.is_ignored, sample.is_ignored
+    if "keypoints" in rows:
+        row["keypoints"][:count] = sample.keypoints
     if "masks" in rows and sample.masks is not None:
         row["masks"][:count] = sample.masks
         row["mask_boxes"][:count] = sample.boxes * (sample.masks.max(axis=(1, 2))[:, None] > 0)

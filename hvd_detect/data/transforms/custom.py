@@ -41,16 +41,19 @@ class CustomTransform:
             raise InputError(
                 f"data.transforms: {self._name} failed at position {position}:\n{trace}"
             ) from error
-        if fault := _find_fault(result, most_objects, samples[0].masks is not None, self._classes):
+        if fault := _find_fault(result, most_objects, samples[0], self._classes):
             raise InputError(f"data.transforms: at position {position}, {self._name} {fault}")
         return clipped(result)
 
 
-def _find_fault(result: object, most_objects: int, with_masks: bool, classes: int) -> str | None:
+def _find_fault(result: object, most_objects: int, given: Sample, classes: int) -> str | None:
+    with_masks = given.masks is not None
     if not isinstance(result, Sample):
         return f"returned a {type(result).__name__}. Return one Sample."
     for name, value in vars(result).items():
-        if not (isinstance(value, np.ndarray) or (name == "masks" and value is None)):
+        if not (
+            isinstance(value, np.ndarray) or (name in ("masks", "keypoints") and value is None)
+        ):
             return f"returned its {name} as a {type(value).__name__}. Make that a NumPy array."
     image, count = result.image, len(result.boxes)
     if image.dtype != np.uint8 or image.shape[2:] != (3,) or not image.size:
@@ -65,6 +68,10 @@ def _find_fault(result: object, most_objects: int, with_masks: bool, classes: in
     masks, sides = result.masks, (BITMAP_SIZE, BITMAP_SIZE)
     if with_masks and masks is not None and (masks.dtype, masks.shape[1:]) != (np.uint8, sides):
         return f"returned masks of {masks.dtype} {masks.shape}. Keep each uint8 {sides}, to 255."
+    if given.keypoints is not None:
+        shape = (count, *given.keypoints.shape[1:])
+        if result.keypoints is None or result.keypoints.shape != shape:
+            return f"returned no keypoints of shape {shape}. Move them along with the boxes."
     if not np.isin(result.labels, np.arange(classes)).all():
         return f"returned the labels {result.labels}. The data has classes from 0 to {classes - 1}."
     if count > most_objects:

@@ -16,6 +16,7 @@ from hvd_detect.data.transforms.sample import (
     Sample,
     clipped,
     only,
+    shifted,
     tightened,
     with_objects_of,
 )
@@ -38,7 +39,7 @@ def mosaic(samples: Sequence[Sample], frame: np.ndarray, grey: int, random: Rand
         # A sample that is smaller than its tile lies against the others.
         top, left = (y - rows if top == 0 else top), (x - columns if left == 0 else left)
         image[top : top + rows, left : left + columns] = part.image
-        parts.append(replace(part, boxes=part.boxes + [left, top] * 2))
+        parts.append(shifted(part, left, top))
     return with_objects_of(image, parts)
 
 
@@ -63,7 +64,7 @@ def copy_paste(samples: Sequence[Sample], frame: np.ndarray, grey: int, random: 
     cover, image = _cover(source), Image.fromarray(scene.image)
     image.paste(Image.fromarray(source.image), (left, top), cover)
     cover = cover.crop((-left, -top, image.width - left, image.height - top))
-    pasted = replace(source, boxes=source.boxes + [left, top] * 2)
+    pasted = shifted(source, left, top)
     return with_objects_of(np.asarray(image), [_hidden_by(cover, scene), pasted])
 
 
@@ -73,7 +74,7 @@ def _window(sample: Sample, largest: np.ndarray, random: Random) -> Sample:
     size = np.minimum(whole, largest)
     top, left = random.integers(whole - size + 1).tolist()
     image = sample.image[top : top + size[0], left : left + size[1]]
-    moved = replace(sample, image=image, boxes=sample.boxes - [left, top] * 2)
+    moved = replace(shifted(sample, -left, -top), image=image)
     return clipped(moved, LEAST_VISIBLE)
 
 

@@ -22,6 +22,22 @@ class Sample:
     is_ignored: np.ndarray  # [objects]: crowds, and what is too hard or too cut off to count
     # For a model that learns masks: [objects, 64, 64], uint8 to 255, each covering its box.
     masks: np.ndarray | None = None
+    # For a model that learns keypoints: [objects, keypoints, 3], x, y and 0 if it is not marked.
+    keypoints: np.ndarray | None = None
+
+
+def mapped(sample: Sample, linear: np.ndarray, shift: Sequence[float]) -> np.ndarray | None:
+    """The sample's keypoints, with x and y multiplied by a matrix and then shifted."""
+    if sample.keypoints is None:
+        return None
+    places = sample.keypoints[..., :2] @ linear.T + shift
+    return np.concatenate([places, sample.keypoints[..., 2:]], -1)
+
+
+def shifted(sample: Sample, left: int, top: int) -> Sample:
+    """The same image, with its objects moved."""
+    keypoints = mapped(sample, np.eye(2), [left, top])
+    return replace(sample, boxes=sample.boxes + [left, top] * 2, keypoints=keypoints)
 
 
 def areas(boxes: np.ndarray) -> np.ndarray:
@@ -30,9 +46,9 @@ def areas(boxes: np.ndarray) -> np.ndarray:
 
 def only(sample: Sample, chosen: np.ndarray) -> Sample:
     """The same image with the chosen objects."""
-    masks = None if sample.masks is None else sample.masks[chosen]
+    masks, keypoints = (None if x is None else x[chosen] for x in (sample.masks, sample.keypoints))
     labels, is_ignored = sample.labels[chosen], np.asarray(sample.is_ignored, bool)[chosen]
-    return Sample(sample.image, sample.boxes[chosen], labels, is_ignored, masks)
+    return Sample(sample.image, sample.boxes[chosen], labels, is_ignored, masks, keypoints)
 
 
 def with_objects_of(image: np.ndarray, samples: Sequence[Sample]) -> Sample:
@@ -42,7 +58,8 @@ def with_objects_of(image: np.ndarray, samples: Sequence[Sample]) -> Sample:
         return np.concatenate([getattr(each, field) for each in samples])
 
     masks = None if samples[0].masks is None else joined("masks")
-    return Sample(image, joined("boxes"), joined("labels"), joined("is_ignored"), masks)
+    keypoints = None if samples[0].keypoints is None else joined("keypoints")
+    return Sample(image, joined("boxes"), joined("labels"), joined("is_ignored"), masks, keypoints)
 
 
 def clipped(sample: Sample, least_visible: float = 0.0) -> Sample:
@@ -53,6 +70,9 @@ def clipped(sample: Sample, least_visible: float = 0.0) -> Sample:
     is_cut_off = areas(boxes) < least_visible * areas(whole)
     is_ignored = np.asarray(sample.is_ignored, bool) | is_cut_off
     sample = only(replace(sample, boxes=boxes, is_ignored=is_ignored), kept)
+    if (keypoints := sample.keypoints) is not None:
+        is_inside = (keypoints[..., :2] >= 0) & (keypoints[..., :2] <= sample.image.shape[1::-1])
+        sample = replace(sample, keypoints=keypoints * is_inside.all(axis=2, keepdims=True))
     if sample.masks is None:
         return sample
     return replace(sample, masks=recut(sample.masks, whole[kept], sample.boxes))
@@ -61,8 +81,9 @@ def clipped(sample: Sample, least_visible: float = 0.0) -> Sample:
 def resized(sample: Sample, size: np.ndarray) -> Sample:
     height, width = size.astype(int).tolist()
     image = Image.fromarray(sample.image).resize((width, height), Image.Resampling.BILINEAR)
-    boxes = sample.boxes * np.tile((size / sample.image.shape[:2])[::-1], 2)
-    return replace(sample, image=np.asarray(image), boxes=boxes)
+    scale = (size / sample.image.shape[:2])[::-1]
+    boxes, keypoints = sample.boxes * np.tile(scale, 2), mapped(sample, np.diag(scale), [0, 0])
+    return replace(sample, image=np.asarray(image), boxes=boxes, keypoints=keypoints)
 
 
 def recut(masks: np.ndarray, covered: np.ndarray, boxes: np.ndarray) -> np.ndarray:

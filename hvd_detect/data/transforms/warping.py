@@ -6,7 +6,15 @@ import numpy as np
 from PIL import Image, ImageFilter
 
 from hvd_detect.data.outlines import BITMAP_SIZE
-from hvd_detect.data.transforms.sample import LEAST_VISIBLE, Sample, clipped, resized, tightened
+from hvd_detect.data.transforms.sample import (
+    LEAST_VISIBLE,
+    Sample,
+    clipped,
+    mapped,
+    resized,
+    shifted,
+    tightened,
+)
 
 # The deviation of the blur, in pixels.
 _BLURS = 0.4, 1.5
@@ -42,7 +50,8 @@ def warp(sample: Sample, linear: np.ndarray, grey: int) -> Sample:
         back, half = inverse * reach[index] / halves[index, :, None], np.full(2, BITMAP_SIZE / 2)
         masks[index] = _resampled(masks[index], (BITMAP_SIZE,) * 2, back, half - back @ half, 0)
     boxes = np.concatenate([centres - reach, centres + reach], axis=1).astype(np.float32)
-    warped = replace(sample, image=image, boxes=boxes, masks=masks)
+    keypoints = mapped(sample, linear, middle - linear @ middle)
+    warped = replace(sample, image=image, boxes=boxes, masks=masks, keypoints=keypoints)
     return clipped(tightened(warped, masked) if masked else warped, LEAST_VISIBLE)
 
 
@@ -53,7 +62,7 @@ def zoom_out(sample: Sample, most: float, grey: int, random: np.random.Generator
     small, image = resized(sample, size), np.full_like(sample.image, grey)
     top, left = random.integers(whole - size + 1).tolist()
     image[top : top + size[0], left : left + size[1]] = small.image
-    return replace(small, image=image, boxes=small.boxes + [left, top] * 2)
+    return replace(shifted(small, left, top), image=image)
 
 
 def blur(sample: Sample, random: np.random.Generator) -> Sample:

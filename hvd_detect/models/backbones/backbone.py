@@ -66,9 +66,13 @@ class Backbone(ABC):
     def _normalised(self, images: tf.Tensor) -> tf.Tensor:
         return self._quantiser(tf.cast(self.pixels(images), self._dtype))
 
-    @abstractmethod
     def last_stage(self, regions: tf.Tensor) -> tf.Tensor:
         """The last stage as a box head: [regions, side, side, channels[4]] -> [regions, width]."""
+        return tf.reduce_mean(self.last_stage_map(regions), [1, 2])
+
+    @abstractmethod
+    def last_stage_map(self, regions: tf.Tensor) -> tf.Tensor:
+        """The same before its mean."""
 
     @abstractmethod
     def _maps(self, x: tf.Tensor, last_level: int) -> dict[int, tf.Tensor]: ...

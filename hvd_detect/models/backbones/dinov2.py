@@ -62,8 +62,8 @@ class Dinov2(Backbone):
         maps[5] = gelu(self._coarser(maps[4]))
         return {level: maps[level] for level in range(2, last_level + 1)}
 
-    def last_stage(self, regions: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_mean(gelu(self._coarser(regions)), [1, 2])
+    def last_stage_map(self, regions: tf.Tensor) -> tf.Tensor:
+        return gelu(self._coarser(regions))
 
     def _transform(self, x: tf.Tensor) -> tf.Tensor:
         patches = self._patches(padded(x, [(0, -side % PATCH) for side in x.shape[1:3]]))

@@ -27,7 +27,7 @@ class Graph(NamedTuple):
     nodes: list[Node]  # each after its inputs; the first reads PIXELS
     ends: Mapping[int, str]  # the node that each level from 2 up ends with
     pixels: PixelNormalisation
-    # Another node to offer for level 4, from within the last stage.
+    # Another node to offer for level 4.
     instead_of_4: str | None = None
 
 
@@ -56,11 +56,11 @@ class GraphBackbone(Backbone):
         self._run(range(1, last_level + 1), known)
         return {n: known[name] for n, name in self._offered.items() if n <= last_level}
 
-    def last_stage(self, regions: tf.Tensor) -> tf.Tensor:
+    def last_stage_map(self, regions: tf.Tensor) -> tf.Tensor:
         # A NASNet cell reads the two cells before it. The regions stand for both.
         known = {name: regions for name, level in self._level_of.items() if level < TOP_LEVEL}
         self._run([TOP_LEVEL], known)
-        return tf.reduce_mean(known[self._graph.ends[TOP_LEVEL]], [1, 2])
+        return known[self._graph.ends[TOP_LEVEL]]
 
     def _run(self, levels: Iterable[int], known: dict[str, tf.Tensor]) -> None:
         for name, layer in self._layers.items():

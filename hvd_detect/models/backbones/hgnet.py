@@ -66,8 +66,8 @@ class Hgnet(Backbone):
             features[level] = self._stages[level](self._halvings[level](features[level - 1]))
         return features
 
-    def last_stage(self, regions: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_mean(self._stages[TOP_LEVEL](self._halvings[TOP_LEVEL](regions)), [1, 2])
+    def last_stage_map(self, regions: tf.Tensor) -> tf.Tensor:
+        return self._stages[TOP_LEVEL](self._halvings[TOP_LEVEL](regions))
 
 
 def _stem(scope: Scope, size: HgnetSize, conv: _Convs) -> Layer:

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from hvd_detect.config.schema import ModelConfig
 from hvd_detect.errors import InputError
+from hvd_detect.models.backbones.efficientnet import EFFICIENTNETS
 from hvd_detect.models.backbones.keras_network import Network, read_network
 from hvd_detect.models.backbones.own import own_function, own_network
 from hvd_detect.models.spec import BackboneUse
@@ -24,6 +25,8 @@ class Application(NamedTuple):
     wide_4: str | None = None
     # Whether its unpadded layers stay so under a detector, as they line up with the image.
     keeps_padding: bool = False
+    # With model.zoo_backbone, where the Object Detection API's CenterNet reads levels 4 and 5.
+    zoo_ends: tuple[str, str] | None = None
 
 
 _V3_ENDS = "expanded_conv_2_add", "expanded_conv_5_add", "expanded_conv_11_add"
@@ -32,7 +35,11 @@ _NASNET_STEM = "reduction_concat_stem_1"
 APPLICATIONS = {
     "mobilenet_v1": Application("MobileNet", 224, ("conv_pw_3", "conv_pw_5", "conv_pw_11")),
     "mobilenet_v2": Application(
-        "MobileNetV2", 224, ("block_2_add", "block_5_add", "block_12_add"), "block_13_expand"
+        "MobileNetV2",
+        224,
+        ("block_2_add", "block_5_add", "block_12_add"),
+        "block_13_expand",
+        zoo_ends=("block_9_add", "Conv_1"),
     ),
     "mobilenet_v3": Application("MobileNetV3Large", 224, _V3_ENDS, "expanded_conv_12_expand"),
     "mobilenet_v3_small": Application(
@@ -58,6 +65,16 @@ APPLICATIONS = {
     "convnext_tiny": Application(
         "ConvNeXtTiny", 224, ("add3", "add6", "add15"), keeps_padding=True
     ),
+    **{
+        f"resnet{depth}_v2": Application(
+            f"ResNet{depth}V2",
+            224,
+            ("conv2_block2_out", "conv3_block3_out", f"conv4_block{blocks - 1}_out"),
+            keeps_padding=True,
+            zoo_ends=(f"conv4_block{blocks - 1}_out", "conv5_block3_out"),
+        )
+        for depth, blocks in ((50, 6), (101, 23))
+    },
 }
 
 # Each entry holds the user's function, so that no other can come to have its id.
@@ -79,18 +96,25 @@ def has_dense_layers(config: ModelConfig, use: BackboneUse) -> bool:
     return config.backbone == "vgg16" and use == "regions"
 
 
+def function_of(name: str) -> str | None:
+    """In keras.applications. Our own EfficientNets take only their weights from there."""
+    if name in EFFICIENTNETS:
+        return f"EfficientNetB{name[-1]}"
+    return APPLICATIONS[name].function if name in APPLICATIONS else None
+
+
 def build_original(name: str, multiplier: float, top: bool, weights: str | None = None) -> Any:
     import keras
 
     if keras.config.image_data_format() != "channels_last":
         raise InputError("set image_data_format to channels_last in ~/.keras/keras.json.")
-    if name not in APPLICATIONS:
+    if not (function := function_of(name)):
         with tf.device("CPU"):
             return own_network(name, weights)
     options: dict[str, Any] = {"alpha": multiplier} if name.startswith("mobilenet") else {}
     if name.startswith("mobilenet_v3"):
         options["include_preprocessing"] = False
-    function, side = APPLICATIONS[name][:2]
+    side = APPLICATIONS[name].side if name in APPLICATIONS else None
     # A download's progress bar redraws one line, which a launcher's tags garble.
     with tf.device("CPU"), contextlib.redirect_stdout(io.StringIO()):
         return getattr(keras.applications, function)(

@@ -15,7 +15,7 @@ from hvd_detect.errors import InputError
 from hvd_detect.models.backbones.keras_network import KerasLayer, Network
 from hvd_detect.nn.convolution import padded
 from hvd_detect.nn.dropout import Dropout
-from hvd_detect.nn.layers import Layer, gelu, gelu_tanh, sequential, silu
+from hvd_detect.nn.layers import Layer, gelu, gelu_tanh, hard_silu, sequential, silu
 
 CONVOLUTIONS = ("Conv2D", "DepthwiseConv2D", "SeparableConv2D")
 POOLS = {"MaxPooling2D": tf.nn.max_pool2d, "AveragePooling2D": tf.nn.avg_pool2d}
@@ -35,7 +35,7 @@ ACTIVATIONS: dict[str, Layer | None] = {
     "relu6": tf.nn.relu6,
     "silu": silu,
     "sigmoid": tf.sigmoid,
-    "hard_silu": lambda x: x * tf.nn.relu6(x + 3) * (1 / 6),
+    "hard_silu": hard_silu,
     "hard_sigmoid": lambda x: tf.nn.relu6(x + 3) * (1 / 6),
     "gelu": gelu,
     "gelu_tanh": gelu_tanh,

@@ -22,12 +22,12 @@ from hvd_detect.models.backbones.keras_functions import (
     activation_of,
     function_of,
 )
-from hvd_detect.models.backbones.keras_network import KerasLayer, Network, refusal
+from hvd_detect.models.backbones.keras_network import KerasLayer, Network, ancestors, refusal
 from hvd_detect.models.backbones.keras_padding import PaddingPlan
 from hvd_detect.models.backbones.keras_support import require_supported
 from hvd_detect.models.spec import BackboneUse
 from hvd_detect.nn.convolution import margins, padded
-from hvd_detect.nn.layers import ChannelScale, Conv, Dense, Layer, sequential
+from hvd_detect.nn.layers import ChannelScale, Conv, Dense, Layer, SeparableConv, sequential
 from hvd_detect.nn.norms import LayerNorm, Norm, NormSpec
 from hvd_detect.nn.quantisation import Quantiser
 from hvd_detect.nn.scope import Scope
@@ -43,6 +43,8 @@ def translate(config: ModelConfig, use: BackboneUse) -> Graph:
     ends, wide = [translation.node_of[name] for name in network.outputs], None
     if application := APPLICATIONS.get(config.backbone):
         ends = [*(translation.node_of[name] for name in application.ends), ends[0]]
+        if config.zoo_backbone and application.zoo_ends and use == "centres":
+            ends[2:] = (translation.node_of[name] for name in application.zoo_ends)
         wide = translation.node_of.get(application.wide_4 or "")
     return Graph(
         translation.nodes,
@@ -65,6 +67,7 @@ class Translation:
         if self._is_exact and use == "regions":
             _require_separate_last_stage(self._network, config)
         self._padding = PaddingPlan(self._network, config, use)
+        self._unstrided, self._dilated = _atrous_layers(self._network, config)
         first, *layers = self._network.layers.values()
         self.nodes: list[Node] = []
         self.node_of = {first.name: PIXELS}
@@ -76,6 +79,8 @@ class Translation:
                 self._add(layer)
 
     def _add(self, layer: KerasLayer) -> None:
+        if layer.name in self._unstrided:
+            layer = layer._replace(settings=layer.settings | {"strides": (1, 1)})
         self.node_of[layer.name] = layer.name
         make: Callable[[Scope], Callable[..., tf.Tensor]]
         if layer.kind in CONVOLUTIONS or (layer.kind == "Dense" and not self._has_box_head):
@@ -127,9 +132,10 @@ class Translation:
         }
         check = self._padding.size_check(layer)
         if layer.kind == "SeparableConv2D":
-            spatial = scope.child("spatial"), (inputs, 1)
-            first = Conv(*spatial, depthwise=True, initial_bias=None, **window)
-            return sequential(check, first, pointwise())
+            return sequential(
+                check, SeparableConv(scope, (inputs, layer.channels), **window, **rest)
+            )
+        window["dilation"] = 2 if layer.name in self._dilated and max(window["size"]) > 1 else 1
         depthwise = is_depthwise(layer)
         channels = inputs, layer.channels // inputs if depthwise else layer.channels
         return sequential(check, Conv(scope, channels, depthwise=depthwise, **window, **rest))
@@ -179,6 +185,20 @@ def is_depthwise(layer: KerasLayer) -> bool:
     return layer.kind == "DepthwiseConv2D" or layer.settings.get("groups", 1) > 1
 
 
+def _atrous_layers(network: Network, config: ModelConfig) -> tuple[set[str], set[str]]:
+    """Of the layers that make level 4: those that lose their stride, and those that are dilated."""
+    if not config.atrous:
+        return set(), set()
+    third, fourth = (ancestors(network, [x]) for x in APPLICATIONS[config.backbone].ends[1:])
+    unstrided, dilated = set[str](), set[str]()
+    for layer in (x for name, x in network.layers.items() if name in fourth - third):
+        if layer.settings.get("strides", [1])[0] > 1:
+            unstrided.add(layer.name)
+        elif (unstrided | dilated) & set(layer.inputs):
+            dilated.add(layer.name)
+    return unstrided, dilated
+
+
 def _pixels(network: Network, config: ModelConfig) -> PixelNormalisation:
     if config.backbone == "vgg16":
         return _VGG_PIXELS
@@ -188,9 +208,7 @@ def _pixels(network: Network, config: ModelConfig) -> PixelNormalisation:
 
 def _require_separate_last_stage(network: Network, config: ModelConfig) -> None:
     """As a box head, the last stage is given regions of the third output and nothing else."""
-    earlier = {next(iter(network.layers)), *network.outputs[:3]}
-    for layer in reversed(network.layers.values()):
-        earlier.update(layer.inputs if layer.name in earlier else ())
+    earlier = ancestors(network, network.outputs[:3])
     for layer in network.layers.values():
         if layer.name not in earlier and earlier & set(layer.inputs) - {network.outputs[2]}:
             cause = "reads a map from before the third output, which a box head does not have"

@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from hvd_detect.errors import InputError
@@ -66,6 +67,14 @@ def read_network(model: Any, backbone: str) -> Network:
 def by_our_names(model: Any) -> dict[str, Any]:
     """A model's layers and operations, under the names that `read_network` gives them."""
     return _named(_calls(model)[0])
+
+
+def ancestors(network: Network, names: Iterable[str]) -> set[str]:
+    """Those layers, and all that they follow from."""
+    found = set(names)
+    for layer in reversed(network.layers.values()):
+        found.update(layer.inputs if layer.name in found else ())
+    return found
 
 
 def is_functional(model: Any) -> bool:

@@ -9,7 +9,7 @@ from hvd_detect.config.schema import ModelConfig
 from hvd_detect.errors import InputError
 from hvd_detect.models.backbones.keras_applications import APPLICATIONS
 from hvd_detect.models.backbones.keras_functions import WINDOWS, pooled_layers
-from hvd_detect.models.backbones.keras_network import KerasLayer, Network, refusal
+from hvd_detect.models.backbones.keras_network import KerasLayer, Network, ancestors, refusal
 from hvd_detect.models.spec import BackboneUse
 from hvd_detect.nn.convolution import Padding
 from hvd_detect.nn.layers import Layer
@@ -26,6 +26,11 @@ class PaddingPlan:
             config.backbone,
             use != "last_map",
         )
+        self._as_they_are: set[str] = set()
+        if config.zoo_backbone and config.backbone == "inception_resnet_v2" and use == "regions":
+            # As a box head, the last stage need not line up with anything.
+            before = ancestors(network, APPLICATIONS[config.backbone].ends)
+            self._as_they_are = network.layers.keys() - before
         if not config.has_own_backbone:
             self._is_exact = APPLICATIONS[config.backbone].keeps_padding
             return
@@ -34,7 +39,8 @@ class PaddingPlan:
             self._require_maps_for_a_detector()
 
     def of(self, layer: KerasLayer) -> Padding:
-        if self._is_exact or not (self._is_detector or self.pads_with_zeros(layer)):
+        is_exact = self._is_exact or layer.name in self._as_they_are
+        if is_exact or not (self._is_detector or self.pads_with_zeros(layer)):
             return layer.settings["padding"]
         return "same"
 

@@ -28,6 +28,7 @@ _DEPTHS = {
     "resnet152": ((3, 8, 36, 3), True),
 }
 _PIXELS = {"torch": IMAGENET, "caffe": PixelNormalisation((123.68, 116.779, 103.939))}
+_PIXELS["keras"] = PixelNormalisation((103.939, 116.779, 123.68), blue_first=True)
 _AS_IT_IS = sequential()
 
 
@@ -47,9 +48,10 @@ class ResNet(Backbone):
             blocks: list[_Block] = []
             for number in range(depth):
                 inputs = blocks[-1].channels if blocks else self.channels.get(level - 1, width)
-                stride = 2 if number == 0 and level > 2 else 1
+                dilation = 2 if config.atrous and level == 4 else 1
+                stride = 2 if number == 0 and level > 2 and dilation == 1 else 1
                 block = stage.child(f"block{number}")
-                blocks.append(_Block(block, config, inputs, inner, stride, bottleneck))
+                blocks.append(_Block(block, config, inputs, inner, stride, bottleneck, dilation))
             self._stages[level], self.channels[level] = blocks, blocks[-1].channels
 
     def without_padding(self, images: tf.Tensor, sizes: tf.Tensor) -> dict[int, tf.Tensor]:
@@ -80,10 +82,10 @@ class ResNet(Backbone):
             features[level] = x
         return features
 
-    def last_stage(self, regions: tf.Tensor) -> tf.Tensor:
+    def last_stage_map(self, regions: tf.Tensor) -> tf.Tensor:
         for block in self._stages[TOP_LEVEL]:
             regions = block(regions, self._resnet.strided_head)
-        return tf.reduce_mean(regions, [1, 2])
+        return regions
 
 
 class _Block:
@@ -95,10 +97,11 @@ class _Block:
         inner: int,
         stride: int,
         bottleneck: bool,
+        dilation: int,
     ) -> None:
         self.channels = 4 * inner if bottleneck else inner
         resnet = config.resnet
-        first, second = (stride, 1) if resnet.layout == "caffe" else (1, stride)
+        first, second = (1, stride) if resnet.layout == "torch" else (stride, 1)
         shapes = (
             [(inputs, inner, 1, first), (inner, inner, 3, second), (inner, self.channels, 1, 1)]
             if bottleneck
@@ -111,7 +114,14 @@ class _Block:
             (norm._replace(initial_scale=0.2), None)
         ]
         self._convs = [
-            Conv(scope.child(f"conv{n + 1}"), (a, b), size, step, *endings[n])
+            Conv(
+                scope.child(f"conv{n + 1}"),
+                (a, b),
+                size,
+                step,
+                *endings[n],
+                dilation=dilation ** (size > 1),
+            )
             for n, (a, b, size, step) in enumerate(shapes)
         ]
         self._sizes, self._shortcut = [size for _, _, size, _ in shapes], None

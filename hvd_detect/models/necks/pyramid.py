@@ -42,7 +42,7 @@ class Pyramid:
         self._chained = config.chained
         self._output = {
             n: smooth(scope.child(f"output{n}"), (width, width), 1)
-            for n in (levels[:-1] if config.chained else levels)
+            for n in (levels if config.smooth_top and not config.chained else levels[:-1])
         }
         self._top = {
             n: smooth(scope.child(f"output{n}"), (width, width), 2) if learned_top else None

@@ -19,7 +19,7 @@ from hvd_detect.geometry.shapes import reshaped
 from hvd_detect.models.detections import Detections, select_detections
 from hvd_detect.models.losses import FIRST_CLASS_BIAS, custom_loss, focal_loss, sum_where
 from hvd_detect.models.model import Model
-from hvd_detect.models.necks.pyramid import Pyramid
+from hvd_detect.models.necks.bifpn import one_stage_pyramid
 from hvd_detect.models.two_stage.box_head import regions_of_ground_truth
 from hvd_detect.models.two_stage.mask_head import MaskHead
 from hvd_detect.nn.context import ForwardContext
@@ -52,7 +52,9 @@ class Gfl(Model):
     def __init__(self, scope: Scope, config: ModelConfig, classes: int) -> None:
         super().__init__(scope, config, classes)
         head, width, gfl = scope.child("head"), config.pyramid.channels, config.gfl
-        self._pyramid = Pyramid(scope.child("pyramid"), self.backbone.channels, config.pyramid)
+        self._pyramid = one_stage_pyramid(
+            scope.child("pyramid"), self.backbone.channels, config.pyramid
+        )
         self._class_tower, self._box_tower = (
             Tower(head.child(name), (width, width), gfl.convolutions, normed=True)
             for name in ("class_tower", "box_tower")

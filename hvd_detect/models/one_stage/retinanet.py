@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from hvd_detect.config.schema import ModelConfig
 from hvd_detect.geometry.anchors import anchors_per_cell, grid_anchors
-from hvd_detect.models.necks.pyramid import Pyramid
+from hvd_detect.models.necks.bifpn import one_stage_pyramid
 from hvd_detect.models.one_stage.detector import AnchorOutput, OneStage
 from hvd_detect.nn.layers import Conv, Tower, per_anchor, sequential
 from hvd_detect.nn.scope import Scope, normal
@@ -14,8 +14,8 @@ class RetinaNet(OneStage):
     def __init__(self, scope: Scope, config: ModelConfig, classes: int) -> None:
         super().__init__(scope, config, classes, config.retinanet, softmax=False)
         depth, normed = config.retinanet.convolutions, config.retinanet.group_norm
-        self._pyramid = Pyramid(
-            scope.child("pyramid"), self.backbone.channels, config.pyramid, learned_top=True
+        self._pyramid = one_stage_pyramid(
+            scope.child("pyramid"), self.backbone.channels, config.pyramid
         )
         head, width = scope.child("head"), config.pyramid.channels
         # Without small kernels, pretrained features would drown the first score's bias.

@@ -1,4 +1,4 @@
-"""SSD (Liu et al., 2016) and SSDLite, on extra layers or on a pyramid with a shared head."""
+"""SSD (Liu et al., 2016) on extra layers, pools or a pyramid. On a BiFPN it is EfficientDet."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -10,9 +10,10 @@ from hvd_detect.geometry.anchors import anchors_per_cell, grid_anchors, spread_a
 from hvd_detect.geometry.matching import Matches
 from hvd_detect.models.backbones.backbone import TOP_LEVEL, norm_spec
 from hvd_detect.models.losses import binary_loss, count, hardest
+from hvd_detect.models.necks.bifpn import BiFpn
 from hvd_detect.models.necks.pyramid import Pyramid
 from hvd_detect.models.one_stage.detector import AnchorOutput, OneStage
-from hvd_detect.nn.layers import Conv, Layer, per_anchor, sequential
+from hvd_detect.nn.layers import Conv, Layer, per_anchor, sequential, silu
 from hvd_detect.nn.scope import Scope, normal
 
 # Of the extra layers, in halves of model.pyramid.channels.
@@ -27,21 +28,30 @@ class Ssd(OneStage):
         self._ssd, self._norm = ssd, norm_spec(config, 1e-3)._replace(kind=ssd.norm)
         levels = range(config.pyramid.min_level, config.pyramid.max_level + 1)
         if ssd.has_pyramid:
-            self._maps = Pyramid(
-                scope.child("pyramid"), self.backbone.channels, config.pyramid, True, self._block
-            )
+            neck = scope.child("pyramid"), self.backbone.channels, config.pyramid
+            is_bifpn = config.pyramid.type == "bifpn"
+            self._maps = BiFpn(*neck, self._norm) if is_bifpn else Pyramid(*neck, True, self._block)
             head, per_cell = scope.child("head"), anchors_per_cell(config.anchors)
             logits, deltas = (
                 self._output(head, name, config.pyramid.channels, per_cell)
                 for name in ("classes", "boxes")
             )
             self._heads = {n: self._shared_head(head, n, logits, deltas) for n in levels}
-        else:
-            self._shapes = dict(zip(levels, ssd_shapes(len(levels), ssd), strict=True))
-            self._widths, self._extras = dict(self.backbone.channels), dict[int, Layer]()
-            for level in range(TOP_LEVEL + 1, levels.stop):
-                self._add_extra(scope.child(f"extra{level}"), level)
-            self._heads = {n: self._level_head(scope.child("head"), n) for n in levels}
+            return
+        self._shapes = dict(zip(levels, ssd_shapes(len(levels), ssd), strict=True))
+        self._widths, self._extras = dict(self.backbone.channels), dict[int, Layer]()
+        if ssd.form == "pooling":
+            self._extras = dict.fromkeys(levels[1:], lambda x: tf.nn.max_pool2d(x, 2, 2, "SAME"))
+            head, per_cell = scope.child("head"), len(self._shapes[levels[0]])
+            logits, deltas = (
+                self._output(head, name, config.pyramid.channels, per_cell)
+                for name in ("classes", "boxes")
+            )
+            self._heads = {n: (self._pooled_tower(head, n), logits, deltas) for n in levels}
+            return
+        for level in range(TOP_LEVEL + 1, levels.stop):
+            self._add_extra(scope.child(f"extra{level}"), level)
+        self._heads = {n: self._level_head(scope.child("head"), n) for n in levels}
 
     def _levels(self, images: tf.Tensor) -> list[AnchorOutput]:
         features = self.backbone(images)
@@ -88,10 +98,11 @@ class Ssd(OneStage):
     def _add_extra(self, scope: Scope, level: int) -> None:
         width = _EXTRA_WIDTHS[level - TOP_LEVEL - 1] * self.config.pyramid.channels // 2
         narrow = self._widths[level - 1], width // 2
-        self._widths[level] = width
+        self._widths[level], separable = width, self._ssd.separable_extras
+        separable = self._ssd.is_separable if separable == "auto" else separable
         self._extras[level] = sequential(
             Conv(scope.child("narrow"), narrow, 1, 1, self._norm, tf.nn.relu6),
-            self._block(scope.child("strided"), (width // 2, width), 2),
+            self._block(scope.child("strided"), (width // 2, width), 2, separable=separable),
         )
 
     def _level_head(self, scope: Scope, level: int) -> tuple[Layer, Layer, Layer]:
@@ -115,13 +126,24 @@ class Ssd(OneStage):
                 *(self._block(x.child(f"level{level}"), (width, width), 1, x) for x in shared)
             )
 
-        if self._ssd.is_separable:
+        if self._ssd.form == "fpnlite":
             return tower("tower"), logits, deltas
         return (
             sequential(),
             sequential(tower("class_tower"), logits),
             sequential(tower("box_tower"), deltas),
         )
+
+    def _pooled_tower(self, scope: Scope, level: int) -> Layer:
+        """As in the pooling pyramid network (Jin et al., 2018), the levels share all but norms."""
+        widths = self._widths[self.config.pyramid.min_level], self.config.pyramid.channels
+        layers = []
+        for number in range(self._ssd.convolutions):
+            shared = scope.child(f"tower/conv{number + 1}")
+            channels = (widths[1],) * 2 if number else widths
+            rest = self._ssd.kernel_size, 1, self._norm, tf.nn.relu6
+            layers.append(Conv(shared.child(f"level{level}"), channels, *rest, kernel_scope=shared))
+        return sequential(*layers)
 
     def _output(self, head: Scope, name: str, width: int, per_cell: int) -> Layer:
         scope, is_class = head.child(name), name.startswith("classes")
@@ -140,12 +162,14 @@ class Ssd(OneStage):
         channels: tuple[int, int],
         stride: int,
         kernel_scope: Scope | None = None,
+        separable: bool | None = None,
     ) -> Layer:
-        """A 3x3 convolution, separable in the Lite forms, then a norm and a ReLU6."""
+        """A 3x3 convolution, separable unless the form is plain, then a norm and an activation."""
+        activation = silu if self._ssd.form == "efficientdet" else tf.nn.relu6
         conv = partial(
-            Conv, scope, channels, norm=self._norm, activation=tf.nn.relu6, initial=normal(0.03)
+            Conv, scope, channels, norm=self._norm, activation=activation, initial=normal(0.03)
         )
-        if not self._ssd.is_separable:
+        if not (self._ssd.is_separable if separable is None else separable):
             return conv(3, stride, padding="same", kernel_scope=kernel_scope)
         inner = scope.child("spatial"), channels[0], stride, kernel_scope
         return sequential(self._depthwise(*inner), conv(1, kernel_scope=kernel_scope))

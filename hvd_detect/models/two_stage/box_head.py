@@ -1,6 +1,6 @@
 """The second stage: classifies proposals and refines their boxes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -44,17 +44,38 @@ def dense_body(scope: Scope, channels: int, config: BoxHeadConfig) -> Layer:
     return lambda pooled: tf.nn.relu(second(tf.nn.relu(first(tf.reshape(pooled, [-1, inputs])))))
 
 
-class BoxHead:
-    """The second stage. Its `body` turns pooled regions into vectors of `width`."""
+# From maps by level and boxes, [images, regions, 4], to logits and deltas: [all regions, values].
+RegionScorer = Callable[[Mapping[int, tf.Tensor], tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
 
-    def __init__(
-        self, scope: Scope, body: Layer, width: int, classes: int, config: BoxHeadConfig
-    ) -> None:
-        self._body, self._classes, self._config = body, classes, config
-        # The background is the last class.
-        self._logits = Dense(scope.child("classes"), (width, classes + 1), normal(0.01))
-        outputs = 4 * (classes if config.per_class else 1)
-        self._deltas = Dense(scope.child("boxes"), (width, outputs), normal(0.001))
+
+def pooling_scorer(
+    scope: Scope, body: Layer, width: int, classes: int, config: BoxHeadConfig
+) -> RegionScorer:
+    """Its `body` turns pooled regions into vectors of `width`."""
+    logits = Dense(scope.child("classes"), (width, classes + 1), normal(0.01))
+    outputs = 4 * (classes if config.per_class else 1)
+    deltas = Dense(scope.child("boxes"), (width, outputs), normal(0.001))
+
+    def score(maps: Mapping[int, tf.Tensor], boxes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        x = body(pooled_regions(maps, boxes, config))
+        return logits(x), deltas(x)
+
+    return score
+
+
+def pooled_regions(
+    maps: Mapping[int, tf.Tensor], boxes: tf.Tensor, config: BoxHeadConfig
+) -> tf.Tensor:
+    """[all regions, side, side, channels]"""
+    pooled = pool_regions(maps, boxes, config.pool_size, config.stride_16_size, config.pooling)
+    return tf.reshape(pooled, [-1, *pooled.shape[2:]])
+
+
+class BoxHead:
+    """The second stage. The background is its last class."""
+
+    def __init__(self, scorer: RegionScorer, classes: int, config: BoxHeadConfig) -> None:
+        self._scorer, self._classes, self._config = scorer, classes, config
 
     def sample_regions(self, proposals: Proposals, batch: Batch) -> Regions:
         """The regions to train on. The ground truth is among the candidates, so that the head
@@ -117,10 +138,7 @@ class BoxHead:
     def _forward(
         self, maps: Mapping[int, tf.Tensor], boxes: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        config = self._config
-        pooled = pool_regions(maps, boxes, config.pool_size, config.stride_16_size, config.pooling)
-        x = self._body(tf.reshape(pooled, [-1, *pooled.shape[2:]]))
-        logits, deltas = self._logits(x), self._deltas(x)
+        logits, deltas = self._scorer(maps, boxes)
         logits = tf.reshape(logits, [-1, boxes.shape[1], self._classes + 1])
         deltas = tf.reshape(deltas, [-1, boxes.shape[1], deltas.shape[1] // 4, 4])
         return tf.cast(logits, tf.float32), tf.cast(deltas, tf.float32)

@@ -1,4 +1,4 @@
-"""Faster R-CNN (Ren et al., 2015), on a pyramid or on one map, with or without a mask head."""
+"""Faster R-CNN (Ren et al., 2015), on a pyramid or on one map, with masks or as R-FCN."""
 
 import tensorflow as tf
 
@@ -7,8 +7,9 @@ from hvd_detect.data.batch import Batch
 from hvd_detect.models.detections import Detections, select_detections
 from hvd_detect.models.model import ClassAxis, Model
 from hvd_detect.models.necks.pyramid import Pyramid
-from hvd_detect.models.two_stage.box_head import BoxHead, dense_body
-from hvd_detect.models.two_stage.mask_head import MaskHead
+from hvd_detect.models.two_stage.box_head import BoxHead, RegionScorer, dense_body, pooling_scorer
+from hvd_detect.models.two_stage.mask_head import MaskHead, ZooMaskHead
+from hvd_detect.models.two_stage.rfcn import PositionSensitiveScorer
 from hvd_detect.models.two_stage.rpn import Rpn, RpnOutput
 from hvd_detect.nn.context import ForwardContext
 from hvd_detect.nn.layers import Layer
@@ -41,12 +42,17 @@ class FasterRcnn(Model):
         self._rpn = Rpn(
             scope.child("rpn"), channels, config.rpn, config.anchors, config.detections.clip_first
         )
-        self._box_head = BoxHead(head, body, body_width, classes, config.box_head)
-        self._mask_head = None
-        if self.spec.targets == "masks":
+        self._box_head = BoxHead(self._scorer(head, body, body_width), classes, config.box_head)
+        self._mask_head: MaskHead | ZooMaskHead | None = None
+        if self.spec.targets == "masks" and config.mask_head.zoo_side:
+            self._mask_head = ZooMaskHead(scope.child("mask_head"), self.backbone, classes, config)
+        elif self.spec.targets == "masks":
             self._mask_head = MaskHead(
                 scope.child("mask_head"), channels, classes, config.mask_head, config.box_head
             )
+
+    def _scorer(self, scope: Scope, body: Layer, width: int) -> RegionScorer:
+        return pooling_scorer(scope, body, width, self.classes, self.config.box_head)
 
     def class_axis(self, name: str) -> ClassAxis:
         if name.startswith("box_head/classes/"):
@@ -77,6 +83,14 @@ class FasterRcnn(Model):
             maps = self._pyramid(self.backbone(images))
         else:
             features = self.backbone(images, _SINGLE_LEVEL)
-            maps = {_SINGLE_LEVEL: features[_SINGLE_LEVEL]}
+            maps = {_SINGLE_LEVEL - self.config.atrous: features[_SINGLE_LEVEL]}
         pooled_from = {n: maps[n] for n in maps if n <= _COARSEST_POOLED}
         return pooled_from, self._rpn(maps, images.shape[1:3])
+
+
+class Rfcn(FasterRcnn):
+    def _scorer(self, scope: Scope, body: Layer, width: int) -> RegionScorer:
+        return PositionSensitiveScorer(scope, self.backbone, self.classes, self.config)
+
+    def class_axis(self, name: str) -> ClassAxis:
+        return super().class_axis(name)._replace(per_anchor=True)

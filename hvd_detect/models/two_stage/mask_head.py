@@ -1,39 +1,36 @@
 """The head that makes Faster R-CNN into Mask R-CNN (He et al., 2017)."""
 
+import math
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
+import numpy as np
 import tensorflow as tf
 
-from hvd_detect.config.schema import BoxHeadConfig, MaskHeadConfig
+from hvd_detect.config.schema import BoxHeadConfig, MaskHeadConfig, ModelConfig
 from hvd_detect.data.batch import Batch
 from hvd_detect.geometry.boxes import area
 from hvd_detect.geometry.roi_align import crop_masks, pool_regions
 from hvd_detect.geometry.sampling import class_sizes, most_positives
 from hvd_detect.geometry.shapes import reshaped
+from hvd_detect.models.backbones.backbone import TOP_LEVEL, Backbone
 from hvd_detect.models.losses import binary_loss, sum_where
-from hvd_detect.models.two_stage.box_head import Regions
+from hvd_detect.models.two_stage.box_head import Regions, pooled_regions
 from hvd_detect.nn.layers import Conv, Tower
-from hvd_detect.nn.scope import Scope, by_fan_in
+from hvd_detect.nn.scope import Scope, by_fan_in, normal
 
 
-class MaskHead:
-    def __init__(
-        self,
-        scope: Scope,
-        channels: tuple[int, int],
-        classes: int,
-        config: MaskHeadConfig,
-        box_head: BoxHeadConfig,
-    ) -> None:
-        self._config, self._box_head = config, box_head
-        width = channels[1]
-        self._tower = Tower(scope, channels, config.convolutions, config.group_norm)
-        # A 2x2 transposed convolution is a 1x1 convolution whose channels spread over 2x2 pixels.
-        self._upsample = Conv(scope.child("upsample"), (self._tower.channels, 4 * width), 1)
-        self._kernel = scope.child("classes").add(
-            "kernel", (width, classes), by_fan_in(2), decayed=True
-        )
-        self._bias = scope.child("classes").add("bias", (classes,), 0.0)
+class _Learning(ABC):
+    """What both mask heads share."""
+
+    def __init__(self, classes: int, config: MaskHeadConfig, box_head: BoxHeadConfig) -> None:
+        self._classes, self._config, self._box_head = classes, config, box_head
+
+    @abstractmethod
+    def logits(
+        self, maps: Mapping[int, tf.Tensor], boxes: tf.Tensor, labels: tf.Tensor
+    ) -> tf.Tensor:
+        """Each box's mask for its own class: [images, regions, side, side]."""
 
     def loss(self, maps: Mapping[int, tf.Tensor], regions: Regions, batch: Batch) -> tf.Tensor:
         """The mask loss, as the mean over each image's own positives: [images]."""
@@ -45,14 +42,33 @@ class MaskHead:
         counted = regions.is_positive & has_mask
         weights = tf.ones_like(losses)
         if self._box_head.balance_classes:
-            weights /= class_sizes(regions.labels, counted, self._bias.shape[0])
+            weights /= class_sizes(regions.labels, counted, self._classes)
         mean = sum_where(counted, weights * losses) / tf.maximum(sum_where(counted, weights), 1)
         return self._config.weight * mean
+
+
+class MaskHead(_Learning):
+    def __init__(
+        self,
+        scope: Scope,
+        channels: tuple[int, int],
+        classes: int,
+        config: MaskHeadConfig,
+        box_head: BoxHeadConfig,
+    ) -> None:
+        super().__init__(classes, config, box_head)
+        width = channels[1]
+        self._tower = Tower(scope, channels, config.convolutions, config.group_norm)
+        # A 2x2 transposed convolution is a 1x1 convolution whose channels spread over 2x2 pixels.
+        self._upsample = Conv(scope.child("upsample"), (self._tower.channels, 4 * width), 1)
+        self._kernel = scope.child("classes").add(
+            "kernel", (width, classes), by_fan_in(2), decayed=True
+        )
+        self._bias = scope.child("classes").add("bias", (classes,), 0.0)
 
     def logits(
         self, maps: Mapping[int, tf.Tensor], boxes: tf.Tensor, labels: tf.Tensor
     ) -> tf.Tensor:
-        """Each box's mask for its own class: [images, regions, side, side]."""
         size, box_head = self._config.pool_size, self._box_head
         pooled = pool_regions(maps, boxes, size, box_head.stride_16_size, box_head.pooling)
         x = tf.nn.relu(self._upsample(self._tower(tf.reshape(pooled, [-1, *pooled.shape[2:]]))))
@@ -63,6 +79,37 @@ class MaskHead:
         x = tf.cast(x, tf.float32) + tf.matmul(chosen, self._bias[:, None])[..., None]
         logits = tf.nn.depth_to_space(tf.reshape(x, [-1, size, size, 4]), 2)
         return tf.reshape(logits, [-1, boxes.shape[1], 2 * size, 2 * size])
+
+
+class ZooMaskHead(_Learning):
+    """The Object Detection API's: it enlarges what the backbone's last stage makes of a region."""
+
+    def __init__(self, scope: Scope, backbone: Backbone, classes: int, config: ModelConfig) -> None:
+        super().__init__(classes, config.mask_head, config.box_head)
+        inputs, width = backbone.channels[TOP_LEVEL], config.mask_head.zoo_width
+        if width == "auto":
+            width = 2 ** round(0.4 * math.log2(inputs) + 0.6 * math.log2(classes))
+        self._backbone = backbone
+        self._tower = Tower(scope, (inputs, int(width)), config.mask_head.convolutions, False)
+        self._output = Conv(
+            scope.child("classes"), (self._tower.channels, classes), initial=normal(0.01)
+        )
+
+    def logits(
+        self, maps: Mapping[int, tf.Tensor], boxes: tf.Tensor, labels: tf.Tensor
+    ) -> tf.Tensor:
+        x = self._backbone.last_stage_map(pooled_regions(maps, boxes, self._box_head))
+        side = self._config.zoo_side
+        assert side
+        # A bilinear resize from corner to corner, as two products, which XLA can differentiate.
+        places = np.linspace(0, x.shape[1] - 1, side)[:, None] - np.arange(x.shape[1])
+        resize = tf.constant(np.maximum(1 - abs(places), 0), x.dtype)
+        x = tf.matmul(resize, reshaped(x, [x.shape[1], -1]))
+        x = tf.matmul(resize, tf.reshape(x, [-1, resize.shape[1], x.shape[2] // resize.shape[1]]))
+        x = self._output(self._tower(tf.reshape(x, [-1, side, side, x.shape[-1]])))
+        chosen = tf.one_hot(tf.reshape(labels, [-1, 1, 1]), self._classes)
+        logits = tf.reduce_sum(tf.cast(x, tf.float32) * chosen, -1)
+        return tf.reshape(logits, [-1, boxes.shape[1], side, side])
 
 
 def mask_targets(regions: Regions, batch: Batch, size: int) -> tuple[tf.Tensor, tf.Tensor]:

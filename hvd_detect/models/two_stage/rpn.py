@@ -48,7 +48,7 @@ class Rpn:
     ) -> None:
         self._config, self._anchors, self._clip_first = config, anchors, clip_first
         width, per_cell, small = channels[1], anchors_per_cell(self._anchors), normal(0.01)
-        self._conv = Conv(scope.child("conv"), channels, initial=small)
+        self._conv = Conv(scope.child("conv"), channels, initial=small, dilation=config.dilation)
         self._objectness = Conv(scope.child("objectness"), (width, per_cell), 1, initial=small)
         self._boxes = Conv(scope.child("boxes"), (width, per_cell * 4), 1, initial=small)
 

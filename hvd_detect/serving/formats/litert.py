@@ -65,6 +65,8 @@ def open_runner(path: Path, state: State) -> Runner:
         interpreter.invoke()
         values = (interpreter.get_tensor(each["index"]) for each in results)
         found = dict(zip(_names(state), values, strict=True))
+        if "detection_keypoints" in found:
+            found["detection_keypoints"] *= np.divide(size, image.shape[1:3])
         if "detection_boxes" in found:
             growth = np.tile(np.divide(size, image.shape[1:3]), 2)
             found["detection_boxes"] = np.minimum(found["detection_boxes"] * growth, 1)
@@ -77,4 +79,6 @@ def open_runner(path: Path, state: State) -> Runner:
 
 
 def _names(state: State) -> tuple[str, ...]:
+    if state.targets == "keypoints":
+        return (*_DETECTIONS, "detection_keypoints", "detection_keypoint_scores")
     return ("probabilities",) if state.targets == "classes" else _DETECTIONS

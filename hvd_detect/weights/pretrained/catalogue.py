@@ -21,10 +21,14 @@ def _torchvision(file: str, checksum: str, ap: float) -> Entry:
     return Entry(url, ap, "BSD 3-clause", checksum)
 
 
-def _zoo(name: str, ap: float) -> Entry:
-    folder = "https://storage.googleapis.com/download.tensorflow.org/models/object_detection/tf2"
+def _archive(name: str, ap: float) -> Entry:
+    folder = "https://storage.googleapis.com/download.tensorflow.org/models/object_detection"
+    return Entry(f"{folder}/{name}.tar.gz", ap)
+
+
+def _zoo(name: str, ap: float, devices: int = 8, day: int = 11) -> Entry:
     device = "gpu" if name.endswith("800x1333") else "tpu"
-    return Entry(f"{folder}/20200711/{name}_coco17_{device}-8.tar.gz", ap)
+    return _archive(f"tf2/202007{day}/{name}_coco17_{device}-{devices}", ap)
 
 
 _ZOO = {
@@ -48,6 +52,37 @@ _ZOO = {
     "faster_rcnn_resnet152_v1_1024x1024": 37.6,
     "faster_rcnn_resnet152_v1_800x1333": 37.4,
 }
+_EFFICIENTDETS = 33.6, 38.4, 41.8, 45.4, 48.5, 49.7, 50.5, 51.2
+# The AP, the devices that it was trained on, and the day in the archive's address.
+_CENTERNETS = {
+    "centernet_hg104_512x512": (41.9, 8, 13),
+    "centernet_hg104_1024x1024": (44.5, 32, 13),
+    "centernet_hg104_512x512_kpts": (40.0, 32, 11),
+    "centernet_hg104_1024x1024_kpts": (42.8, 32, 11),
+    "centernet_resnet50_v1_fpn_512x512": (31.2, 8, 11),
+    "centernet_resnet50_v1_fpn_512x512_kpts": (29.3, 8, 11),
+    "centernet_resnet101_v1_fpn_512x512": (34.2, 8, 11),
+    "centernet_resnet50_v2_512x512": (29.5, 8, 11),
+    "centernet_resnet50_v2_512x512_kpts": (27.6, 8, 11),
+}
+# Of TensorFlow 1: what follows the name in the archive's, and the AP.
+_FIRST_ZOO = {
+    "ssd_mobilenet_v1": ("coco_2018_01_28", 21),
+    "ssd_mobilenet_v1_ppn": ("shared_box_predictor_300x300_coco14_sync_2018_07_03", 20),
+    "ssdlite_mobilenet_v2": ("coco_2018_05_09", 22),
+    "ssd_inception_v2": ("coco_2018_01_28", 24),
+    "ssdlite_mobiledet_cpu": ("320x320_coco_2020_05_19", 24.0),
+    "ssdlite_mobiledet_edgetpu": ("320x320_coco_2020_05_19", 25.9),
+    "ssdlite_mobiledet_dsp": ("320x320_coco_2020_05_19", 28.9),
+    "faster_rcnn_inception_v2": ("coco_2018_01_28", 28),
+    "faster_rcnn_inception_resnet_v2_atrous": ("coco_2018_01_28", 37),
+    "faster_rcnn_nas": ("coco_2018_01_28", 43),
+    "rfcn_resnet101": ("coco_2018_01_28", 30),
+    "mask_rcnn_inception_v2": ("coco_2018_01_28", 25),
+    "mask_rcnn_resnet50_atrous": ("coco_2018_01_28", 29),
+    "mask_rcnn_resnet101_atrous": ("coco_2018_01_28", 33),
+    "mask_rcnn_inception_resnet_v2_atrous": ("coco_2018_01_28", 36),
+}
 CATALOGUE = {
     "dfine_n": Entry("ustc-community/dfine-nano-coco", 42.8),
     "dfine_s": Entry("ustc-community/dfine-small-coco", 48.5),
@@ -58,7 +93,17 @@ CATALOGUE = {
     "retinanet_r50": _torchvision("retinanet", "eeacb38b", 36.4),
     "faster_rcnn_r50": _torchvision("fasterrcnn", "258fb6c6", 37.0),
     "mask_rcnn_r50": _torchvision("maskrcnn", "bf2d0c1e", 37.9),
-} | {name: _zoo(name, ap) for name, ap in _ZOO.items()}
+    **{name: _zoo(name, ap) for name, ap in _ZOO.items()},
+    **{
+        f"efficientdet_d{n}": _zoo(f"efficientdet_d{n}", ap, 32)
+        for n, ap in enumerate(_EFFICIENTDETS)
+    },
+    **{name: _zoo(name, *rest) for name, rest in _CENTERNETS.items()},
+    "centernet_mobilenetv2fpn_512x512": _archive(
+        "tf2/20210210/centernet_mobilenetv2fpn_512x512_coco17_od", 23.4
+    ),
+    **{name: _archive(f"{name}_{rest}", ap) for name, (rest, ap) in _FIRST_ZOO.items()},
+}
 
 
 def fetch(name: str) -> Path:

@@ -48,6 +48,8 @@ def open_published(source: str | Path, read_pipeline: PipelineReader | None = No
                 f"{name} is of TensorFlow's zoo. Give it to train, as model.init_from."
             )
         folder = unpacked(path) if path.is_file() else path
+        # Some archives hold a model in floating point beside a quantised one.
+        folder = folder / "fp32" if (folder / "fp32" / PIPELINE).is_file() else folder
         if not (folder / PIPELINE).is_file():
             raise InputError(
                 f"{name} holds no {PIPELINE}, so it does not say what model it is. Give it as "

@@ -14,6 +14,8 @@ ROOTS = {
     **{f"mobilenet_v{n}": f"MobilenetV{n}" for n in (1, 2, 3)},
     **{f"inception_v{n}": f"InceptionV{n}" for n in (2, 3)},
     **{"mobilenet_v3_small": "MobilenetV3", "inception_resnet_v2": "InceptionResnetV2"},
+    **{f"mobiledet_{x.lower()}": f"MobileDet{x}" for x in ("CPU", "DSP", "EdgeTPU", "GPU")},
+    **{"mobilenet_edgetpu": "MobilenetEdgeTPU", "nasnet_large": "", "nasnet_mobile": ""},
     "vgg16": "vgg_16",
 }
 _STEM = dict.fromkeys(("1a_3x3", "2a_3x3", "2b_3x3", "3b_1x1", "4a_3x3"), 1)
@@ -66,6 +68,16 @@ _RENAMED = {
     },
     "vgg16": {r"block(\d)_conv(\d)": r"conv\1/conv\1_\2", "fc1": "fc6", "fc2": "fc7"},
 }
+# Each kind of MobileDet's blocks has a scope, and its layers are numbered within that.
+_MOBILEDET_BLOCKS = {
+    "plain": ("IBNNoExpansion", {"project": "Conv"}),
+    "inverted": ("IBN", {"expand": "Conv", "project": "Conv_1"}),
+    "fused": ("FusedConv", {"expand": "Conv", "project": "Conv_1"}),
+    "tucker": ("TuckerConv", {"reduce": "Conv", "conv": "Conv_1", "project": "Conv_2"}),
+    "block": ("expanded_conv", {x: x for x in ("expand", "depthwise", "project")}),
+}
+_MOBILEDET_LAYERS = {"depthwise": "SeparableConv2d", "squeeze": "SqueezeExcite/Conv"}
+_MOBILEDET_LAYERS["excite"] = "SqueezeExcite/Conv_1"
 _LAST_LAYER = re.compile(r"(\w+/)?([Ll]ogits|fc8|final_layer)(/.*)?")
 _AUXILIARY = re.compile(r"(\w+/)?(AuxLogits|aux_\d+)(/.*)?|global_step")
 
@@ -83,6 +95,10 @@ def scope_of(backbone: str, layer: str) -> tuple[str, int]:
         unit = block and f"block{block[1]}/unit_{int(block[2]) + 1}/bottleneck_v1/{block[3]}"
         return unit or "conv1", 0
     name = layer.split("/", 2)[2]
+    if backbone.startswith("nasnet"):
+        return name.removesuffix("/spatial"), 0
+    if backbone.startswith(("mobiledet", "mobilenet_edgetpu")):
+        return _mobiledet_scope(name), 0
     if backbone in _NUMBERED and (number := re.fullmatch(r"conv(\d+)", name)):
         blocks = [block for block, count in _NUMBERED[backbone].items() for _ in range(count)]
         return blocks[int(number[1]) - 1], int(number[1])
@@ -91,12 +107,19 @@ def scope_of(backbone: str, layer: str) -> tuple[str, int]:
     return next(match.expand(theirs) for match, theirs in found if match), 0
 
 
+def _mobiledet_scope(name: str) -> str:
+    if not (parts := re.fullmatch(r"([a-z]+)(\d+)/(\w+)", name)):
+        return "Conv"
+    block, layers = _MOBILEDET_BLOCKS[parts[1]]
+    return f"{block}_{parts[2]}".removesuffix("_0") + f"/{(_MOBILEDET_LAYERS | layers)[parts[3]]}"
+
+
 def prefixes_of(scopes: Sequence[str], config: ModelConfig, flag: str) -> tuple[str, ...]:
     """The starts of our layers' names."""
     prefixes = ["head"] if any(map(_LAST_LAYER.fullmatch, scopes)) else []
     inner = [x for x in scopes if not (_LAST_LAYER.fullmatch(x) or _AUXILIARY.fullmatch(x))]
     theirs = {}
-    if inner and config.backbone in ROOTS:
+    if inner and ROOTS.get(config.backbone):
         names = backbone_names(build_model(updated(config, {"norm": "group"}), 1).variables)
         theirs = {x: f"{ROOTS[config.backbone]}/{scope_of(config.backbone, x)[0]}" for x in names}
     for scope in inner:

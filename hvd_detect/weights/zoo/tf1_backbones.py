@@ -6,11 +6,16 @@ from collections.abc import Sequence
 
 from hvd_detect.config.schema import ModelConfig
 from hvd_detect.models.backbones.keras_applications import VGG_PIXEL_SCALE
-from hvd_detect.models.registry import spec_of
 from hvd_detect.weights.zoo.slim_scopes import ROOTS, scope_of
 from hvd_detect.weights.zoo.stored import Layer, MisfitError, Stored
 
-_LAST_LAYERS = ("Logits/Conv2d_1c_1x1", "Logits/Logits", "logits", "fc8")
+_LAST_LAYERS = ("Logits/Conv2d_1c_1x1", "Logits/Logits", "logits", "fc8", "final_layer/FC")
+_NASNET_NORMS = {
+    "^conv0$": "conv0_bn",
+    "/1x1$": "/beginning_bn",
+    "/prev_1x1$": "/prev_bn",
+    "/separable_": "/bn_sep_",
+}
 
 
 def backbone_layers(stored: Stored, config: ModelConfig, ours: Sequence[str]) -> dict[str, Layer]:
@@ -27,29 +32,39 @@ def backbone_layers(stored: Stored, config: ModelConfig, ours: Sequence[str]) ->
         if len(sources) != len(names):
             raise MisfitError(f"lacks {ROOTS[config.backbone]}/{scope}, or part of it")
         for name, source in zip(names, sources, strict=True):
-            layers[name] = stored.read(theirs[source], theirs.get(f"{source}/BatchNorm", ""))
+            layers[name] = stored.read(theirs[source], theirs.get(_norm_of(source), ""))
     if config.backbone == "vgg16":
         _as_keras_vgg(layers)
     return layers
 
 
-def other_layers(stored: Stored, config: ModelConfig, _: Sequence[int]) -> dict[str, Layer]:
+def classifiers_last_layer(stored: Stored, config: ModelConfig) -> Layer:
     theirs = _by_scope(stored, config)
     found = [stored.read(theirs[scope]) for scope in _LAST_LAYERS if scope in theirs]
-    has_slims_head = spec_of(config).zoo_heads == "slim"
-    return {"head/classes": _flat(found[0])} if found and has_slims_head else {}
+    return _flat(found[0]) if found else {}
+
+
+def _norm_of(scope: str) -> str:
+    """NASNet's norms have scopes of their own, and the others' lie within their layer's."""
+    for layer, norm in _NASNET_NORMS.items():
+        if re.search(layer, scope):
+            return re.sub(layer, norm, scope)
+    return f"{scope}/BatchNorm"
 
 
 def _by_scope(stored: Stored, config: ModelConfig) -> dict[str, str]:
     """The layers by their scope in the network, without a detector's such as FeatureExtractor."""
-    if (root := ROOTS.get(config.backbone)) is None:
+    if (root := ROOTS.get(config.backbone)) is None or not (root or config.zoo_backbone):
         raise MisfitError(f"is of TensorFlow 1, and we do not read {config.backbone} from those")
-    found = {x: re.fullmatch(rf"(?:.*/)?{root}/(.*)", x) for x in stored.layers}
+    pattern = rf"(?:.*/)?{root}/(.*)" if root else r"(?:\w+StageFeatureExtractor/)?(.*)"
+    # A second stage numbers its repeated blocks anew.
+    names = {x: re.sub("^(SecondStage.*/Repeat)/", r"\1_2/", x) for x in stored.layers}
+    found = {layer: re.fullmatch(pattern, name) for layer, name in names.items()}
     if not any(found.values()):
         held = dict.fromkeys("/".join(x.split("/")[:2]) for x in stored.layers)
         raise MisfitError(f"has no {root}, but {', '.join(list(held)[:3]) or 'no layer at all'}")
-    # The first stage's come first: the second has a copy of some.
-    return {match[1]: layer for layer, match in reversed(found.items()) if match}
+    # Where both stages have a layer, only the second's has been trained, and it comes last.
+    return {match[1]: layer for layer, match in found.items() if match}
 
 
 def _as_keras_vgg(layers: dict[str, Layer]) -> None:

@@ -1,0 +1,1 @@
+"""CenterNet, which finds objects and their keypoints as the peaks of heatmaps."""
