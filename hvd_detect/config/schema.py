@@ -256,7 +256,7 @@ class KeypointConfig:
         None, "pairs that pictures join, from 0; none: the data's", least=0
     )
     labels: tuple[int, ...] | None = setting(
-        None, "the classes that have keypoints, from 0; none: as in the data", least=0
+        None, "the classes that have keypoints, from 0; training sets it from the data", least=0
     )
 
 

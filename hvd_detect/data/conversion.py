@@ -10,7 +10,7 @@ from hvd_detect.data.checks.survey import survey
 from hvd_detect.data.classes import with_classes
 from hvd_detect.data.example import Split
 from hvd_detect.data.formats.writers import write_coco, write_records
-from hvd_detect.data.keypoints import with_keypoints
+from hvd_detect.data.keypoints import with_same_keypoints
 from hvd_detect.data.problems import stop_at_errors, warn_briefly
 from hvd_detect.errors import InputError, RunError
 from hvd_detect.own_files import scratch_folder
@@ -51,9 +51,8 @@ def _with_all_classes(splits: dict[str, Split], classes: list[str]) -> dict[str,
     ids = next(iter(splits.values())).label_of_id
     if len(set(ids.values())) < len(classes):
         ids = {str(label + 1): label for label in range(len(classes))}
-    names = list({name: 0 for split in splits.values() for name in split.skeleton.names})
     return {
-        name: replace(with_keypoints(with_classes(split, classes), names), label_of_id=ids)
-        for name, split in splits.items()
+        name: replace(with_classes(split, classes), label_of_id=ids)
+        for name, split in zip(splits, with_same_keypoints(list(splits.values())), strict=True)
         if len(split.examples)
     }

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from hvd_detect.data.classes import with_classes
-from hvd_detect.data.example import Examples, Objects, Split
-from hvd_detect.data.keypoints import with_keypoints
+from hvd_detect.data.example import Examples, Objects, Skeleton, Split
+from hvd_detect.data.keypoints import with_same_keypoints
 from hvd_detect.data.outline_store import OutlineStore
 from hvd_detect.errors import InputError
 
@@ -24,9 +24,9 @@ def join(splits: Sequence[Split]) -> Split:
     if empty := next((x for x in splits if not len(x.examples) and not x.problems), None):
         raise InputError(f"{empty.source} lists no images. Leave it out.")
     classes = tuple({name: 0 for split in splits for name in split.classes})
-    names = tuple({name: 0 for split in splits for name in split.skeleton.names})
-    splits = [with_keypoints(split, names) for split in splits]
+    splits = with_same_keypoints(splits)
     parts = [with_classes(split, classes).examples for split in splits]
+    skeletons = [split.skeleton for split in splits]
     store, columns, start = OutlineStore(), [], 0
     for part in parts:
         keys = store.add_all(part.outline_store, part.objects.outline_keys)
@@ -50,7 +50,5 @@ def join(splits: Sequence[Split]) -> Split:
         first.label_of_id,
         tuple(problem for split in splits for problem in split.problems),
         whole_images=first.whole_images,
-        skeleton=max(
-            (each.skeleton for each in splits), key=lambda x: (len(x.mirrored), len(x.edges))
-        ),
+        skeleton=Skeleton(*(max(x, key=len) for x in zip(*skeletons, strict=True))),
     )

@@ -54,12 +54,33 @@ def with_keypoints(split: Split, names: Sequence[str]) -> Split:
     pairs = zip(old.edges[::2], old.edges[1::2], strict=True)
     edges = tuple(place[end] for pair in pairs if place.keys() >= set(pair) for end in pair)
     twins = {place[a]: place[b] for a, b in enumerate(old.mirrored) if {a, b} <= place.keys()}
-    mirrored = tuple(twins.get(n, n) for n in range(len(names))) if twins else ()
+    mirrored = tuple(twins.get(*each) for each in enumerate(mirrored_by_name(names)) if twins)
     return replace(
         split,
         examples=split.examples.with_objects(objects._replace(keypoints=keypoints)),
         skeleton=Skeleton(tuple(names), edges, mirrored),
     )
+
+
+def with_same_keypoints(splits: Sequence[Split]) -> list[Split]:
+    """Each with the keypoints of all. Unnamed ones take, in order, the names of as many others."""
+    lists = dict.fromkeys(split.skeleton.names for split in splits)
+    named = [names for names in lists if names != numbered(len(names))]
+
+    def with_names(split: Split) -> Split:
+        own = split.skeleton.names
+        if not (own and named) or own in named:
+            return split
+        if len(alike := [names for names in named if len(names) == len(own)]) != 1:
+            raise InputError(
+                f"{split.source} has {len(own)} keypoints without names, which cannot be matched "
+                f"to the other data's: {', '.join(named[0])}. Name them."
+            )
+        return replace(split, skeleton=split.skeleton._replace(names=alike[0]))
+
+    splits = list(map(with_names, splits))
+    names = list({name: 0 for split in splits for name in split.skeleton.names})
+    return [with_keypoints(split, names) for split in splits]
 
 
 def for_model(split: Split, names: Sequence[str] | None) -> Split:
@@ -91,7 +112,7 @@ def settle_keypoints(config: Config, train: Split) -> Config:
         names,
         given.mirrored or mirrored or mirrored_by_name(names),
         given.edges or edges or None,
-        given.labels or tuple(labels),
+        tuple(labels),
     )
     every = list(range(len(names)))
     is_flipped = (augment.flip or augment.vertical_flip) and not (given.mirrored or mirrored)

@@ -10,6 +10,8 @@ from hvd_detect.config.schema import DataConfig
 from hvd_detect.data.example import Example, Examples, Split, Tile
 from hvd_detect.errors import InputError
 
+WHOLE_IMAGES_ONLY = "tiles are for detectors: a classifier sees each image whole. Leave them out."
+
 
 def tile_windows(size: Sequence[int], config: DataConfig) -> np.ndarray:
     """The tiles of an image as boxes, row by row: [tiles, 4]. Without data.tile, there is one."""
@@ -65,7 +67,7 @@ def as_tiles(split: Split, config: DataConfig) -> Split:
     if not (config.tile and len(split.examples)):
         return split
     if split.whole_images:
-        raise InputError("data.tile is for detectors: a classifier sees each image whole.")
+        raise InputError(WHOLE_IMAGES_ONLY)
     windows = [tile_windows(size, config) for size in split.examples.sizes.tolist()]
     owners = np.repeat(np.arange(len(windows)), [len(each) for each in windows])
     every = np.concatenate(windows)

@@ -21,7 +21,7 @@ def score(
 ) -> dict[str, Any]:
     """COCO's scores, the best thresholds, and the AP that each kind of error costs."""
     scores = coco_scores.score(split, predictions, limit, boxes, masks, sigmas)
-    if split.examples.objects.ignored.all():
+    if split.examples.objects.ignored.all() or not (boxes or masks):
         return scores
     diagnosis = diagnose(split, predictions, limit)
     overall, *by_class = best_thresholds(split, diagnosis)

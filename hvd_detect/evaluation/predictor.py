@@ -11,8 +11,9 @@ from pycocotools import mask as coco_mask
 
 from hvd_detect.config.schema import Config
 from hvd_detect.data.loading.canvas import Size, fitted_size, serving_canvases
-from hvd_detect.data.tiles import tile_windows
+from hvd_detect.data.tiles import WHOLE_IMAGES_ONLY, tile_windows
 from hvd_detect.data.transforms.augment import resize
+from hvd_detect.errors import InputError
 from hvd_detect.evaluation.merging import merge_tiles, suppress_across_classes
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.geometry.masks import paste_mask
@@ -33,6 +34,8 @@ class Prepared(NamedTuple):
 
 class Predictor(ABC):
     def __init__(self, config: Config, classifies: bool, batch_size: int) -> None:
+        if classifies and config.data.tile:
+            raise InputError(WHOLE_IMAGES_ONLY)
         self.batch_size, self._data, self._classifies = batch_size, config.data, classifies
         self._detections = config.model.detections
         self.canvases = serving_canvases(self._data, None)  # images that share one make a batch

@@ -73,6 +73,7 @@ class TranslatedRequest(Request):
             settings,
             read_pipeline=self.read_pipeline,
             is_default_output=self.is_default_output,
+            is_translated=True,
         )
 
 

@@ -9,13 +9,7 @@ from hvd_detect.weights.pretrained.zoo import Architecture
 
 _KEPT = ("model.", "data.size", "data.short_side", "data.stretch", "data.resize.")
 # These belong to a training.
-_DROPPED = (
-    "model.init_from",
-    "model.norm",
-    "model.frozen_stages",
-    "model.quantisation.",
-    "model.init_averaged",
-)
+_DROPPED = ("model.init_from", "model.norm", "model.frozen_stages", "model.quantisation.")
 
 
 def read_architecture(path: Path) -> Architecture:

@@ -15,6 +15,7 @@ from hvd_detect.data.formats.writers import write_coco
 from hvd_detect.errors import InputError
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.own_files import MARK
+from hvd_detect.serving.drawing import LEAST_KEYPOINT_SCORE
 from hvd_detect.serving.prediction_files import NOTICE, unique_names
 from hvd_detect.stored.checkpoints import State
 
@@ -44,8 +45,10 @@ def write_labels(drafts: Drafts, state: State, format: str, threshold: float, fo
             area, outline = mask and float(coco_mask.area(mask)), builder.outlines.add(mask)
             builder.add_box(image, slot, box, found.labels[slot], area or 0.0, outline=outline)
             if found.keypoints is not None:
-                places, is_found = found.keypoints[slot, :, :2], found.keypoints[slot, :, 2:] > 0
-                marks = np.hstack([places, 2 * is_found]).ravel().tolist()
+                places, scores = np.split(found.keypoints[slot], [2], axis=1)
+                is_inside = ((places >= 0) & (places <= size[::-1])).all(axis=1, keepdims=True)
+                is_seen = is_inside & (scores > LEAST_KEYPOINT_SCORE)
+                marks = (np.insert(places, 2, 2, axis=1) * is_seen).ravel().tolist()
                 builder.add_keypoints(names, marks, (path, ""))
     ids = {str(label + 1): label for label in range(len(state.classes))}
     split = builder.finish(state.classes, ids, lambda *_: ("", ""))

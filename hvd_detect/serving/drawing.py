@@ -18,7 +18,7 @@ _LARGEST_SCALED = 1600  # on a larger picture, text and lines grow no further
 _SAMPLES = 8
 _MASK_OPACITY = 0.4
 # Up to here, a model has only guessed where a keypoint is.
-_LEAST_KEYPOINT_SCORE = 0.11
+LEAST_KEYPOINT_SCORE = 0.11
 _font = cache(ImageFont.load_default)
 
 
@@ -120,7 +120,7 @@ def _draw_keypoints(
     line: int,
 ) -> None:
     """Each keypoint has a colour of its own, so that left and right can be told apart."""
-    pen, is_shown = ImageDraw.Draw(picture), points[:, 2] > _LEAST_KEYPOINT_SCORE
+    pen, is_shown = ImageDraw.Draw(picture), points[:, 2] > LEAST_KEYPOINT_SCORE
     for pair in np.reshape(edges, (-1, 2)).astype(int):
         if is_shown[pair].all():
             pen.line(points[pair, :2].ravel().tolist(), colour, line)

@@ -90,7 +90,13 @@ def _read_model(job: Job) -> tuple[Exported | Trained, State, float]:
     threshold = next(each for each in choices if each is not None)
     if isinstance(found, Exported):
         found.refuse_adjustments(overrides, job.best)
-        return found, found.read_state(overrides), threshold
+        state = found.read_state(overrides)
+        if threshold < (least_score := state.config.model.detections.min_score):
+            console.warn(
+                f"this file gives no score under {least_score:g}. For those, export it with "
+                "a lower model.detections.min_score."
+            )
+        return found, state, threshold
     least = {"model.detections.min_score": min(LEAST_LISTED, threshold)}
     trained = Trained.read(found, False, least | overrides)
     return trained, trained.state, threshold

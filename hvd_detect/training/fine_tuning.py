@@ -61,7 +61,8 @@ def settle(
                 f"model.init_from={given['model.init_from']} brings its own model, and auto_small "
                 "chooses another. Leave out --config, or give it as model.weights for its backbone."
             )
-        source, choices = open_published(given["model.init_from"], read_pipeline), []
+        averaged = given.get("model.init_averaged")
+        source, choices = open_published(given["model.init_from"], read_pipeline, averaged), []
     elif not chooses_weights(given):
         if given.get("train.recipe") == "fine_tune" and "model.type" not in given:
             raise InputError(

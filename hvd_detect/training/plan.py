@@ -163,7 +163,8 @@ def make_plan(
     if old:
         marks = "backbone_allowed", "first_rules", "first_translation"
         return replace(plan, **{name: getattr(old, name) for name in marks})
-    return replace(plan, published=published)
+    is_first = resuming.first_translated_source(request) is not None
+    return replace(plan, published=published, first_translation=is_first)
 
 
 def settle_recipe(
@@ -226,6 +227,8 @@ def _all_settings(request: Request, old: State | None, placements: Sequence[Plac
         base = request.from_file | request.fitted
         if old:
             base = resuming.continued(base, request, old, placements)
+        elif source := resuming.first_translated_source(request):
+            base |= resuming.as_first_translated(base, source, "model.")
         if old and old.config.train.recipe == "fine_tune":
             # What it chose stays, and so the published weights are needed no more.
             kept = flatten(old.config)

@@ -30,6 +30,7 @@ class Request:
     shipped: frozenset[str] = frozenset()  # the keys of `from_file` that a shipped config sets
     read_pipeline: "PipelineReader | None" = None  # for a model of the zoo in model.init_from
     is_default_output: bool = False
+    is_translated: bool = False  # from a pipeline config or old flags
 
     @property
     def settings(self) -> Settings:

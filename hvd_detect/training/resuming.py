@@ -14,8 +14,9 @@ from hvd_detect.data.dataset import Dataset
 from hvd_detect.distributed.placement import Placement, automatic_settings
 from hvd_detect.errors import InputError
 from hvd_detect.models.registry import spec_of
-from hvd_detect.stored.checkpoints import PerRank, State
+from hvd_detect.stored.checkpoints import PerRank, State, holds_checkpoint
 from hvd_detect.stored.run_folder import read_records, stops_early
+from hvd_detect.stored.trained import Trained
 from hvd_detect.training.local_batches import KeptBatch
 from hvd_detect.training.request import Request
 
@@ -47,12 +48,8 @@ def continued(
 ) -> Settings:
     """A config file's settings, so that the command that began a run goes on with the same run."""
     had, settings = flatten(old := state.config), dict(from_file)
-    if state.first_translation and type(request) is not Request:
-        now_exact = flatten(updated(Config(), from_file))
-        kept = {k: v for k, v in had.items() if k.startswith(_NOW_EXACT) and v != now_exact[k]}
-        settings |= kept
-        for key, value in kept.items():
-            console.say(f"kept from the checkpoint: {key}={str(value).lower()}")
+    if state.first_translation and request.is_translated:
+        settings |= as_first_translated(from_file, state)
     for key, (before, now) in _RETUNED.items():
         # A user may change the rate or its decay in their own file, and mean it.
         is_ours = key.startswith("model.") or key in request.shipped - request.overrides.keys()
@@ -62,6 +59,25 @@ def continued(
     if not placements[0].gpu and old.train.precision == "float32":
         settings.setdefault("train.precision", "float32")
     return settings
+
+
+def as_first_translated(from_file: Settings, state: State, within: str = "") -> Settings:
+    """The settings in which that run's translation differed from today's."""
+    today, had = flatten(updated(Config(), from_file)), flatten(state.config)
+    keys = (key for key in had if key.startswith(_NOW_EXACT) and key.startswith(within))
+    kept = {key: had[key] for key in keys if had[key] != today[key]}
+    for key, value in kept.items():
+        console.say(f"kept from the checkpoint: {key}={str(value).lower()}")
+    return kept
+
+
+def first_translated_source(request: Request) -> State | None:
+    """The run in `model.init_from`, if a pipeline config must be read as it was for that run."""
+    source = request.settings.get("model.init_from")
+    if not (request.is_translated and source and holds_checkpoint(Path(source).expanduser())):
+        return None
+    state = Trained.of(Path(source).expanduser()).state
+    return state if state.first_translation else None
 
 
 def kept_batch(asked: TrainConfig, old: State | None) -> tuple[KeptBatch | None, PerRank]:

@@ -84,6 +84,21 @@ def test_cocos_own_folder_gives_its_people_to_a_model_with_keypoints(tmp_path):
     assert read(tmp_path, keypoints=True).skeleton.names == tuple(KEYPOINTS)
 
 
+def test_unnamed_ones_take_the_names_of_the_data_that_they_join(posed, tmp_path):
+    write_yolo(tmp_path / "three", "0 .5 .5 .4 .4 .4 .5 .6 .5 .5 .6\n", "kpt_shape: [3, 2]")
+    joined = read(posed, more=(str(tmp_path / "three"),))
+    assert joined.skeleton == read(posed).skeleton
+    assert joined.examples[150].keypoints[0, 1].tolist() == [60, 25, 2]
+    write_yolo(tmp_path / "two", "0 .5 .5 .4 .4 .4 .5 .6 .5\n", "kpt_shape: [2, 2]")
+    with pytest.raises(InputError, match="2 keypoints without names"):
+        read(posed, more=(str(tmp_path / "two"),))
+
+
+def test_the_data_says_which_classes_have_them_whatever_an_earlier_run_stored(posed):
+    config = settle_keypoints(make_config({"model.keypoints.labels": (0,)}), read(posed))
+    assert config.model.keypoints.labels == (0, 1)
+
+
 def test_left_and_right_are_known_by_their_names():
     names = ["nose", "Left Eye", "right eye", "l_paw", "r_paw", "wing-L", "wing-R", "tail", "left"]
     assert mirrored_by_name(names) == (0, 2, 1, 4, 3, 6, 5, 7, 8)

@@ -154,18 +154,29 @@ def test_a_run_of_the_first_translation_resumes_as_it_began(data, tmp_path, worl
     more = "data_augmentation_options { random_adjust_brightness {} }"
     path, folder = saved(tmp_path, pipeline_text(data, more=more)), tmp_path / "run"
 
-    def request(*overrides):
+    def request(*overrides, folder=folder):
         settings = [*overrides, "train.eval_every=0", "model.frozen_stages=4"]
         return fit_to_ranks(request_for(str(path), None, None, str(folder), settings), world)
 
     with eagerly():
         train(
-            request("data.augment.brightness=0", "data.augment.colour=0.2", "train.steps=1"), world
+            request(
+                "data.augment.brightness=0",
+                "data.augment.colour=0.2",
+                "model.ssd.separable_extras=true",
+                "train.steps=1",
+            ),
+            world,
         )
-    assert make_plan(request(), world.placements).config.data.augment.brightness == 0.2
+    with pytest.raises(InputError, match="separable_extras"):
+        make_plan(request(), world.placements)
     (file,) = folder.glob("checkpoints/*/state.json")
     state = json.loads(file.read_text())
     del state["first_translation"]
     file.write_text(json.dumps(state))
     augment = make_plan(request(), world.placements).config.data.augment
     assert (augment.brightness, augment.colour) == (0, 0.2)
+    tuned = request(f"model.init_from={folder}", folder=tmp_path / "tuned")
+    plan = make_plan(tuned, world.placements)
+    assert plan.config.model.ssd.separable_extras is True and plan.first_translation
+    assert plan.config.data.augment.brightness == 0.2

@@ -36,7 +36,10 @@ def is_zoo(source: str | Path) -> bool:
     return (path / PIPELINE).is_file() and not checkpoints.holds_checkpoint(path)
 
 
-def open_published(source: str | Path, read_pipeline: PipelineReader | None = None) -> Published:
+def open_published(
+    source: str | Path, read_pipeline: PipelineReader | None = None, averaged: bool | None = None
+) -> Published:
+    """`averaged` overrules what a pipeline config says of averaged weights."""
     name = str(source)
     path = fetch(name) if name.startswith(PREFIX) else Path(source).expanduser()
     if path.name in WEIGHTS_FILES and path.with_name("config.json").exists():
@@ -55,7 +58,10 @@ def open_published(source: str | Path, read_pipeline: PipelineReader | None = No
                 f"{name} holds no {PIPELINE}, so it does not say what model it is. Give it as "
                 "model.init_from, with that model's --config."
             )
-        convert = partial(convert_zoo, folder, read_pipeline(folder / PIPELINE))
+        architecture = read_pipeline(folder / PIPELINE)
+        if averaged is not None:
+            architecture.settings["model.init_averaged"] = averaged
+        convert = partial(convert_zoo, folder, architecture)
     return Published.of(name, partial(_explained, name, convert))
 
 
