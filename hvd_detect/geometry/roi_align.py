@@ -62,7 +62,8 @@ def pool_regions(
     pooled = tf.reshape(pooled, [-1, *[down.index.shape[2]] * 2, maps[0].shape[-1]])
     if pooling == "crop":
         pooled = tf.nn.max_pool2d(pooled, _SAMPLES, _SAMPLES, "VALID")
-    pooled = tf.reshape(pooled, [-1, boxes.shape[1], size, size, maps[0].shape[-1]])
+    images = boxes.shape[0] or -1
+    pooled = tf.reshape(pooled, [images, boxes.shape[1], size, size, maps[0].shape[-1]])
     return tf.cast(pooled, features[levels[0]].dtype)
 
 
@@ -114,7 +115,7 @@ def _by_products(maps: list[tf.Tensor], choice: tf.Tensor, down: _Taps, across: 
     starts = np.cumsum([0, *(each.shape[1] for each in maps)], dtype=np.int32)
     rows = down.as_matrix(starts[-1], tf.gather(starts, choice)[..., None, None])
     strips = tf.matmul(
-        reshaped(rows, [regions * side, -1]), reshaped(stacked, [-1, width * channels])
+        reshaped(rows, [regions * side, starts[-1]]), reshaped(stacked, [-1, width * channels])
     )
     columns = tf.repeat(across.as_matrix(width, 0), side, axis=1)
     strips = tf.reshape(strips, [-1, width, channels])

@@ -39,9 +39,9 @@ def test_a_file_as_people_save_it_gives_the_clean_files_config(tmp_path, text):
     [
         ("batch_size", "batchsize", r'line 21: "batchsize" is not a field .* "batch_size"'),
         ("num_classes: 2", "num_classes: two", "line 3: .*two"),
-        ("ssd_mobilenet_v1", "ssd_efficientnet-b0_bifpn_keras", "EfficientDet.*fpnlite"),
+        ("ssd_mobilenet_v1", "ssd_mobilenet_v2_mnasfpn", "MnasFPN.*fpnlite"),
         ("ssd_mobilenet_v1", "ssd_pnasnet", "ssd_pnasnet.*The nearest is"),
-        ("model { ssd", "model { center_net", "CenterNet"),
+        ("model { ssd", "model { experimental_model", "an experimental model"),
         ("weighted_sigmoid {}", "bootstrapped_sigmoid {}", "holds bootstrapped_sigmoid"),
         ("unmatched_threshold", "ignore_thresholds: true unmatched_threshold", "ignore_thresholds"),
         ("total_steps: 6", "total_steps: 1", "the warm-up lasts until step 2"),

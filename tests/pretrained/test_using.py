@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import tarfile
 from pathlib import Path
@@ -130,11 +131,22 @@ def test_a_zoos_archive_predicts_and_starts_a_run_as_it_is_downloaded(world, dat
 @needs_od_api
 def test_each_name_of_the_zoo_has_a_pipeline_that_gives_a_valid_model():
     files = [Path(x.origin).name for x in CATALOGUE.values() if x.origin.endswith(".tar.gz")]
-    for file in files:
-        found = read_architecture(OD_API / "pipelines/tf2" / file.replace(".tar.gz", ".config"))
-        config = Published.of(file, lambda x=found: Converted(x.settings, {}, {})).config
+    pipelines = {
+        _model_name(path.stem): path for path in sorted(OD_API.glob("pipelines/*/*.config"))
+    }
+    # The other three archives' pipelines are not among the official ones.
+    known = [pipelines[name] for name in map(_model_name, files) if name in pipelines]
+    assert len(known) == len(files) - 3
+    for path in known:
+        found = read_architecture(path)
+        config = Published.of(path.name, lambda x=found: Converted(x.settings, {}, {})).config
         assert found.classes == 90 and resolve_model(config.model).norm == "frozen"
-    assert len(files) == 19
+
+
+def _model_name(file):
+    name = re.sub("^efficientdet", "ssd_efficientdet", file.replace("hg104", "hourglass104"))
+    name = re.sub(r"(efficientdet_d\d)_\d+x\d+", r"\1", name)
+    return re.sub(r"(_coco(1[47])?)(?![a-z]).*", r"\1", name)
 
 
 @pytest.mark.lengthy
