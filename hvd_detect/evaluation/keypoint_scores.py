@@ -33,7 +33,7 @@ def similar(
         assert keypoints is not None
         truth, boxes = objects.keypoints[own].astype(float), objects.boxes[own].reshape(-1, 2, 1, 2)
         is_marked, sides = truth[..., 2] > 0, boxes[:, 1] - boxes[:, 0]
-        is_known = is_marked.any(axis=1, keepdims=True)[..., None]
+        is_known = np.reshape(is_marked.any(axis=1), (-1, 1, 1))
         # An object without keypoints excuses those that lie around it.
         low = np.where(is_known, truth[..., :2], boxes[:, 0] - sides)
         high = np.where(is_known, truth[..., :2], boxes[:, 1] + sides)

@@ -74,7 +74,7 @@ def _compare(
         )
         return
     differences = np.array([difference(*pair) for pair in pairs])
-    agrees = (differences <= _LARGEST_DIFFERENCES[rounded]).all(axis=1)
+    agrees = np.array([all(each <= _LARGEST_DIFFERENCES[rounded]) for each in differences])
     # Rounding may decide between two boxes that score alike. A fault shows on more than one image.
     if (~agrees).sum() == 1 and len(pairs) > 2:
         differences, agrees, where = differences[agrees], agrees[agrees], f"{where} but one"

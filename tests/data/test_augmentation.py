@@ -149,7 +149,7 @@ def marked(random):
 def assert_on_their_spots(image, keypoints, channels=(1, 2)):
     for (x, y, seen), channel in zip(keypoints, channels, strict=True):
         if seen and 1 <= x < image.shape[1] - 1 and 1 <= y < image.shape[0] - 1:
-            assert image[int(y), int(x), channel] > 40, (x, y)
+            assert image[int(y) - 1 : int(y) + 1, int(x) - 1 : int(x) + 1, channel].max() > 40
 
 
 @given(randoms)

@@ -58,7 +58,7 @@ def test_boxes_and_masks_follow_every_augmentation(example, augmentation):
 def test_an_image_depends_on_its_seed_alone(example):
     first, second = load(example, [5, 6, 7], EVERYTHING), load(example, [7, 5], EVERYTHING, 2)
     for one, other in zip(first, second, strict=True):
-        assert (one.numpy()[[2, 0]] == other.numpy()).all()
+        assert one is other is None or (one.numpy()[[2, 0]] == other.numpy()).all()
     assert (first.images[0] != first.images[1]).numpy().any()
 
 

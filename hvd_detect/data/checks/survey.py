@@ -66,7 +66,7 @@ class Survey:
 
     def as_table(self) -> str:
         counts = self.counts().values()
-        rows = [["", *self.splits]]
+        rows: list[list[Any]] = [["", *self.splits]]
         rows += [[key, *(each[key] for each in counts)] for key in ("images", "boxes")]
         rows += [
             [f"  {x}", *(each["classes"].get(x, 0) for each in counts)] for x in self.all_classes
