@@ -1,6 +1,8 @@
 """Whole checkpoints of TensorFlow 1 and 2, against what the Object Detection API computes."""
 
+import gc
 import json
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
@@ -30,6 +32,14 @@ from tests.legacy.shared_files import OD_API, needs_od_api
 from tests.legacy.test_zoo import Y_FIRST, in_their_order
 
 pytestmark = [needs_od_api, pytest.mark.lengthy]
+
+
+@pytest.fixture(autouse=True)
+def _freed(tmp_path):
+    """The largest of these take a gigabyte, in memory and on the disk."""
+    yield
+    shutil.rmtree(tmp_path)
+    gc.collect()
 
 
 def write_checkpoint(prefix, tensors):
