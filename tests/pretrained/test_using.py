@@ -134,9 +134,9 @@ def test_each_name_of_the_zoo_has_a_pipeline_that_gives_a_valid_model():
     pipelines = {
         _model_name(path.stem): path for path in sorted(OD_API.glob("pipelines/*/*.config"))
     }
-    # The other three archives' pipelines are not among the official ones.
+    # The other four archives' pipelines are not among the official ones.
     known = [pipelines[name] for name in map(_model_name, files) if name in pipelines]
-    assert len(known) == len(files) - 3
+    assert len(known) == len(files) - 4
     for path in known:
         found = read_architecture(path)
         config = Published.of(path.name, lambda x=found: Converted(x.settings, {}, {})).config

@@ -47,14 +47,14 @@ convert.run_command(convert.main)
 
 
 def test_predict_replaces_only_its_own_pictures(finished, world, tmp_path):
-    def predict(output, threshold=0.4):
-        predict_all(Job(finished, [str(album)], output, threshold), world)
+    def predict(output, pictures=True):
+        predict_all(Job(finished, [str(album)], output, 0.4, pictures=pictures), world)
         return json.loads((output / "detections.json").read_text())
 
     photo = (album := tmp_path / "album") / "pictures" / "cat.jpg"
     write_image(photo, (48, 64), [("cat", [10, 10, 30, 30])], quality=90)
     before = photo.read_bytes()
-    assert predict(album, threshold=None)[0]["file_name"] == str(photo)
+    assert predict(album, pictures=False)[0]["file_name"] == str(photo)
     with pytest.raises(InputError, match=r"cat\.jpg was not written by this command"):
         predict(album)
     assert photo.read_bytes() == before

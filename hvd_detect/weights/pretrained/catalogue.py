@@ -102,6 +102,9 @@ CATALOGUE = {
     "centernet_mobilenetv2fpn_512x512": _archive(
         "tf2/20210210/centernet_mobilenetv2fpn_512x512_coco17_od", 23.4
     ),
+    "centernet_mobilenetv2fpn_512x512_kpts": _archive(
+        "tf2/20210210/centernet_mobilenetv2fpn_512x512_coco17_kpts", 41.7
+    ),
     **{name: _archive(f"{name}_{rest}", ap) for name, (rest, ap) in _FIRST_ZOO.items()},
 }
 

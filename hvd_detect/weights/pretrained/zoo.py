@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from hvd_detect.config.loading import Settings
 from hvd_detect.data.formats.label_map import read_label_map
+from hvd_detect.data.keypoints import COCO_SIGMAS
 from hvd_detect.models.model import build_model
 from hvd_detect.weights.pretrained.coco import COCO, LAST_ID
 from hvd_detect.weights.pretrained.published import Converted, Published
@@ -24,15 +25,18 @@ PipelineReader = Callable[[Path], Architecture]
 
 
 def convert_zoo(folder: Path, architecture: Architecture) -> Converted:
-    classes = _classes(folder, architecture.classes)
+    classes = _classes(folder, architecture)
     described = Converted(architecture.settings, classes, {})
     model = build_model(Published.of(str(folder), lambda: described).config.model, len(classes))
     return described._replace(arrays=import_zoo(model, str(folder), list(classes)).arrays)
 
 
-def _classes(folder: Path, count: int) -> dict[int, str]:
+def _classes(folder: Path, architecture: Architecture) -> dict[int, str]:
     """A checkpoint has no names. A label map beside it gives them."""
     if label_maps := sorted(folder.glob("*.pbtxt")):
         label_map = read_label_map(str(label_maps[0]))
         return {int(id): label_map.classes[label] for id, label in label_map.label_of_id.items()}
+    count, keypoints = architecture.classes, architecture.settings.get("model.keypoints.names")
+    if count == 1 and keypoints == tuple(COCO_SIGMAS):
+        return {1: COCO[1]}
     return COCO if count == LAST_ID else {id: str(id) for id in range(1, count + 1)}
