@@ -25,7 +25,7 @@ from hvd_detect.data.text_files import (
     check_length,
     refuse_lfs_pointer,
 )
-from hvd_detect.limits import MOST_RECORD_BYTES, MOST_TEXT_BYTES
+from hvd_detect.limits import MOST_LABEL_MAP_BYTES, MOST_RECORD_BYTES
 from hvd_detect.quiet_tensorflow import tensorflow
 
 # The data's length and that length's checksum; then come the data, and its checksum.
@@ -155,8 +155,8 @@ def file_stamp(file: str) -> tuple[int, int, int]:
 def read_small_text(file: str) -> str:
     """The text of a file that lies beside records, and so may be in a bucket."""
     with opened(file) as stream:
-        content = stream.read(MOST_TEXT_BYTES + 1)
-    check_length(file, len(content))
+        content = stream.read(MOST_LABEL_MAP_BYTES + 1)
+    check_length(file, len(content), MOST_LABEL_MAP_BYTES)
     refuse_lfs_pointer(content, file)
     return as_text(content, file)
 

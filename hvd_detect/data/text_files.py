@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from hvd_detect.data.problems import DataError
-from hvd_detect.limits import MOST_TEXT_BYTES
+from hvd_detect.limits import MOST_LINES, MOST_TABLE_BYTES, MOST_TEXT_BYTES
 
 LFS_POINTER = "version https://git-lfs"
 PEEK_BYTES = 2**20
@@ -70,13 +70,17 @@ def as_text(content: bytes, path: Path | str) -> str:
 
 def read_lines(path: Path) -> list[tuple[int, str]]:
     """The lines that are not blank, stripped and numbered."""
-    lines = enumerate(as_text(read_bytes(path), path).splitlines(), 1)
-    return [(number, line.strip()) for number, line in lines if line.strip()]
+    lines = as_text(read_bytes(path), path).splitlines()
+    if len(lines) > MOST_LINES:
+        text = f"is above the limit of {MOST_LINES:,} lines. Is it the right file?"
+        raise DataError(path, "", text)
+    return [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
 
 
 def lines_of(path: Path) -> Iterator[str]:
-    """The lines of a file of any size."""
+    """The lines of a table, which may be too large to hold at once."""
     try:
+        check_length(path, path.stat().st_size, MOST_TABLE_BYTES)
         with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
             for count, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), ""), 1):
                 refuse_lfs_pointer(line.encode(errors="replace") if count == 1 else b"", path)

@@ -8,6 +8,7 @@ from typing import Any
 
 from hvd_detect import console
 from hvd_detect.data.example import Split
+from hvd_detect.data.problems import DataError
 from hvd_detect.data.record_files import Record
 from hvd_detect.errors import InputError
 
@@ -20,6 +21,9 @@ def with_ids(
     """Each entry's number, and the entry with the split's ids. What the split lacks is left out."""
     if not any("bbox" in entry for entry in entries):
         raise InputError(f"{path} has no boxes. To score a classifier, give evaluate its run.")
+    for number, entry in enumerate(entries):
+        if lacking := [key for key in _NAMED if entry.get(key) in (None, "")]:
+            raise DataError(path, f"result {number + 1}", f"has no {lacking[0]}. Add it.")
     files, names = (dict.fromkeys(str(x.get(key)) for x in entries) for key in _NAMED)
     image_ids = _image_ids(files, path, split)
     class_ids = {split.classes[label]: id for id, label in split.label_of_id.items()}

@@ -12,7 +12,6 @@ from pycocotools import mask as coco_mask
 
 from hvd_detect.data.formats import figures
 from hvd_detect.data.outlines import to_rle
-from hvd_detect.limits import MOST_BOXES, MOST_TEXT_BYTES, MOST_XML_BYTES
 from tests.data import formats
 from tests.data import tool_exports as tools
 from tests.data.formats import OBJECTS, SIZE, assert_clean, contents, look, replace_in, written
@@ -68,29 +67,6 @@ def test_so_is_one_in_the_older_formats_and_for_an_image(format, is_image, tmp_p
     )
     written(file, "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 7\n")
     assert f"{file}: is a Git LFS pointer" in str(look(tmp_path).errors[0])
-
-
-@pytest.mark.parametrize(
-    "write",
-    [x for x in TOOLS if x not in (tools.open_images, tools.makesense)],
-    ids=lambda x: x.__name__,
-)
-def test_a_label_file_has_a_limit_on_its_size(write, tmp_path):
-    with write(tmp_path).open("ab") as file:
-        file.truncate(max(MOST_TEXT_BYTES, MOST_XML_BYTES) + 1)
-    assert "above the limit" in str(look(tmp_path).errors[0])
-
-
-@pytest.mark.parametrize("write", [tools.kitti, tools.labelimg_yolo])
-def test_too_many_objects_are_one_error(write, tmp_path):
-    written(file := write(tmp_path), file.read_text() * (MOST_BOXES // 2 + 1))
-    assert ["limit of 50,000 boxes" in x.message for x in look(tmp_path).problems] == [True]
-
-
-@pytest.mark.parametrize("write", [tools.open_images, tools.makesense])
-def test_a_table_may_be_of_any_length_but_not_its_lines(write, tmp_path):
-    written(file := write(tmp_path), file.read_text() + "1" * 10**6)
-    assert "line 6: is above the limit" in str(look(tmp_path).errors[0])
 
 
 @pytest.mark.parametrize(

@@ -106,6 +106,7 @@ def test_detections_json_is_scored_as_it_is(finished, dataset, tmp_path, world, 
         ({"category": "cow"}, "the classes in .* are not in"),
         ({"file_name": "x.png"}, "the images in .* are not in"),
         ({"bbox": [1, 2]}, "result 1"),
+        ({"category": None}, "result 1: has no category"),
     ]:
         with pytest.raises(api.InputError, match=message):
             score_results(write_json(tmp_path / "d.json", [entry | change]), str(dataset))

@@ -1,10 +1,11 @@
 """Collects what a reader finds, mends what has one right reading, and makes a `Split`."""
 
 from array import array
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,11 +16,19 @@ from hvd_detect.data.outlines import TOO_LONG
 from hvd_detect.data.problems import DataError, Problem
 from hvd_detect.data.record_files import Record
 from hvd_detect.data.text_files import as_unicode
-from hvd_detect.limits import MOST_BOXES, MOST_KEYPOINTS, MOST_OUTLINE, MOST_PIXELS, MOST_REACH
+from hvd_detect.limits import (
+    MOST_BOXES,
+    MOST_ERRORS,
+    MOST_KEYPOINTS,
+    MOST_OUTLINE,
+    MOST_PIXELS,
+    MOST_REACH,
+)
 
 # From an image's index and a box's number as given, to its file and its place there.
 Locator = Callable[[int, int], tuple[str, str]]
 _Placer = Callable[[int | np.integer], tuple[str, str]]
+_Entry = TypeVar("_Entry")
 
 _FEWEST_FOR_A_PATTERN = 3
 _READERS = 8
@@ -36,6 +45,7 @@ class SplitBuilder:
     def __init__(self, source: str | Path, exif: str = "auto") -> None:
         self.source, self.outlines, self._exif = str(source), OutlineStore(), exif
         self.problems: list[Problem] = []
+        self._noted_errors = 0
         self.made_from: list[str | Path] = []
         self.whole_images = False
         # COCO's scores count a repeated box twice, and ours must match them.
@@ -54,7 +64,20 @@ class SplitBuilder:
         try:
             yield
         except DataError as error:
-            self.problems.append(error.problem)
+            self.note(error)
+
+    def note(self, error: DataError) -> None:
+        self.problems.append(error.problem)
+        self._noted_errors += 1
+
+    def until_hopeless(self, entries: Iterable[_Entry], file: Path) -> Iterator[_Entry]:
+        """One file's entries. Millions of faulty ones would take minutes, and tell nothing new."""
+        for entry in entries:
+            if self._noted_errors >= MOST_ERRORS:
+                text = f"was read no further than its first {MOST_ERRORS:,} errors. Mend those."
+                self.problems.append(Problem("error", str(file), "", text))
+                return
+            yield entry
 
     def add_image(self, id: str, image: str | Record | bytes, size: tuple[int, int]) -> int:
         """Adds an image, and returns its index."""

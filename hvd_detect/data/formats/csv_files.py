@@ -43,13 +43,13 @@ def read_rows(path: Path, columns: Columns, builder: SplitBuilder) -> Iterator[t
     lines = islice(lines_of(path), above, None)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != "\t", strict=True)
     try:
-        for cells in reader:
+        for cells in builder.until_hopeless(reader, path):
             line, cells = above + reader.line_num, [cell.strip() for cell in cells]
             if not any(cells) or _is_header(cells, words):
                 continue
             if any(cells[len(header) :]):
                 text = f'has more cells than the header. Quote any that holds a "{delimiter}".'
-                builder.problems.append(DataError(path, f"line {line}", text).problem)
+                builder.note(DataError(path, f"line {line}", text))
                 continue
             cells += [""] * (len(header) - len(cells))
             yield line, {key: cells[place] for key, place in places.items()}

@@ -42,7 +42,7 @@ def read_cvat(file: Path, split: str | None, reading: Reading) -> Split:
     root, names = read_xml(file, MOST_XML_BYTES), list[str]()
     objects = NamedObjects(builder, lambda i, n: (str(file), f"{names[i]}, shape {n}"))
     finders: dict[str, ImageFinder] = {}
-    for entry in (*root.findall("image"), *_frames(root, file)):
+    for entry in builder.until_hopeless((*root.findall("image"), *_frames(root, file)), file):
         name, subset = entry.get("name", ""), entry.get("subset", "")
         if split and _split(subset) != split:
             continue

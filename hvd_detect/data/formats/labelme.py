@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from hvd_detect.data.formats import figures
+from hvd_detect.data.formats.builder import check_count
 from hvd_detect.data.formats.figures import REGION, Boxless, Figure, Size, as_points
 from hvd_detect.data.formats.json_files import image_side, read_json
 from hvd_detect.data.formats.label_files import Format, Parsed, read_label_files
@@ -22,6 +23,7 @@ def _recognises(_: Path, start: str) -> bool:
 def _parse(file: Path) -> Parsed:
     """An entry is a list of shapes: polygons of one class and group are parts of one object."""
     content = read_json(file, limit=MOST_TEXT_BYTES)
+    check_count(len(content["shapes"]), file)
     entries: dict[object, tuple[int, list[Any]]] = {}
     for number, shape in enumerate(content["shapes"], 1):
         is_part = shape.get("group_id") is not None and _kind(shape) == "polygon"

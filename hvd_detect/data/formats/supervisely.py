@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from hvd_detect.data.formats import figures
+from hvd_detect.data.formats.builder import check_count
 from hvd_detect.data.formats.figures import Boxless, Figure, Size, as_points
 from hvd_detect.data.formats.json_files import image_side, read_json
 from hvd_detect.data.formats.label_files import Format, Parsed, read_label_files
@@ -21,6 +22,7 @@ def _recognises(_: Path, start: str) -> bool:
 
 def _parse(file: Path) -> Parsed:
     content = read_json(file, limit=MOST_TEXT_BYTES)
+    check_count(len(content["objects"]), file)
     size = image_side(content["size"], "height"), image_side(content["size"], "width")
     return Parsed(list(enumerate(content["objects"], 1)), size)
 

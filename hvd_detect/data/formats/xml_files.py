@@ -7,13 +7,16 @@ from defusedxml import DefusedXmlException, ElementTree
 
 from hvd_detect.data.problems import DataError
 from hvd_detect.data.text_files import read_bytes
-from hvd_detect.limits import MOST_NESTING, MOST_TEXT_BYTES
+from hvd_detect.limits import MOST_NESTING, MOST_TAGS, MOST_TEXT_BYTES
 
 
 def read_xml(file: Path, limit: int = MOST_TEXT_BYTES) -> Element:
     """The tree, with tags in lower case and without namespaces."""
+    content = read_bytes(file, limit).lstrip(b" \t\r\n")
+    if content.count(b"<") > MOST_TAGS:
+        raise DataError(file, "", f"is above the limit of {MOST_TAGS:,} tags. Export it in parts.")
     try:
-        root = ElementTree.fromstring(read_bytes(file, limit).lstrip(b" \t\r\n"))
+        root = ElementTree.fromstring(content)
     except DefusedXmlException as error:
         raise DataError(file, "", "declares XML entities. Remove its <!DOCTYPE>.") from error
     except (ElementTree.ParseError, ValueError, LookupError) as error:
