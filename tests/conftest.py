@@ -21,7 +21,7 @@ api._worlds.append(WORLD)
 # The jobs that tests start choose their own.
 del os.environ["HOROVOD_GLOO_TIMEOUT_SECONDS"]
 
-pytest_plugins = ["tests.durations"]
+pytest_plugins = ["tests.durations", "tests.rotation"]
 
 settings.register_profile(
     "seeded",

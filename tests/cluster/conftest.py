@@ -6,24 +6,6 @@ import pytest
 from tests.cluster.hosts import Cluster, Job
 from tests.cluster.unbroken import Unbroken
 
-# How many of the lengthy tests each run of CI takes.
-IN_ROTATION = 2
-
-
-def pytest_addoption(parser):
-    meaning = "of the lengthy tests, run only those whose turn it is; N counts the runs"
-    parser.addoption("--rotation", metavar="N", type=int, help=meaning)
-
-
-def pytest_collection_modifyitems(config, items):
-    if (turn := config.getoption("--rotation", None)) is None:
-        return
-    lengthy = sorted((x for x in items if "lengthy" in x.keywords), key=lambda x: x.nodeid)
-    chosen = {lengthy[(turn * IN_ROTATION + n) % len(lengthy)] for n in range(IN_ROTATION)}
-    waiting = set(lengthy) - chosen
-    config.hook.pytest_deselected(items=list(waiting))
-    items[:] = [item for item in items if item not in waiting]
-
 
 @pytest.fixture(scope="session")
 def standing_cluster(tmp_path_factory):

@@ -64,6 +64,7 @@ def test_a_table_has_a_limit_on_its_lines(write, tmp_path):
     ("write", "fault", "end"),
     [
         (tools.makesense, "a\n", ""),
+        (tools.open_images, "a\n", ""),
         (tools.open_images, "a," * 20 + "\n", ""),
         (tools.cvat, "<image/>", "</annotations>"),
     ],

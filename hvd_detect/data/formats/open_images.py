@@ -16,11 +16,12 @@ from hvd_detect.data.formats.named_objects import NamedObjects
 from hvd_detect.data.formats.reading import Reading
 from hvd_detect.data.formats.tree import Tree
 from hvd_detect.data.images import upright_size
-from hvd_detect.data.problems import Problem, at_place
+from hvd_detect.data.problems import DataError, Problem, at_place
 from hvd_detect.data.text_files import first_words, is_number, lines_of, number, start_of
 from hvd_detect.limits import MOST_FRACTION
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
+_NEEDS = "needs a LabelName, and corners that are fractions from 0 to 1."
 _COLUMNS = Columns(
     {key: (key,) for key in ("imageid", "labelname", *_CORNERS)},
     {"isgroupof": ("isgroupof",)},
@@ -48,6 +49,9 @@ def read_open_images(file: Path, root: Path, reading: Reading) -> Split:
     names, images, absent = _class_names(listings), dict[str, int | None](), 0
     objects = NamedObjects(builder, lambda _, line: (str(file), f"line {line}"))
     for line, row in read_rows(file, _COLUMNS, builder):
+        if not row["labelname"]:
+            builder.note(DataError(file, f"line {line}", _NEEDS))
+            continue
         if (id := row["imageid"]) not in pictures and (id := Path(id).stem) not in pictures:
             absent += 1
             continue
@@ -59,8 +63,8 @@ def read_open_images(file: Path, root: Path, reading: Reading) -> Split:
             if (image := images[id]) is None:
                 continue
             corners = [number(row[key], key) for key in _CORNERS]
-            if max(map(abs, corners)) > MOST_FRACTION or not row["labelname"]:
-                raise ValueError("needs a LabelName, and corners that are fractions from 0 to 1.")
+            if max(map(abs, corners)) > MOST_FRACTION:
+                raise ValueError(_NEEDS)
             sides = builder.sizes[image][::-1] * 2
             box = [round(x * side, 2) for x, side in zip(corners, sides, strict=True)]
             name = names.get(row["labelname"], row["labelname"])
