@@ -26,7 +26,7 @@ def score_table(scores: Mapping[str, Any]) -> str:
     counted = "images" if "top1" in scores else "objects"
     lines = [f"{'class':{width}}  {counted:>7}" + "".join(f"{t:>11}" for t in columns.values())]
     for name, row in rows:
-        cells = "".join(f"{cell(row, key):>11}" for key in columns)
+        cells = "".join(f" {cell(row, key):>10}" for key in columns)
         lines.append(f"{name:{width}}  {row['objects']:7}{cells}")
     for kind, word in _KINDS.items():
         if f"{kind}/AP" in scores:
@@ -47,7 +47,7 @@ def comparison(records: Mapping[str, Mapping[str, Any]]) -> str:
     width = max(map(len, records))
     lines = [" " * width + "".join(f"{title:>11}" for title in columns.values())]
     for name, record in records.items():
-        lines.append(f"{name:{width}}" + "".join(f"{cell(record, key):>11}" for key in columns))
+        lines.append(f"{name:{width}}" + "".join(f" {cell(record, key):>10}" for key in columns))
     return "\n".join(lines)
 
 

@@ -34,6 +34,7 @@ def test_precision_is_averaged_over_recall():
     assert scores["bbox/AP"] == pytest.approx((51 * 1 + 50 * 2 / 3) / 101)
     assert scores["classes"]["dog"] == {"objects": 0}
     assert re.search(r"cat +2 +0.835 +0.835\ndog +0 +- +-", score_table(scores))
+    assert " 2.57405e-06 " in score_table(scores | {"threshold": 2.57405e-06, "f1": 0.1}) + " "
     assert score(split, found())["bbox/AP"] == 0
 
 
