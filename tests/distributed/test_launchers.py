@@ -98,7 +98,7 @@ def test_without_the_all_reduce_the_replica_check_stops_the_run(sabotaged):
     assert not (folder / "apart" / "checkpoints").exists()
 
 
-@pytest.mark.parametrize("launcher", [gloo, mpirun])
+@pytest.mark.parametrize("launcher", [gloo, pytest.param(mpirun, marks=pytest.mark.lengthy)])
 def test_an_exception_on_one_rank_ends_them_all(launcher):
     printed = run([*launcher(2), *JOBS, json.dumps([["crash_last_rank"]])], status=None)
     assert printed.count("ZeroDivisionError: a bug on one rank") == 1
@@ -106,6 +106,7 @@ def test_an_exception_on_one_rank_ends_them_all(launcher):
     assert "error: rank 0" not in printed
 
 
+@pytest.mark.lengthy
 def test_separate_worlds_of_one_are_refused(dataset, tmp_path):
     # Told to use Gloo, Horovod ignores mpirun, as a build without MPI does.
     command = [*mpirun(2), "env", "HOROVOD_CONTROLLER=gloo", "HOROVOD_CPU_OPERATIONS=gloo", *TRAIN]
@@ -116,7 +117,10 @@ def test_separate_worlds_of_one_are_refused(dataset, tmp_path):
 
 @pytest.mark.parametrize(
     ("slip", "message"),
-    [("train.step=3", 'Did you mean "train.steps"?'), ("--data=nowhere", "nowhere does not exist")],
+    [
+        ("train.step=3", 'Did you mean "train.steps"?'),
+        pytest.param("--data=nowhere", "nowhere does not exist", marks=pytest.mark.lengthy),
+    ],
 )
 def test_wrong_input_gives_one_message_and_status_two(slip, message, tmp_path):
     printed = run([*mpirun(2), *TRAIN, slip], status=2, cwd=tmp_path)

@@ -33,7 +33,7 @@ CHANNELS = {
     "convnext_tiny": [96, 192, 384, 768],
 }
 LARGE = ("inception_v3", "inception_resnet_v2", "nasnet_large", "nasnet_mobile")
-LARGE += ("efficientnet_v2_b0", "efficientnet_v2_s", "convnext_tiny")
+LARGE += ("efficientnet_v2_b0", "efficientnet_v2_s", "convnext_tiny", "resnet101_v2")
 SCALE_THEIR_PIXELS = ("mobilenet_v3", "efficientnet_v2", "convnext")
 
 

@@ -71,6 +71,7 @@ def test_the_command_and_the_api_agree_on_large_and_turned_photographs(finished,
             assert iou(best.box, box) > 0.5
 
 
+@pytest.mark.lengthy
 def test_a_classifier_on_ones_own_backbone_trains_and_predicts(tmp_path, world):
     write_class_folders(tmp_path / "data", 40)
     settings = {"model.type": "classifier", "model.backbone": "tests.models.own_network:build"}

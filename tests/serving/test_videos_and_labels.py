@@ -112,6 +112,7 @@ def test_detections_json_is_scored_as_it_is(finished, dataset, tmp_path, world, 
             score_results(write_json(tmp_path / "d.json", [entry | change]), str(dataset))
 
 
+@pytest.mark.lengthy
 def test_a_list_of_images_gives_what_each_gives_alone(finished, photos):
     model = api.load(finished, {"model.detections.across_classes": True})
     images = [*photos, Image.new("RGB", (64, 48)), np.zeros((48, 64, 3), np.uint8)]

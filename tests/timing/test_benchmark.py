@@ -12,6 +12,7 @@ from tests.launching import PYTHON, TINY, run, tiny_request
 BENCHMARK = [PYTHON, "-m", "hvd_detect.benchmark", f"--config={TINY}", "--steps=3"]
 
 
+@pytest.mark.lengthy
 def test_a_step_is_split_into_parts_that_add_up_and_nothing_is_written(dataset, world, tmp_path):
     timing = time_steps(tiny_request(dataset, tmp_path), world, steps=3, synthetic=False)
     assert sum(timing[f"{x}_seconds"] for x in PARTS) == pytest.approx(timing["step_seconds"])

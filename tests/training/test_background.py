@@ -28,6 +28,7 @@ from tests.launching import (
 )
 
 
+@pytest.mark.lengthy
 def test_steps_go_on_during_a_write_and_a_scoring_and_change_neither(
     dataset, world, tmp_path, monkeypatch
 ):
@@ -56,6 +57,7 @@ def test_steps_go_on_during_a_write_and_a_scoring_and_change_neither(
     assert len(modes) == 1
 
 
+@pytest.mark.lengthy
 def test_a_stop_during_an_evaluation_waits_for_its_checkpoint(
     dataset, world, tmp_path, monkeypatch
 ):

@@ -60,6 +60,7 @@ def test_the_closing_line_says_what_to_try(scores, words):
     assert found is None if words is None else words in found
 
 
+@pytest.mark.lengthy
 def test_a_line_has_the_mean_loss_and_a_stopped_run_stays_stopped(dataset, world, tmp_path, capsys):
     def run(name, *overrides):
         # At this rate, no score changes.

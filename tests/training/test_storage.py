@@ -33,6 +33,7 @@ def test_a_damaged_checkpoint_is_passed_over(name, damage, copy):
     assert state.progress.step == 125 and f"step-00000150/{name} is damaged" in damaged[150]
 
 
+@pytest.mark.lengthy
 def test_one_flipped_bit_costs_the_steps_since_the_last_good_checkpoint(
     copy, finished, dataset, world, capsys
 ):
