@@ -1,7 +1,7 @@
 """Scores in words."""
 
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,9 +24,9 @@ def score_table(scores: Mapping[str, Any]) -> str:
     rows = [*classes.items(), ("all classes", {**scores, "objects": objects})]
     width = max(len(name) for name, _ in rows)
     counted = "images" if "top1" in scores else "objects"
-    lines = [f"{'class':{width}}  {counted:>7}" + "".join(f"{t:>11}" for t in columns.values())]
+    lines = [f"{'class':{width}}  {counted:>7}" + _aligned(columns.values())]
     for name, row in rows:
-        cells = "".join(f" {cell(row, key):>10}" for key in columns)
+        cells = _aligned(cell(row, key) for key in columns)
         lines.append(f"{name:{width}}  {row['objects']:7}{cells}")
     for kind, word in _KINDS.items():
         if f"{kind}/AP" in scores:
@@ -45,9 +45,9 @@ def comparison(records: Mapping[str, Mapping[str, Any]]) -> str:
     """A row for each model, by its name."""
     columns = {key: title for x in records.values() for key, title in all_columns(x).items()}
     width = max(map(len, records))
-    lines = [" " * width + "".join(f"{title:>11}" for title in columns.values())]
+    lines = [" " * width + _aligned(columns.values())]
     for name, record in records.items():
-        lines.append(f"{name:{width}}" + "".join(f" {cell(record, key):>10}" for key in columns))
+        lines.append(f"{name:{width}}" + _aligned(cell(record, key) for key in columns))
     return "\n".join(lines)
 
 
@@ -83,6 +83,10 @@ def _columns(scores: Mapping[str, Any]) -> dict[str, str]:
     }
     titles |= {"top1": "top-1", "top5": "top-5"}
     return {key: title for key, title in titles.items() if key in scores}
+
+
+def _aligned(cells: Iterable[str]) -> str:
+    return "".join(f" {text:>10}" for text in cells)
 
 
 def cell(scores: Mapping[str, Any], key: str) -> str:

@@ -57,7 +57,7 @@ def read_coco(path: Path, reading: Reading = USUAL) -> Split:
             if is_box and entry.get("keypoints"):
                 _read_keypoints(entry, index, keypoint_names, builder)
         except ENTRY_FAULTS as error:
-            builder.problems.append(entry_error(path, "annotation", index, error).problem)
+            builder.note(entry_error(path, "annotation", index, error))
     split = builder.finish(classes, label_of_id, lambda _, n: (str(path), f"annotation {n + 1}"))
     # Roboflow lists the dataset itself as the first category, and as the others' parent.
     pairs = ((each.get("supercategory"), each["name"]) for each in content["categories"])

@@ -22,6 +22,7 @@ def _recognises(_: Path, start: str) -> bool:
 
 def _parse(file: Path) -> Parsed:
     content = read_json(file, limit=MOST_TEXT_BYTES)
+    # Counted here too, since numbering millions of entries would take gigabytes.
     check_count(len(content["objects"]), file)
     size = image_side(content["size"], "height"), image_side(content["size"], "width")
     return Parsed(list(enumerate(content["objects"], 1)), size)
