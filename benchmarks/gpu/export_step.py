@@ -2,14 +2,15 @@
 
     python -m benchmarks.gpu.export_step CONFIG HEIGHT WIDTH IMAGES PRECISION FOLDER [key=value ...]
 
-FOLDER gets the program as step.mlir.xz. It also gets answers.npz: the program's inputs, and a
-sample of what TensorFlow computes from them on the CPU. Both come to about a megabyte.
-With --stages it gets the stages of several ranks in place of the answers, for compile_for_h100.py.
+FOLDER gets the program as step.mlir.xz, and its inputs as inputs.npz. Both are small, since large
+inputs are drawn from a seed. With --answers it also gets a sample of what TensorFlow computes in
+float32 on the CPU. With --stages it gets the stages of several ranks, for compile_for_h100.py.
 """
 
 import argparse
 import lzma
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,71 +33,91 @@ LARGEST_STORED = 4096  # values
 SAMPLE_EVERY = 101  # as in run_step.py
 
 
-def random_batch(images: int, height: int, width: int, with_masks: bool) -> Batch:
+def random_batch(model: Model, images: int, height: int, width: int) -> list[tf.Tensor]:
+    """The fields that this model's `Batch` has."""
     random = np.random.default_rng(0)
+    pixels = random.integers(0, 255, (images, height, width, 3), np.uint8)  # as in run_step.py
     corners = random.uniform(0, 0.5, (images, SLOTS, 2))
     fractions = np.concatenate([corners, corners + random.uniform(0.1, 0.5, corners.shape)], -1)
-    boxes = tf.constant(fractions * [width, height, width, height], tf.float32)
-    return Batch(
-        images=tf.constant(random.integers(0, 255, (images, height, width, 3), np.uint8)),
-        sizes=tf.constant([[height, width]] * images),
-        seeds=tf.range(images, dtype=tf.int64),
+    boxes = (fractions * [width, height, width, height]).astype(np.float32)
+    batch = Batch(
+        images=pixels,
+        sizes=np.full((images, 2), [height, width], np.int32),
+        seeds=np.arange(images, dtype=np.int64),
         boxes=boxes,
-        labels=tf.constant(random.integers(0, CLASSES, (images, SLOTS), np.int32)),
-        is_object=tf.tile([tf.range(SLOTS) < OBJECTS], [images, 1]),
-        is_ignored=tf.zeros([images, SLOTS], tf.bool),
-        masks=tf.ones([images, SLOTS, 64, 64], tf.uint8) if with_masks else None,
-        mask_boxes=boxes if with_masks else None,
+        labels=random.integers(0, CLASSES, (images, SLOTS), np.int32),
+        is_object=np.tile(np.arange(SLOTS) < OBJECTS, [images, 1]),
+        is_ignored=np.zeros([images, SLOTS], bool),
     )
+    if model.spec.targets == "masks":
+        batch = batch._replace(masks=np.ones([images, SLOTS, 64, 64], np.uint8), mask_boxes=boxes)
+    if model.spec.targets == "keypoints":
+        along = random.uniform(size=(images, SLOTS, len(model.config.keypoints.names), 2))
+        points = boxes[:, :, None, :2] * (1 - along) + boxes[:, :, None, 2:] * along
+        marked = np.ones_like(points[..., :1])
+        batch = batch._replace(keypoints=np.concatenate([points, marked], -1, dtype=np.float32))
+    return [tf.constant(field) for field in batch if field is not None]
+
+
+def vary_norms(model: Model) -> None:
+    """A frozen norm is compiled in, and XLA would leave out a new one's zeros and ones."""
+    random = np.random.default_rng(0)
+    for each in model.variables.values():
+        if not each.trainable and each.shape.rank == 1:
+            each.assign_add(random.uniform(0, 0.02, each.shape))
+
+
+def one_pass(model: Model, *fields: tf.Tensor) -> list[tf.Tensor]:
+    """The loss, the moving variables' updates, and the gradients."""
+    with tf.GradientTape() as tape:
+        terms, updates = model.training_pass(Batch.of_present(*fields), fixes_norms=True)
+        loss = tf.reduce_sum(tf.add_n(list(terms.values())))
+    trainable = [each for each in model.variables.values() if each.trainable]
+    gradients = tape.gradient(loss, trainable, unconnected_gradients="zero")
+    return [loss, tf.reduce_mean(updates, 0), *map(tf.convert_to_tensor, gradients)]
 
 
 def write_program(compiled: Any, inputs: Iterable[tf.Tensor], path: Path) -> None:
     program = compiled.experimental_get_compiler_ir(*inputs)(stage="stablehlo")
-    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(lzma.compress(program.encode(), preset=1))
 
 
-def export(model: Model, batch: Batch, folder: Path, in_stages: bool) -> None:
-    trainable = [each for each in model.variables.values() if each.trainable]
-    fields = {name: value for name, value in batch._asdict().items() if value is not None}
+def write_stages(model: Model, fields: list[tf.Tensor], folder: Path) -> None:
+    buckets = Buckets(model.store, ranks=2, precision="float32")
 
-    def step(*values: tf.Tensor) -> list[tf.Tensor]:
-        with tf.GradientTape() as tape:
-            terms = model.training_pass(Batch(**dict(zip(fields, values, strict=True)))).terms
-            loss = tf.reduce_sum(tf.add_n(list(terms.values())))
-        gradients = tape.gradient(loss, trainable, unconnected_gradients="zero")
-        return [loss, *map(tf.convert_to_tensor, gradients)]
+    def packed(*values: tf.Tensor) -> list[Any]:
+        loss, updates, *gradients = one_pass(model, *values)
+        first, *others = (each.values for each in buckets.pack(gradients))
+        return [[loss, updates, first], *others]
 
-    compiled = tf.function(step, jit_compile=True, autograph=False)
-    write_program(compiled, fields.values(), folder / "step.mlir.xz")
-    if in_stages:
-        buckets = Buckets(model.store, ranks=2, precision="float32")
+    for number, stage in enumerate(Staged(packed, *fields).stages):
+        zeros = [tf.zeros(x.shape, x.dtype) for x in stage.takes]
+        write_program(stage.run, zeros, folder / f"stage_{number}.mlir.xz")
 
-        def packed(*values: tf.Tensor) -> list[Any]:
-            loss, *gradients = step(*values)
-            first, *others = (each.values for each in buckets.pack(gradients))
-            return [[loss, first], *others]
 
-        for number, stage in enumerate(Staged(packed, *fields.values()).stages):
-            zeros = [tf.zeros(x.shape, x.dtype) for x in stage.takes]
-            write_program(stage.run, zeros, folder / f"stage_{number}.mlir.xz")
-        return
+def write_inputs(compiled: Any, model: Model, fields: list[tf.Tensor], path: Path) -> None:
+    """The program takes the batch, and then what the function captured.
 
-    # The program takes the batch, and then what the function captured.
+    Each large kernel is drawn anew from its number here, so that only its deviation is stored.
+    """
     variables = {id(each.handle): each for each in model.variables.values()}
-    captured = compiled.get_concrete_function(*fields.values()).captured_inputs
-    arrays = {}
-    for number, each in enumerate([*fields.values(), *(variables.get(id(x), x) for x in captured)]):
+    captured = compiled.get_concrete_function(*fields).captured_inputs
+    inputs = [*fields, *(variables.get(id(each), each) for each in captured)]
+    arrays = {"in_0": np.array(inputs[0].shape)}
+    for number, each in enumerate(inputs[1:], 1):
         if isinstance(each, tf.Variable) and each.shape.num_elements() > LARGEST_STORED:
-            # A large kernel is drawn anew from its number, so that only its deviation is stored.
             deviation, random = each.numpy().std(), np.random.default_rng(number)
             each.assign(deviation * random.standard_normal(each.shape, np.float32))
             arrays |= {f"deviation_{number}": deviation, f"in_{number}": np.array(each.shape)}
         else:
             arrays[f"in_{number}"] = each.numpy()
-    for number, each in enumerate(step(*fields.values())):
-        arrays[f"out_{number}"] = np.ravel(each)[::SAMPLE_EVERY]
-    np.savez_compressed(folder / "answers.npz", **arrays)
+    np.savez_compressed(path, **arrays)
+
+
+def write_answers(outputs: list[tf.Tensor], path: Path) -> None:
+    loss, _, *gradients = outputs
+    sample = np.concatenate([np.ravel(each)[::SAMPLE_EVERY] for each in gradients])
+    np.savez_compressed(path, loss=loss, gradients=sample)
 
 
 def main() -> None:
@@ -107,15 +128,26 @@ def main() -> None:
     parser.add_argument("precision", choices=["float32", "bfloat16", "float16"])
     parser.add_argument("folder", type=Path)
     parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--answers", action="store_true")
     parser.add_argument("--stages", action="store_true")
     arguments = parser.parse_intermixed_args()
     # As in training: float32 is not to be multiplied with ten bits of mantissa.
     tf.config.experimental.enable_tensor_float_32_execution(arguments.precision != "float32")
     config = make_config(read_settings(arguments.config) | parse_overrides(arguments.overrides))
     model = build_model(resolve_model(config.model), CLASSES, arguments.precision)
-    shape = arguments.images, arguments.height, arguments.width
-    batch = random_batch(*shape, model.spec.targets == "masks")
-    export(model, batch, arguments.folder, arguments.stages)
+    vary_norms(model)
+    fields = random_batch(model, arguments.images, arguments.height, arguments.width)
+
+    folder = arguments.folder
+    folder.mkdir(parents=True, exist_ok=True)
+    compiled = tf.function(partial(one_pass, model), jit_compile=True, autograph=False)
+    write_program(compiled, fields, folder / "step.mlir.xz")
+    write_inputs(compiled, model, fields, folder / "inputs.npz")
+    if arguments.stages:
+        write_stages(model, fields, folder)
+    if arguments.answers:
+        exact = build_model(model.config, CLASSES, variables=model.variables)
+        write_answers(one_pass(exact, *fields), folder / "answers.npz")
 
 
 if __name__ == "__main__":

@@ -2,15 +2,17 @@
 
     python benchmarks/gpu/run_step.py FOLDER...
 
-For each, it prints a line of JSON: the time of a forward and backward pass, its memory, and how far
-its loss and gradients are from those that TensorFlow computed on a CPU.
+For each, it prints a line of JSON: the time of a forward and backward pass, its memory, and, where
+the folder has answers, how far its loss and gradients are from them.
 """
 
 import json
 import lzma
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -24,53 +26,62 @@ UNTIMED, TIMED = 5, 30
 SAMPLE_EVERY = 101  # as in export_step.py
 
 
-def read_inputs(answers: np.lib.npyio.NpzFile) -> list[np.ndarray]:
-    """A large kernel is stored as its shape and deviation, and drawn again from its number."""
-    inputs = []
-    for number in range(sum(name.startswith("in_") for name in answers)):
-        value = answers[f"in_{number}"]
-        if f"deviation_{number}" in answers:
-            noise = np.random.default_rng(number).standard_normal(value, np.float32)
-            value = answers[f"deviation_{number}"] * noise
-        inputs.append(value)
-    return inputs
-
-
-def measure(folder: Path) -> dict[str, object]:
-    device, started = jax.devices()[0], time.perf_counter()
+def compile_step(folder: Path) -> Any:
+    device = jax.devices()[0]
     with mlir.make_ir_context():
         module = ir.Module.parse(lzma.decompress((folder / "step.mlir.xz").read_bytes()).decode())
         devices = xla_client.DeviceList((device,))
-        program = device.client.compile_and_load(module, devices, xla_client.CompileOptions())
-    compile_seconds = time.perf_counter() - started
+        return device.client.compile_and_load(module, devices, xla_client.CompileOptions())
 
-    answers = np.load(folder / "answers.npz")
-    inputs = [jax.device_put(value, device) for value in read_inputs(answers)]
-    milliseconds = []
+
+def read_inputs(folder: Path) -> list[jax.Array]:
+    """The images and each large kernel are stored as a shape, and drawn again from their number."""
+    stored = np.load(folder / "inputs.npz")
+    inputs = [np.random.default_rng(0).integers(0, 255, stored["in_0"], np.uint8)]
+    for number in range(1, sum(name.startswith("in_") for name in stored)):
+        value = stored[f"in_{number}"]
+        if f"deviation_{number}" in stored:
+            noise = np.random.default_rng(number).standard_normal(value, np.float32)
+            value = stored[f"deviation_{number}"] * noise
+        inputs.append(value)
+    with jax.enable_x64():  # the seeds are int64
+        return jax.device_put(inputs)
+
+
+def errors(outputs: list[jax.Array], answers: np.lib.npyio.NpzFile) -> dict[str, float]:
+    loss, _, *gradients = map(np.asarray, outputs)
+    found = np.concatenate([np.ravel(each)[::SAMPLE_EVERY] for each in gradients])
+    expected = answers["gradients"]
+    return {
+        "loss_error": float(abs(loss / answers["loss"] - 1)),
+        "gradient_error": float(np.linalg.norm(found - expected) / np.linalg.norm(expected)),
+    }
+
+
+def measure(folder: Path, program: Any) -> dict[str, object]:
+    inputs, milliseconds = read_inputs(folder), []
     for _ in range(UNTIMED + TIMED):
         started = time.perf_counter()
-        outputs = jax.block_until_ready(program.execute(inputs))
+        outputs = program.execute(inputs)
+        outputs[0].block_until_ready()  # all are ready at once, when the program ends
         milliseconds.append(1000 * (time.perf_counter() - started))
-
-    found = np.concatenate([np.ravel(each)[::SAMPLE_EVERY] for each in outputs])
-    expected = np.concatenate([answers[f"out_{number}"] for number in range(len(outputs))])
     memory = program.get_compiled_memory_stats()
     size = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
+    answers = folder / "answers.npz"
     return {
         "step": folder.name,
-        "device": device.device_kind,
-        "compile_seconds": round(compile_seconds),
+        "device": jax.devices()[0].device_kind,
         "ms_quartiles": np.percentile(milliseconds[UNTIMED:], [25, 50, 75]).round(2).tolist(),
         "gigabytes": round(size / 1e9, 2),
-        "loss": float(found[0]),
-        "loss_error": float(abs(found[0] / expected[0] - 1)),
-        "gradient_error": float(
-            np.linalg.norm(found[1:] - expected[1:]) / np.linalg.norm(expected[1:])
-        ),
+        "loss": float(outputs[0]),
+        **(errors(outputs, np.load(answers)) if answers.exists() else {}),
     }
 
 
 if __name__ == "__main__":
-    jax.config.update("jax_enable_x64", True)  # the seeds are int64
-    for name in sys.argv[1:]:
-        print(json.dumps(measure(Path(name))), flush=True)
+    folders = list(map(Path, sys.argv[1:]))
+    # Compiling takes most of the time. It is over before anything is timed.
+    with ThreadPoolExecutor() as pool:
+        programs = list(pool.map(compile_step, folders))
+    for folder, program in zip(folders, programs, strict=True):
+        print(json.dumps(measure(folder, program)), flush=True)

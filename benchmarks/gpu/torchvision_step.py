@@ -1,8 +1,8 @@
 """Times torchvision's forward and backward pass on a GPU, as the baseline for run_step.py.
 
-    python benchmarks/gpu/torchvision_step.py retinanet faster_rcnn mask_rcnn
+    python benchmarks/gpu/torchvision_step.py IMAGES retinanet faster_rcnn mask_rcnn
 
-The work is that of the *_r50_coco recipes: two images of 800 x 1344 with seven objects each, in
+The work is that of the *_r50_coco recipes: images of 800 x 1344 with seven objects each, in
 bfloat16, with frozen norms, stem and first stage, and 1,000 proposals.
 """
 
@@ -17,7 +17,7 @@ from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.ops import FrozenBatchNorm2d
 from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
-IMAGES, HEIGHT, WIDTH, OBJECTS, CLASSES = 2, 800, 1344, 7, 80
+HEIGHT, WIDTH, OBJECTS, CLASSES = 800, 1344, 7, 80
 UNTIMED, TIMED = 10, 30
 
 
@@ -51,11 +51,11 @@ def make_target(with_masks: bool) -> dict[str, torch.Tensor]:
     return {key: value.cuda() for key, value in target.items()}
 
 
-def measure(name: str, layout: torch.memory_format) -> dict[str, object]:
+def measure(name: str, count: int, layout: torch.memory_format) -> dict[str, object]:
     torch.manual_seed(0)
     torch.cuda.reset_peak_memory_stats()
     model = build_model(name).cuda().to(memory_format=layout).train()
-    images = list(torch.rand(IMAGES, 3, HEIGHT, WIDTH).cuda())
+    images = list(torch.rand(count, 3, HEIGHT, WIDTH).cuda())
     targets = [make_target(name == "mask_rcnn") for _ in images]
     milliseconds = []
     for _ in range(UNTIMED + TIMED):
@@ -67,7 +67,7 @@ def measure(name: str, layout: torch.memory_format) -> dict[str, object]:
         torch.cuda.synchronize()
         milliseconds.append(1000 * (time.perf_counter() - started))
     return {
-        "step": f"torchvision {name}, {layout}",
+        "step": f"torchvision {name}, {count} images, {layout}",
         "device": torch.cuda.get_device_name(),
         "ms_quartiles": np.percentile(milliseconds[UNTIMED:], [25, 50, 75]).round(2).tolist(),
         "gigabytes": round(torch.cuda.max_memory_allocated() / 1e9, 2),
@@ -77,6 +77,6 @@ def measure(name: str, layout: torch.memory_format) -> dict[str, object]:
 
 if __name__ == "__main__":
     torch.backends.cudnn.benchmark = True
-    for name in sys.argv[1:]:
+    for name in sys.argv[2:]:
         for layout in (torch.contiguous_format, torch.channels_last):
-            print(json.dumps(measure(name, layout)), flush=True)
+            print(json.dumps(measure(name, int(sys.argv[1]), layout)), flush=True)
