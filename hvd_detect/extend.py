@@ -8,7 +8,7 @@ from hvd_detect.quiet_tensorflow import tensorflow
 tensorflow()
 
 # ruff: noqa: E402
-from hvd_detect.config.schema import ModelConfig
+from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.data.batch import Batch
 from hvd_detect.data.transforms.sample import Sample
 from hvd_detect.geometry.boxes import generalized_iou

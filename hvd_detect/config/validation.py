@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from operator import attrgetter
 
-from hvd_detect.config.schema import Config, ModelConfig
+from hvd_detect.config.model_schema import ModelConfig
+from hvd_detect.config.schema import Config
 from hvd_detect.errors import InputError
 
 

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from hvd_detect import console
-from hvd_detect.config.schema import DataConfig, Targets
+from hvd_detect.config.model_schema import Targets
+from hvd_detect.config.schema import DataConfig
 from hvd_detect.data import holdout
 from hvd_detect.data.checks.faults import UNREADABLE, find_problems, unknown_classes
 from hvd_detect.data.checks.left_out import left_out

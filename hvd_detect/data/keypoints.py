@@ -8,7 +8,8 @@ import numpy as np
 
 from hvd_detect import console
 from hvd_detect.config.keys import updated
-from hvd_detect.config.schema import Config, KeypointConfig
+from hvd_detect.config.model_schema import KeypointConfig
+from hvd_detect.config.schema import Config
 from hvd_detect.config.validation import require
 from hvd_detect.data.example import Skeleton, Split
 from hvd_detect.errors import InputError

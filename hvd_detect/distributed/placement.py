@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from hvd_detect.config.schema import ModelConfig
+from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.console import counted
 from hvd_detect.distributed.gpu_software import GpuSoftware
 from hvd_detect.errors import InputError

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 import tensorflow as tf
 
-from hvd_detect.config.schema import AnchorConfig, SsdConfig
+from hvd_detect.config.model_schema import AnchorConfig, SsdConfig
 
 # The root of an area, and a height over a width.
 Shape = tuple[float, float]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from hvd_detect.config.schema import Pooling
+from hvd_detect.config.model_schema import Pooling
 from hvd_detect.geometry.boxes import area
 from hvd_detect.geometry.shapes import image_count, reshaped
 from hvd_detect.geometry.xla import is_compiling

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from hvd_detect.config import validation
 from hvd_detect.config.loading import Settings, settings_from
-from hvd_detect.config.schema import Config, ModelConfig
+from hvd_detect.config.model_schema import ModelConfig
+from hvd_detect.config.schema import Config
 from hvd_detect.errors import InputError
 from hvd_detect.legacy.report import Report
 

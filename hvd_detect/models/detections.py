@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from hvd_detect.config.schema import DetectionConfig
+from hvd_detect.config.model_schema import DetectionConfig
 from hvd_detect.geometry import boxes as box_ops
 from hvd_detect.geometry.nms import non_max_suppression
 from hvd_detect.geometry.shapes import reshaped

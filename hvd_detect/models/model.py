@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from hvd_detect.config.schema import ModelConfig
+from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.data.batch import Batch
 from hvd_detect.errors import InputError, suggestion
 from hvd_detect.models.backbones.building import build_backbone

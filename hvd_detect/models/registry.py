@@ -6,7 +6,8 @@ from typing import Any
 
 from hvd_detect.config import extensions
 from hvd_detect.config.keys import updated
-from hvd_detect.config.schema import Config, ModelConfig, OneStageConfig, RpnConfig
+from hvd_detect.config.model_schema import ModelConfig, OneStageConfig, RpnConfig
+from hvd_detect.config.schema import Config
 from hvd_detect.config.validation import has_imagenet_weights, require, rises
 from hvd_detect.errors import InputError
 from hvd_detect.models.backbones.hgnet_sizes import HGNETS

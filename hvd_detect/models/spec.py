@@ -9,7 +9,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args, get_type_hints
 
 from hvd_detect.config import values
-from hvd_detect.config.schema import Config, ModelConfig, Targets
+from hvd_detect.config.model_schema import ModelConfig, Targets
+from hvd_detect.config.schema import Config
 from hvd_detect.errors import InputError, suggestion
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvd_detect.config.keys import updated
-from hvd_detect.config.schema import QuantisationConfig
+from hvd_detect.config.model_schema import QuantisationConfig
 from hvd_detect.data.loading.canvas import serving_canvases
 from hvd_detect.models.model import Model, build_model
 from hvd_detect.nn.context import ForwardContext

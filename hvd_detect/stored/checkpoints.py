@@ -18,7 +18,8 @@ from safetensors.numpy import load, save_file
 
 from hvd_detect.config.keys import updated
 from hvd_detect.config.loading import from_yaml
-from hvd_detect.config.schema import Config, Targets
+from hvd_detect.config.model_schema import Targets
+from hvd_detect.config.schema import Config
 from hvd_detect.data.dataset import HeldOut, Past
 from hvd_detect.data.text_files import as_unicode, refuse_lfs_pointer
 from hvd_detect.errors import InputError

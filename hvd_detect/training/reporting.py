@@ -3,7 +3,8 @@
 from collections import defaultdict
 from datetime import timedelta
 
-from hvd_detect.config.schema import Config, ModelConfig
+from hvd_detect.config.model_schema import ModelConfig
+from hvd_detect.config.schema import Config
 from hvd_detect.console import counted
 from hvd_detect.models.registry import has_norm, spec_of
 from hvd_detect.stored.run_folder import Record

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from hvd_detect.config.keys import flatten, updated
 from hvd_detect.config.loading import Settings
-from hvd_detect.config.schema import Config, ModelConfig
+from hvd_detect.config.model_schema import ModelConfig
+from hvd_detect.config.schema import Config
 from hvd_detect.data.formats.layouts import SHAPES
 from hvd_detect.data.formats.record_sets import is_pattern, names_records
 from hvd_detect.distributed.placement import Placement, automatic_settings

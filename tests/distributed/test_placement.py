@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hvd_detect.config.keys import updated
-from hvd_detect.config.schema import ModelConfig
+from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.distributed.gpu_software import GpuSoftware
 from hvd_detect.distributed.launch import Launch, read_launch, ring_variables
 from hvd_detect.distributed.placement import (

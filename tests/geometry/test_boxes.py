@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 from hypothesis import given
 
-from hvd_detect.config.schema import AnchorConfig
+from hvd_detect.config.model_schema import AnchorConfig
 from hvd_detect.geometry import boxes
 from hvd_detect.geometry.anchors import grid_anchors
 from tests.geometry import references

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import tensorflow as tf
 
 from hvd_detect.config import extensions
-from hvd_detect.config.schema import ModelConfig
+from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.models.backbones.building import build_backbone
 from hvd_detect.nn.scope import Scope
 from hvd_detect.weights.keras import import_keras

@@ -1,7 +1,7 @@
 import numpy as np
 import tensorflow as tf
 
-from hvd_detect.config.schema import DetectionConfig
+from hvd_detect.config.model_schema import DetectionConfig
 from hvd_detect.models.detections import select_detections
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from keras import layers, ops
 
 from hvd_detect.config import extensions
-from hvd_detect.config.schema import PyramidConfig
+from hvd_detect.config.model_schema import PyramidConfig
 from hvd_detect.errors import InputError
 from hvd_detect.models.necks.pyramid import Pyramid
 from hvd_detect.nn.context import ForwardContext

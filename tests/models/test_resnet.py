@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 from safetensors.numpy import save_file
 
-from hvd_detect.config.schema import ModelConfig
+from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.errors import InputError
 from hvd_detect.models.backbones.resnet import ResNet
 from hvd_detect.nn.norms import group_norm

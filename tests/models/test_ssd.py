@@ -4,7 +4,7 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hvd_detect.config.schema import SsdConfig
+from hvd_detect.config.model_schema import SsdConfig
 from hvd_detect.geometry.anchors import spread_anchors, ssd_shapes
 from hvd_detect.models.losses import box_loss, hardest
 from hvd_detect.models.model import build_model

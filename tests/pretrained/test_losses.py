@@ -8,7 +8,7 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hvd_detect.config.schema import DetrConfig, DFineConfig
+from hvd_detect.config.model_schema import DetrConfig, DFineConfig
 from hvd_detect.geometry.boxes import to_corners
 from hvd_detect.models.set_prediction.denoising import disturb
 from hvd_detect.models.set_prediction.detr import detr_terms

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from hvd_detect.config.schema import ModelConfig
+from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.models.backbones.dinov2 import Dinov2
 from hvd_detect.nn.scope import Scope, assign
 from hvd_detect.weights.pretrained.coco import COCO

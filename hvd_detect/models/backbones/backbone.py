@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from hvd_detect.config.schema import ModelConfig
+from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.geometry.native import native_ops
 from hvd_detect.geometry.shapes import reshaped
 from hvd_detect.nn.norms import NormSpec

@@ -1,6 +1,6 @@
 """From `model.backbone` to the backbone."""
 
-from hvd_detect.config.schema import ModelConfig
+from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.models.backbones.backbone import TOP_LEVEL, Backbone
 from hvd_detect.models.backbones.dinov2 import Dinov2
 from hvd_detect.models.backbones.efficientnet import EFFICIENTNETS, efficientnet

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import tensorflow as tf
 
-from hvd_detect.config.schema import ModelConfig
+from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.geometry.shapes import image_count, reshaped
 from hvd_detect.models.backbones.backbone import IMAGENET, TOP_LEVEL, Backbone
 from hvd_detect.models.spec import BackboneUse

@@ -2,7 +2,7 @@
 
 import math
 
-from hvd_detect.config.schema import ModelConfig
+from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.models.backbones.backbone import IMAGENET, norm_spec
 from hvd_detect.models.backbones.graph import Graph
 from hvd_detect.models.backbones.graph_builder import INPUT

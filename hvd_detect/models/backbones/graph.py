@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from hvd_detect.config.schema import ModelConfig
+from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.errors import InputError
 from hvd_detect.models.backbones.backbone import TOP_LEVEL, Backbone, PixelNormalisation
 from hvd_detect.nn.quantisation import Quantiser

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from hvd_detect.config.schema import ModelConfig
+from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.models.backbones.backbone import TOP_LEVEL, Backbone, PixelNormalisation, norm_spec
 from hvd_detect.models.backbones.hgnet_sizes import HGNETS, HgnetSize
 from hvd_detect.nn.convolution import Padding, padded

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import tensorflow as tf
 
-from hvd_detect.config.schema import ModelConfig
+from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.models.backbones.backbone import Backbone, PixelNormalisation, norm_spec
 from hvd_detect.models.necks.pyramid import doubled
 from hvd_detect.nn.layers import Conv, Layer, sequential

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvd_detect.config.schema import ModelConfig
+from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.models.backbones.backbone import PLUS_MINUS_ONE, norm_spec
 from hvd_detect.models.backbones.graph import Graph, Node
 from hvd_detect.models.backbones.graph_builder import INPUT, GraphBuilder

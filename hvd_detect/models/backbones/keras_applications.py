@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from hvd_detect.config.schema import ModelConfig
+from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.errors import InputError
 from hvd_detect.models.backbones.efficientnet import EFFICIENTNETS
 from hvd_detect.models.backbones.keras_network import Network, read_network

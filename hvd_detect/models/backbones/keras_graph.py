@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvd_detect.config.schema import ModelConfig
+from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.models.backbones.backbone import PLUS_MINUS_ONE, PixelNormalisation, norm_spec
 from hvd_detect.models.backbones.graph import PIXELS, Graph, Node, weightless
 from hvd_detect.models.backbones.keras_applications import (

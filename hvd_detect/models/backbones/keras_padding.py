@@ -5,7 +5,7 @@ A detector's maps must line up with the image, so there no layer may drop its bo
 
 import tensorflow as tf
 
-from hvd_detect.config.schema import ModelConfig
+from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.errors import InputError
 from hvd_detect.models.backbones.keras_applications import APPLICATIONS
 from hvd_detect.models.backbones.keras_functions import WINDOWS, pooled_layers

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hvd_detect.config.schema import ModelConfig
+from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.models.backbones.keras_functions import (
     ACTIVATIONS,
     ARITHMETIC,

@@ -4,7 +4,7 @@ import math
 
 import tensorflow as tf
 
-from hvd_detect.config.schema import ModelConfig
+from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.geometry.native import native_ops
 from hvd_detect.models.backbones.backbone import (
     IMAGENET,

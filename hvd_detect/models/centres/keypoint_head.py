@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from hvd_detect.config.schema import ModelConfig
+from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.data.batch import Batch
 from hvd_detect.geometry.alignment import lie_in
 from hvd_detect.geometry.shapes import reshaped

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import tensorflow as tf
 
-from hvd_detect.config.schema import PyramidConfig
+from hvd_detect.config.model_schema import PyramidConfig
 from hvd_detect.models.backbones.backbone import TOP_LEVEL
 from hvd_detect.models.necks.pyramid import Pyramid, doubled
 from hvd_detect.nn.layers import Conv, Layer, SeparableConv, sequential, silu

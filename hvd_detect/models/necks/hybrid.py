@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import tensorflow as tf
 
-from hvd_detect.config.schema import ModelConfig
+from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.geometry.shapes import reshaped
 from hvd_detect.models.backbones.backbone import TOP_LEVEL, norm_spec
 from hvd_detect.models.necks.pyramid import doubled

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 import tensorflow as tf
 
-from hvd_detect.config.schema import PyramidConfig
+from hvd_detect.config.model_schema import PyramidConfig
 from hvd_detect.models.backbones.backbone import TOP_LEVEL
 from hvd_detect.nn.layers import Conv, Layer
 from hvd_detect.nn.quantisation import Quantiser

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvd_detect.config.schema import CenterNetConfig
+from hvd_detect.config.model_schema import CenterNetConfig
 from hvd_detect.models.backbones.backbone import TOP_LEVEL
 from hvd_detect.models.necks.pyramid import doubled
 from hvd_detect.nn.convolution import padded

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from hvd_detect.config.extensions import is_extension
-from hvd_detect.config.schema import ModelConfig, RetinaNetConfig, SsdConfig
+from hvd_detect.config.model_schema import ModelConfig, RetinaNetConfig, SsdConfig
 from hvd_detect.data.batch import Batch
 from hvd_detect.geometry import boxes as box_ops
 from hvd_detect.geometry.matching import Matches, match

@@ -5,7 +5,7 @@ from functools import partial
 
 import tensorflow as tf
 
-from hvd_detect.config.schema import ModelConfig
+from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.geometry.anchors import anchors_per_cell, grid_anchors, spread_anchors, ssd_shapes
 from hvd_detect.geometry.matching import Matches
 from hvd_detect.models.backbones.backbone import TOP_LEVEL, norm_spec

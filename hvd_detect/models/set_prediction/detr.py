@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from hvd_detect.config.schema import DetrConfig, ModelConfig
+from hvd_detect.config.model_schema import DetrConfig, ModelConfig
 from hvd_detect.data.batch import Batch
 from hvd_detect.geometry.shapes import image_count, reshaped
 from hvd_detect.models.backbones.backbone import TOP_LEVEL, cells_inside

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from hvd_detect.config.schema import DFineConfig
+from hvd_detect.config.model_schema import DFineConfig
 from hvd_detect.geometry import boxes as box_ops
 from hvd_detect.models.losses import binary_loss, count
 from hvd_detect.models.set_prediction.denoising import Denoising

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hvd_detect.config.schema import ModelConfig
+from hvd_detect.config.model_schema import ModelConfig
 
 _SHARED = {
     "optimizer.type": "adamw",

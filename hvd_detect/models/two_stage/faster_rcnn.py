@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from hvd_detect.config.schema import ModelConfig
+from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.data.batch import Batch
 from hvd_detect.models.detections import Detections, select_detections
 from hvd_detect.models.model import ClassAxis, Model

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 import tensorflow as tf
 
-from hvd_detect.config.schema import BoxHeadConfig, MaskHeadConfig, ModelConfig
+from hvd_detect.config.model_schema import BoxHeadConfig, MaskHeadConfig, ModelConfig
 from hvd_detect.data.batch import Batch
 from hvd_detect.geometry.boxes import area
 from hvd_detect.geometry.roi_align import crop_masks, pool_regions

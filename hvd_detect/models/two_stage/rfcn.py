@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import tensorflow as tf
 
-from hvd_detect.config.schema import ModelConfig
+from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.geometry.roi_align import pool_by_position
 from hvd_detect.models.backbones.backbone import TOP_LEVEL, Backbone
 from hvd_detect.nn.layers import Conv

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from hvd_detect.config.schema import AnchorConfig, RpnConfig
+from hvd_detect.config.model_schema import AnchorConfig, RpnConfig
 from hvd_detect.data.batch import Batch
 from hvd_detect.geometry import boxes as box_ops
 from hvd_detect.geometry.anchors import anchors_per_cell, grid_anchors

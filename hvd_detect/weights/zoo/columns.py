@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hvd_detect.config.schema import ModelConfig
+from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.geometry.anchors import anchors_per_cell
 from hvd_detect.weights.zoo.stored import Layer
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from hvd_detect.config.keys import updated
-from hvd_detect.config.schema import ModelConfig
+from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.errors import InputError, suggestion
 from hvd_detect.models.model import build_model
 from hvd_detect.nn.scope import Variables

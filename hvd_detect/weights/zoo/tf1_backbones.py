@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
-from hvd_detect.config.schema import ModelConfig
+from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.models.backbones.keras_applications import VGG_PIXEL_SCALE
 from hvd_detect.weights.zoo.slim_scopes import ROOTS, scope_of
 from hvd_detect.weights.zoo.stored import Layer, MisfitError, Stored

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
 
-from hvd_detect.config.schema import ModelConfig
+from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.models.backbones.efficientnet import EFFICIENTNETS
 from hvd_detect.models.backbones.keras_applications import network_of
 from hvd_detect.models.backbones.keras_graph import Translation

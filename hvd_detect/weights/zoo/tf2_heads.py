@@ -5,7 +5,7 @@ from itertools import count, product
 
 import numpy as np
 
-from hvd_detect.config.schema import ModelConfig
+from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.models.registry import spec_of
 from hvd_detect.weights.zoo import columns
 from hvd_detect.weights.zoo.stored import Layer, Stored
