@@ -1,4 +1,4 @@
-# The Object Detection API's schedule: 300,000 steps of 128 images. docs/models.md has D1 to D7.
+# The Object Detection API's schedule: 300,000 steps of 128 images. D1 to D7 build on it.
 base: ssd_mobilenet_v2_fpnlite_coco
 model:
   backbone: efficientnet_b0

@@ -4,12 +4,13 @@ from collections import Counter
 
 import pytest
 
+from hvd_detect.config.loading import make_config, read_settings
 from hvd_detect.errors import InputError
 from hvd_detect.legacy.fields import LEFT_OUT
 from hvd_detect.legacy.pipeline_file import pipeline_type
 from hvd_detect.models.model import build_model
 from tests.launching import ROOT
-from tests.legacy.pipelines import job_of, model_of
+from tests.legacy.pipelines import config_of, job_of, model_of
 from tests.legacy.shared_files import OD_API, needs_od_api
 
 pytestmark = needs_od_api
@@ -38,6 +39,18 @@ def test_an_official_config_translates_or_is_refused_by_name(path):
         assert line.reason != LEFT_OUT, line
         if re.search(ALWAYS_HONOURED, line.field) and not re.search(SAME_MATHS, line.field):
             assert line.verdict == "honoured", line
+
+
+@pytest.mark.parametrize("number", range(8))
+def test_a_shipped_efficientdet_is_the_size_of_the_official_one(number):
+    def size(config):
+        model, neck = config.model, config.model.pyramid
+        layers = neck.channels, neck.repeats, neck.fusion, model.ssd.convolutions
+        return model.backbone, model.anchors.size, config.data.size, layers
+
+    (official,) = OD_API.glob(f"pipelines/tf2/ssd_efficientdet_d{number}_*")
+    shipped = make_config(read_settings(f"efficientdet_d{number}_coco"))
+    assert size(shipped) == size(config_of(official))
 
 
 def test_the_manual_gives_their_count():
