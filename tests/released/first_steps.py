@@ -46,6 +46,9 @@ def reduced(name):
     if backbone == "inception_v3":
         # Smaller, its last maps have one cell, where a ghost norm amplifies any rounding.
         settings["data.size"] = 171
+    if backbone.startswith("efficientnet") and backbone != "efficientnet_b0":
+        # Untrained and this deep, its ghost norms let rounding move the gradient by a quarter.
+        settings["model.norm"] = "group"
     if name == "auto_small":
         # A pin follows the model, and not what the recipe makes of three images.
         settings |= {"model.pyramid.min_level": 3, "data.augment.scale": [0.9, 1.25]}
