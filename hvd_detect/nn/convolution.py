@@ -5,6 +5,7 @@ from typing import Literal
 
 import tensorflow as tf
 
+from hvd_detect.geometry.xla import is_compiling
 from hvd_detect.nn.context import current_context
 
 # With a stride, TensorFlow's "same" pads one side more, which shifts what PyTorch's weights see.
@@ -49,6 +50,10 @@ def convolve(
         return operation(x, kernel, [1, stride, stride, 1], mode, dilations=spread)
 
     on_this_cpu = not (current_context().portable or tf.config.get_visible_devices("GPU"))
+    trains_on_cpu = on_this_cpu and current_context().is_training and not is_compiling()
+    if dilation > 1 and trains_on_cpu and not depthwise:
+        # Only oneDNN has this gradient, and on AVX2 it is dozens of times slower than this way.
+        return _by_phases(padded(x, around), kernel, dilation)[:, ::stride, ::stride]
     if x.shape[0] == 1 and on_this_cpu:
         # On AVX2, a batch of one is hundreds of times slower than its halves as a batch of two.
         rows = (x.shape[1] + sum(around[0]) - window[0]) // stride + 1
@@ -58,6 +63,13 @@ def convolve(
     if around == margins(x, window, stride, "same") and min(x.shape[1:3]) >= max(window):
         return apply(x, "SAME")
     return apply(padded(x, around), "VALID")
+
+
+def _by_phases(x: tf.Tensor, kernel: tf.Tensor, dilation: int) -> tf.Tensor:
+    """A dilated convolution, as a plain one on each grid of cells that lie `dilation` apart."""
+    return tf.nn.with_space_to_batch(
+        x, [dilation] * 2, "VALID", lambda grids, *_: tf.nn.conv2d(grids, kernel, 1, "VALID")
+    )
 
 
 def _halves(x: tf.Tensor, around: Margins, rows: int, window: int, stride: int) -> tf.Tensor:

@@ -3,7 +3,9 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hvd_detect.nn.context import ForwardContext
 from hvd_detect.nn.convolution import convolve
+from tests.launching import PYTHON, run
 
 SIDES = st.integers(1, 9)
 
@@ -44,3 +46,31 @@ def test_one_image_is_padded_as_tensorflow_pads_it(rows, columns, window, stride
     operation = tf.nn.depthwise_conv2d if depthwise else tf.nn.conv2d
     expected = operation(x, kernel, [1, stride, stride, 1], "SAME")
     np.testing.assert_allclose(convolve(x, kernel, stride, "same", depthwise), expected, atol=1e-4)
+
+
+@given(st.integers(1, 2), SIDES, SIDES, st.integers(2, 3), st.integers(1, 2))
+def test_a_dilated_convolution_in_training_skips_cells(images, rows, columns, dilation, stride):
+    random = np.random.default_rng(0)
+    x = random.standard_normal((images, rows, columns, 2), np.float32)
+    kernel = random.standard_normal((3, 3, 2, 3), np.float32)
+    padded = np.pad(x, [(0, 0), *[(dilation, dilation)] * 2, (0, 0)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, [2 * dilation + 1] * 2, (1, 2))
+    taps = windows[:, ::stride, ::stride, :, ::dilation, ::dilation]
+    with ForwardContext(tf.range(images)).active():
+        found = convolve(tf.constant(x), tf.constant(kernel), stride, dilation=dilation)
+    np.testing.assert_allclose(found, np.einsum("nrcihw,hwio->nrco", taps, kernel), atol=1e-4)
+
+
+def test_a_dilated_convolution_has_a_gradient_without_onednn():
+    program = """
+import tensorflow as tf
+from hvd_detect.nn.context import ForwardContext
+from hvd_detect.nn.convolution import convolve
+
+kernel = tf.Variable(tf.zeros([3, 3, 1, 1]))
+with tf.GradientTape() as tape, ForwardContext(tf.range(2)).active():
+    y = convolve(tf.ones([2, 5, 5, 1]), kernel, 1, dilation=2)
+print(tape.gradient(y, kernel)[0, :, 0, 0].numpy())
+"""
+    # Of five cells, three have a neighbour two before them.
+    assert "[18. 30. 18.]" in run(["env", "TF_ENABLE_ONEDNN_OPTS=0", PYTHON, "-c", program])
