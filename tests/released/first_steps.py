@@ -8,6 +8,7 @@ that it had, in commit 7335e8c. `auto` has none, since it needs published weight
 
 import hashlib
 import json
+import re
 import shutil
 import tempfile
 import warnings
@@ -24,6 +25,8 @@ from tests.sample_data import write_class_folders, write_coco
 PINS = Path(__file__).with_name("first_steps.json")
 PINNED = [name for name in shipped_names() if name != "auto"]
 UNTRAINED = "inception_v2", "mobiledet", "mobilenet_edgetpu", "hourglass"
+# Untrained, these amplify rounding so much under ghost norm that no two CPUs would agree.
+SENSITIVE = "efficientnet_b[1-7]|hourglass104|mobilenet_edgetpu"
 
 
 def reduced(name):
@@ -46,8 +49,7 @@ def reduced(name):
     if backbone == "inception_v3":
         # Smaller, its last maps have one cell, where a ghost norm amplifies any rounding.
         settings["data.size"] = 171
-    if backbone.startswith("efficientnet") and backbone != "efficientnet_b0":
-        # Untrained and this deep, its ghost norms let rounding move the gradient by a quarter.
+    if re.fullmatch(SENSITIVE, backbone):
         settings["model.norm"] = "group"
     if name == "auto_small":
         # A pin follows the model, and not what the recipe makes of three images.
