@@ -62,8 +62,7 @@ def measure(folder: Path, program: Any) -> dict[str, object]:
     inputs, milliseconds = read_inputs(folder), []
     for _ in range(UNTIMED + TIMED):
         started = time.perf_counter()
-        outputs = program.execute(inputs)
-        outputs[0].block_until_ready()  # all are ready at once, when the program ends
+        outputs = jax.block_until_ready(program.execute(inputs))
         milliseconds.append(1000 * (time.perf_counter() - started))
     memory = program.get_compiled_memory_stats()
     size = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
