@@ -36,7 +36,7 @@ def convolve(
 ) -> tf.Tensor:
     """A 2D convolution. A `depthwise` one convolves each channel by itself.
 
-    This goes round two cases that oneDNN leaves to a slow plain loop, and one where it crashes.
+    This goes round three cases that oneDNN leaves to a slow plain loop, and one where it crashes.
     """
     window = (kernel.shape[0] - 1) * dilation + 1, (kernel.shape[1] - 1) * dilation + 1
     if window == (1, 1) and stride > 1 and x.shape[-1] % 16:

@@ -10,14 +10,20 @@ from tests.launching import PYTHON, run
 SIDES = st.integers(1, 9)
 
 
+def sum_over_windows(x, kernel, stride, dilation=1):
+    reach = len(kernel) // 2 * dilation
+    padded = np.pad(x, [(0, 0), *[(reach, reach)] * 2, (0, 0)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, [2 * reach + 1] * 2, (1, 2))
+    taps = windows[:, ::stride, ::stride, :, ::dilation, ::dilation]
+    return np.einsum("nrcihw,hwio->nrco", taps, kernel)
+
+
 @given(st.integers(1, 2), SIDES, SIDES, st.sampled_from([1, 3, 7]), st.integers(1, 2))
 def test_a_convolution_is_the_sum_over_each_window(images, rows, columns, size, stride):
     random = np.random.default_rng(0)
     x = random.standard_normal((images, rows, columns, 2), np.float32)
     kernel = random.standard_normal((size, size, 2, 3), np.float32)
-    padded = np.pad(x, [(0, 0), *[(size // 2, size // 2)] * 2, (0, 0)])
-    windows = np.lib.stride_tricks.sliding_window_view(padded, (size, size), (1, 2))
-    expected = np.einsum("nrcihw,hwio->nrco", windows[:, ::stride, ::stride], kernel)
+    expected = sum_over_windows(x, kernel, stride)
     found = convolve(tf.constant(x), tf.constant(kernel), stride)
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
@@ -53,12 +59,10 @@ def test_a_dilated_convolution_in_training_skips_cells(images, rows, columns, di
     random = np.random.default_rng(0)
     x = random.standard_normal((images, rows, columns, 2), np.float32)
     kernel = random.standard_normal((3, 3, 2, 3), np.float32)
-    padded = np.pad(x, [(0, 0), *[(dilation, dilation)] * 2, (0, 0)])
-    windows = np.lib.stride_tricks.sliding_window_view(padded, [2 * dilation + 1] * 2, (1, 2))
-    taps = windows[:, ::stride, ::stride, :, ::dilation, ::dilation]
+    expected = sum_over_windows(x, kernel, stride, dilation)
     with ForwardContext(tf.range(images)).active():
         found = convolve(tf.constant(x), tf.constant(kernel), stride, dilation=dilation)
-    np.testing.assert_allclose(found, np.einsum("nrcihw,hwio->nrco", taps, kernel), atol=1e-4)
+    np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
 def test_a_dilated_convolution_has_a_gradient_without_onednn():
