@@ -25,7 +25,7 @@ setup(
         "defusedxml",
         "filelock",
         "google-crc32c",
-        "huggingface_hub>=1.1",
+        "huggingface_hub>=1.10",
         "jinja2",
         "matplotlib>=3.7",
         "ml_dtypes",

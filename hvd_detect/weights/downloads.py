@@ -34,22 +34,32 @@ def is_hub_name(source: str) -> bool:
 
 def from_hub(repository: str, file: str, name: str) -> Path:
     """A file of a model on Hugging Face. `name` is what the download command takes for it."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache, utils
+    import huggingface_hub as hub
 
-    if isinstance(cached := try_to_load_from_cache(repository, file), str):
+    if isinstance(cached := hub.try_to_load_from_cache(repository, file), str):
         return Path(cached)
     # Its notices redraw one line, which a launcher's tags garble.
-    utils.logging.set_verbosity_error()
+    hub.logging.set_verbosity_error()
+    bar: Any = partial(progress_bar, read_launch().size == 1)
     with _downloading(name, "Hugging Face"):
-        bar: Any = partial(progress_bar, read_launch().size == 1)
-        path = Path(hf_hub_download(repository, file, tqdm_class=bar))
-        # The hub's cache names a large file by the checksum that the hub publishes.
-        stored = path.resolve()
-        if re.fullmatch("[0-9a-f]{64}", stored.name) and not _has_checksum(stored, stored.name):
-            stored.unlink()
-            path.unlink(missing_ok=True)
-            raise ValueError(f"{file} arrived with another checksum")
-    return path
+        checksum = _published_checksum(repository, file)
+        # The client may answer with damaged bytes that it kept, until it is told to download anew.
+        for anew in (False, True):
+            path = Path(hub.hf_hub_download(repository, file, force_download=anew, tqdm_class=bar))
+            if _has_checksum(path, checksum):
+                return path
+            path.unlink()
+        raise ValueError(f"{file} arrived with another checksum")
+
+
+def _published_checksum(repository: str, file: str) -> str:
+    """The SHA-256 that Hugging Face gives as a large file's ETag. A small file has none."""
+    import huggingface_hub as hub
+
+    etag = hub.get_hf_file_metadata(hub.hf_hub_url(repository, file), retry_on_errors=True).etag
+    if etag and re.fullmatch("[0-9a-f]{64}", etag):
+        return etag
+    return ""
 
 
 def from_url(url: str, name: str, checksum: str = "") -> Path:
