@@ -1,5 +1,6 @@
 """Builds Horovod's wheel from its published source, caches it and installs it."""
 
+import email
 import hashlib
 import json
 import os
@@ -50,8 +51,22 @@ def obtain_wheel(recipe: Recipe, rebuild: bool) -> Path:
     # A wheel enters the cache by rename, so an interrupted build leaves none.
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         _compile(recipe, variables, Path(scratch), folder / "build.log")
-        wheel = next(Path(scratch).glob("horovod-*.whl"))
+        wheel = _add_build_tag(next(Path(scratch).glob("horovod-*.whl")))
         return wheel.replace(folder / wheel.name)
+
+
+def build_tag() -> str:
+    """Identifies this release's changes to Horovod. It goes into each wheel that is built."""
+    sources = sorted([*_HERE.glob("*.cmake"), *_HERE.glob("*.cc")])
+    facts = [HOROVOD_VERSION, *(path.read_text() for path in sources)]
+    # A wheel's build tag must start with a digit.
+    return f"0{_digest(facts)}"
+
+
+def installed_build_is_current() -> bool:
+    """Whether the installed Horovod was built with this release's changes."""
+    wheel_fields = metadata.distribution("horovod").read_text("WHEEL") or ""
+    return email.message_from_string(wheel_fields)["Build"] == build_tag()
 
 
 def install(wheel: Path, recipe: Recipe) -> None:
@@ -81,14 +96,17 @@ def _variables(recipe: Recipe) -> dict[str, str]:
 
 def _cache_key(recipe: Recipe, variables: dict[str, str]) -> str:
     facts = [
-        HOROVOD_VERSION,
+        build_tag(),
         metadata.version("tensorflow"),
         sysconfig.get_config_var("SOABI"),
         platform.libc_ver(),
         repr(recipe),
         variables,
-        [path.read_text() for path in sorted([*_HERE.glob("*.cmake"), *_HERE.glob("*.cc")])],
     ]
+    return _digest(facts)
+
+
+def _digest(facts: object) -> str:
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
 
 
@@ -129,6 +147,18 @@ def _compile(recipe: Recipe, variables: dict[str, str], output: Path, log: Path)
         text = log.read_text()
         errors = "\n".join(re.findall(r"^.*(?:error:|Error|ERROR).*$", text, re.MULTILINE)[:8])
         raise RunError(f"Horovod did not build:\n{errors or _tail(text)}\nThe whole log: {log}")
+
+
+def _add_build_tag(wheel: Path) -> Path:
+    """Replaces the wheel with one that has the build tag, which pip records as it installs it."""
+    tags = [sys.executable, "-m", "wheel", "tags", "--remove", f"--build={build_tag()}"]
+    report = output_of(*tags, str(wheel))
+    tagged = next(wheel.parent.glob(f"horovod-*-{build_tag()}-*.whl"), None)
+    if tagged is None:
+        raise RunError(
+            f"{wheel.name} could not be tagged:\n{_tail(report)}\nRun: pip install --upgrade wheel"
+        )
+    return tagged
 
 
 def _tail(text: str) -> str:

@@ -1,0 +1,84 @@
+"""The patches of Horovod's source, and how a build without today's patches is recognised."""
+
+import sysconfig
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from hvd_detect.horovod_build import wheel
+from tests.launching import PYTHON, run
+
+TOOLCHAIN = Path(wheel.__file__).with_name("horovod.cmake")
+OPS = "horovod/tensorflow/mpi_ops.cc"
+CONTROLLER = "horovod/common/mpi/mpi_controller.cc"
+# Each patch's file, and the text that it looks for there.
+PATCHES = [
+    ("third_party/flatbuffers/include/flatbuffers/stl_emulation.h", "const size_type count_;"),
+    (OPS, "class HorovodAllreduceOp : public AsyncOpKernel {"),
+    (OPS, "if (hvd_event.event) {"),
+    (CONTROLLER, "MPI_Allreduce(MPI_IN_PLACE, bitvector"),
+    (CONTROLLER, '#include "mpi_controller.h"'),
+]
+PROJECT = """
+cmake_minimum_required(VERSION 3.19)
+project(horovod NONE)
+add_custom_target(gloo)
+add_subdirectory(horovod/tensorflow)
+"""
+
+
+def write_source(folder, without=None):
+    """A project with Horovod's layout and targets, which holds only what the patches look for."""
+    for file, text in PATCHES:
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
+        with (folder / file).open("a") as source:
+            source.write("// reworded\n" if text == without else f"{text}\n")
+    (folder / "CMakeLists.txt").write_text(PROJECT)
+    (folder / "horovod/tensorflow/CMakeLists.txt").write_text("add_custom_target(tensorflow)\n")
+    (folder / "horovod/tensorflow/xla_mpi_ops.cc").touch()
+
+
+def configure(folder, status=0):
+    """Runs CMake as a build with NCCL does, and returns what it printed."""
+    variables = [f"CMAKE_TOOLCHAIN_FILE={TOOLCHAIN}", "HOROVOD_CUDART=libcudart.so"]
+    cmake = Path(sysconfig.get_path("scripts"), "cmake")
+    return run(["env", *variables, cmake, "-S", folder, "-B", folder / "build"], status)
+
+
+def test_each_patch_is_applied_once_however_often_cmake_runs(tmp_path):
+    write_source(tmp_path)
+    configure(tmp_path)
+    configure(tmp_path)
+    patched = "".join((tmp_path / file).read_text() for file in dict(PATCHES))
+    assert "const size_type" not in patched
+    for addition in ("IsExpensive", "unawaited/", "UnhurriedAllreduce(", "unhurried_allreduce.cc"):
+        assert patched.count(addition) == 1
+
+
+@pytest.mark.parametrize(("file", "text"), PATCHES)
+def test_a_patch_that_matches_nothing_stops_the_build(file, text, tmp_path):
+    write_source(tmp_path, without=text)
+    printed = configure(tmp_path, status=None)
+    assert f"error: Horovod's {file} cannot be patched, since it lacks `{text}`" in printed
+
+
+def test_a_build_is_current_only_with_the_tag_of_todays_patches(tmp_path, monkeypatch):
+    name = f"horovod-{wheel.HOROVOD_VERSION}"
+    information = tmp_path / "installed" / f"{name}.dist-info"
+    information.mkdir(parents=True)
+    (information / "METADATA").write_text(f"Name: horovod\nVersion: {wheel.HOROVOD_VERSION}\n")
+    (information / "WHEEL").write_text("Wheel-Version: 1.0\nTag: py3-none-any\n")
+    monkeypatch.syspath_prepend(information.parent)
+    assert not wheel.installed_build_is_current()
+
+    run([PYTHON, "-m", "wheel", "pack", information.parent, "--dest-dir", tmp_path])
+    with zipfile.ZipFile(wheel._add_build_tag(tmp_path / f"{name}-py3-none-any.whl")) as tagged:
+        tagged.extractall(information.parent)
+    assert wheel.installed_build_is_current()
+
+    later_release = tmp_path / "later"
+    later_release.mkdir()
+    (later_release / "horovod.cmake").write_text(TOOLCHAIN.read_text())
+    monkeypatch.setattr(wheel, "_HERE", later_release)
+    assert not wheel.installed_build_is_current()
