@@ -3,7 +3,8 @@
   horovodrun -np 4 python -m hvd_detect.doctor
 
 It lists the ranks, checks and times the all-reduce, and compares a short training on all ranks
-with the same on one. It writes no file and downloads nothing.
+with the same on one. If they disagree, it tries train.overlap=false. It writes no file and
+downloads nothing.
 """
 
 from hvd_detect.command import Parser, run_command

@@ -133,6 +133,9 @@ class TrainConfig:
     allreduce_precision: Literal["float32", "float16", "auto"] = setting(
         "auto", "float16 halves the bytes; auto takes it for a new run in mixed precision"
     )
+    overlap: bool = setting(
+        True, "sum gradients during the backward pass; false sums them all at once, after it"
+    )
     log_every: int = setting(20, "steps between progress lines", least=1)
     checkpoint_every: int = setting(1000, "steps between checkpoints; 0: only the last", least=0)
     checkpoint_seconds: float = setting(

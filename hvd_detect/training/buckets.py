@@ -32,14 +32,17 @@ class Bucket(NamedTuple):
 
 
 class Buckets:
-    def __init__(self, store: VariableStore, ranks: int, precision: str) -> None:
-        """One rank sends nothing, so it has one bucket in float32."""
+    def __init__(
+        self, store: VariableStore, ranks: int, precision: str, overlap: bool = True
+    ) -> None:
+        """Without overlap there is one bucket. One rank sends nothing, so it has one in float32."""
         weights = {name: each for name, each in store.variables.items() if each.trainable}
         self._shapes = [weight.shape for weight in weights.values()]
         self._sizes = [shape.num_elements() for shape in self._shapes]
         # A neck's or a head's convolution goes over large maps, and so takes long for its bytes.
         slow = [x.shape.rank == 4 and not store.roles[n].in_backbone for n, x in weights.items()]
-        self.members = divide(self._sizes, slow, _CUTS if ranks > 1 else ())
+        cuts = _CUTS if overlap and ranks > 1 else ()
+        self.members = divide(self._sizes, slow, cuts)
         self.is_halved = precision == "float16" and ranks > 1
         # For each gradient, a slowly falling maximum of its norms' sum over the ranks. That sum
         # bounds every value of every partial sum, and all ranks know it.

@@ -2,12 +2,15 @@
 
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from hvd_detect import console
+from hvd_detect.config.keys import updated
 from hvd_detect.config.loading import make_config, read_settings
+from hvd_detect.config.schema import Config
 from hvd_detect.data.dataset import Dataset
 from hvd_detect.data.formats.shapes import generate_shapes
 from hvd_detect.distributed.agreement import require_same_software, versions
@@ -16,7 +19,7 @@ from hvd_detect.distributed.placement import automatic_settings, describe, requi
 from hvd_detect.distributed.replicas import ReplicaCheck
 from hvd_detect.distributed.stalls import name_ranks
 from hvd_detect.distributed.world import World
-from hvd_detect.errors import RunError
+from hvd_detect.errors import RankError, RunError
 from hvd_detect.stored.checkpoints import Progress
 from hvd_detect.training.local_batches import divide_batch
 from hvd_detect.training.plan import Plan
@@ -39,6 +42,16 @@ _SETTINGS = {
     "optimizer.warmup_steps": 0,
     "optimizer.clip_norm": 0.0,
 }
+
+
+class _Training(NamedTuple):
+    losses: np.ndarray  # [steps]
+    movement: np.ndarray  # of all weights, flat
+
+
+class _Comparison(NamedTuple):
+    agrees: bool
+    report: str
 
 
 def run_checks(world: World) -> None:
@@ -83,7 +96,8 @@ def _check_all_reduce(world: World) -> str:
     # Small whole numbers add up exactly, in any order.
     pattern = tf.cast(tf.range(_MEGABYTES * 10**6 // 4) % 251, tf.float32)
     local, total = pattern + world.rank, pattern * world.size + sum(range(world.size))
-    gradient_sum = GradientSum(world, 1)
+    # This tests the links alone. The training that follows tests the overlap.
+    gradient_sum = GradientSum(world, 1, overlap=False)
     reduce = tf.function(lambda x: gradient_sum([x], x[:1]), autograph=False)
     seconds, wrong = [], 0
     for _ in range(1 + _TIMED_ROUNDS):
@@ -109,36 +123,60 @@ def _check_training(world: World) -> str:
     settings = read_settings("demo")
     settings |= automatic_settings(world.placements, make_config(settings).model) | _SETTINGS
     config = make_config(settings | {"train.global_batch": batch, "train.batch_per_rank": None})
-    dataset = Dataset(generate_shapes("train", 64), None)
-
-    def train(on: World, micro_batch: int) -> tuple[np.ndarray, np.ndarray]:
-        local_batches = divide_batch(config.train, on.size)
-        plan = Plan(config, Path(), dataset, local_batches, micro_batch, None, Progress(), _STEPS)
-        replica = Replica(plan, on, times_steps=False)
-        start = _flat_weights(replica)
-        steps = [step for _ in range(_STEPS) for step in replica.advance()] + replica.finish()
-        losses = np.array([step.outcome.loss for step in steps])
-        ReplicaCheck(on, replica.variables)(_STEPS)
-        return losses, _flat_weights(replica) - start
-
+    without_overlap = updated(config, {"train.overlap": False})
+    alone = World(world.placement, world.limits)
+    expected = world.from_chief(
+        lambda: _train(without_overlap, alone, micro_batch=8), "training on one rank"
+    )
     # A single process compares passes of two sizes instead.
-    losses, moved = train(world, micro_batch=4)
-    expected_losses, expected = world.from_chief(
-        lambda: train(World(world.placement, world.limits), micro_batch=8), "training on one rank"
-    )
-    loss_error = float(abs(losses / expected_losses - 1).max())
-    weight_error = float(np.linalg.norm(moved - expected) / np.linalg.norm(expected))
     compared = f"{world.size} ranks against one" if world.size > 1 else "two passes against one"
-    report = (
-        f"{_STEPS} steps of {batch} images, {compared}: losses differ by {loss_error:.0e}, "
-        f"weights by {weight_error:.0e} of their movement"
-    )
-    if not (loss_error < _LOSS_LIMIT and weight_error < _WEIGHT_LIMIT):
-        raise RunError(
-            f"{report}. That is more than rounding. Run doctor on fewer hosts or GPUs to find the "
-            "faulty one."
+    trial = f"{_STEPS} steps of {batch} images, {compared}"
+
+    first = _compare(config, world, expected)
+    if first.agrees:
+        return f"{trial}: {first.report}"
+    if world.is_chief:
+        console.say("training    the steps disagree; trying them with train.overlap=false")
+    second = _compare(without_overlap, world, expected)
+    if second.agrees:
+        advice = "The overlap is at fault. Add train.overlap=false to every training here."
+    else:
+        advice = (
+            "That is more than rounding, with the overlap and without it. Run doctor on fewer "
+            "hosts or GPUs to find the faulty one."
         )
-    return report
+    raise RunError(
+        f"{trial}: {first.report}.\nWith train.overlap=false: {second.report}.\n{advice}"
+    )
+
+
+def _compare(config: Config, world: World, expected: _Training) -> _Comparison:
+    """Trains on all ranks, and compares the result with that of one. All ranks get rank 0's."""
+    try:
+        found = _train(config, world, micro_batch=4)
+    except RankError:
+        raise
+    except RunError as error:
+        # The replicas have drifted apart, or a loss is not finite. Every rank has raised that.
+        return _Comparison(agrees=False, report=str(error).partition(". ")[0])
+    loss_error = float(abs(found.losses / expected.losses - 1).max())
+    distance = np.linalg.norm(found.movement - expected.movement)
+    weight_error = float(distance / np.linalg.norm(expected.movement))
+    agrees = loss_error < _LOSS_LIMIT and weight_error < _WEIGHT_LIMIT
+    report = f"losses differ by {loss_error:.0e}, weights by {weight_error:.0e} of their movement"
+    return world.broadcast(_Comparison(agrees, report))
+
+
+def _train(config: Config, world: World, micro_batch: int) -> _Training:
+    dataset = Dataset(generate_shapes("train", 64), None)
+    local_batches = divide_batch(config.train, world.size)
+    plan = Plan(config, Path(), dataset, local_batches, micro_batch, None, Progress(), _STEPS)
+    replica = Replica(plan, world, times_steps=False)
+    start = _flat_weights(replica)
+    steps = [step for _ in range(_STEPS) for step in replica.advance()] + replica.finish()
+    ReplicaCheck(world, replica.variables)(_STEPS)
+    losses = np.array([step.outcome.loss for step in steps])
+    return _Training(losses, _flat_weights(replica) - start)
 
 
 def _flat_weights(replica: Replica) -> np.ndarray:

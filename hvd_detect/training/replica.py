@@ -102,7 +102,9 @@ class Replica:
         scale_loss = self.model.precision == "float16"
         self.optimizer = Optimizer(config.optimizer, self.model.store, scale_loss)
         self.ema = Ema(self.model, config.optimizer.ema_decay)
-        self.buckets = Buckets(self.model.store, world.size, config.train.allreduce_precision)
+        self.buckets = Buckets(
+            self.model.store, world.size, config.train.allreduce_precision, config.train.overlap
+        )
         self.weights = self.model.variables | self.ema.variables
         self.variables = self.weights | self.optimizer.variables
         # How many steps a control flag takes from its raising to its step.

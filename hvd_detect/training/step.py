@@ -5,7 +5,7 @@ Nothing in it waits for a GPU. `replica.py` feeds it, and reads what it returns.
 
 from collections.abc import Collection
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -81,9 +81,12 @@ class StepGraph:
         self._world, self._xla = world, bool(plan.config.train.xla)
         self._gradients = Gradients(model, optimizer, buckets, plan, world)
         self.rows, self._local_batch = self._gradients.rows, plan.local_batches[world.rank]
-        self._sum = GradientSum(world, len(buckets.members))
+        self._overlap = plan.config.train.overlap
+        self._sum = GradientSum(world, len(buckets.members), self._overlap)
+        self._whole_pass = self._compute
         self._update = self._apply
         if self._xla:
+            self._whole_pass = tf.function(self._compute, autograph=False, jit_compile=True)
             self._update = tf.function(self._apply, autograph=False, jit_compile=True)
         self._staged: dict[tuple[int, ...], Staged] = {}
         self._graphs = {timed: DirectCall(partial(self._step, timed)) for timed in (False, True)}
@@ -112,15 +115,8 @@ class StepGraph:
         return Outcome(loss, terms, norm, scale, bool(overflowed), counts, flags, *parts[4:])
 
     def _step(self, timed: bool, orders: tf.Tensor, *fields: tf.Tensor) -> Launched:
-        batch, compute = Batch.of_present(*fields), cast(Any, self._compute)
-        if self._xla:
-            if _shapes(batch) not in self._staged:
-                self._staged[_shapes(batch)] = Staged(self._compute, batch, orders)
-            compute = self._staged[_shapes(batch)]
-        groups = compute(batch, orders)
+        groups = self._run_pass(Batch.of_present(*fields), orders)
         buckets, totals = [group["bucket"] for group in groups], groups[-1]["totals"]
-        if not (self._xla or tf.executing_eagerly()):
-            hold_back_products(groups)
         clocks = [_clock_after([*buckets, totals])] if timed else []
         # A GPU's clock would include any wait for an earlier bucket, and so for other ranks.
         sums, totals = self._sum(buckets, totals, clocks if self._world.placement.gpu else [])
@@ -128,6 +124,19 @@ class StepGraph:
         with tf.control_dependencies([*clocks, *self._world.confirm([*sums, totals])]):
             results = self._update(sums, totals, orders, groups[0]["image_losses"])
         return Launched(results, clocks, buckets if self._world.queues_sums else [])
+
+    def _run_pass(self, batch: Batch, orders: tf.Tensor) -> list[dict[str, tf.Tensor]]:
+        """Runs `_compute`. With overlap, each bucket is finished as early as it can be."""
+        if not self._overlap:
+            return self._whole_pass(batch, orders)
+        if self._xla:
+            if _shapes(batch) not in self._staged:
+                self._staged[_shapes(batch)] = Staged(self._compute, batch, orders)
+            return self._staged[_shapes(batch)](batch, orders)
+        groups = self._compute(batch, orders)
+        if not tf.executing_eagerly():
+            hold_back_products(groups)
+        return groups
 
     def _compute(self, batch: Batch, orders: tf.Tensor) -> list[dict[str, tf.Tensor]]:
         """Each bucket with whatever else is ready by then. The last brings the totals to sum."""

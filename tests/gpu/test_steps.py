@@ -21,12 +21,17 @@ def two_ranks(tmp_path_factory, dataset):
     folder = tmp_path_factory.mktemp("nccl")
     arguments = train_arguments(dataset, folder / "run", *RETINANET, "train.checkpoint_every=0")
     jobs = [["steps", str(folder / "steps.json"), [[SLOW_KERNELS, 9], [SLOW_LINK, 5]], *arguments]]
+    without_overlap = [*arguments, "train.overlap=false"]
+    jobs += [["steps", str(folder / "plain.json"), [[SLOW_KERNELS, 5]], *without_overlap]]
     jobs += [["train", *arguments, "train.steps=14", "train.eval_every=12"]]
-    jobs += [["train", *arguments, "train.steps=15"]]
+    jobs += [["train", *without_overlap, "train.steps=15"]]
     printed = run_jobs([*on_gpus(2), *mpirun(2)], jobs)
     slow_kernels, slow_link = json.loads((folder / "steps.json").read_text())
-    print(slow_kernels)
-    return SimpleNamespace(run=folder / "run", printed=printed, step=slow_kernels, link=slow_link)
+    (plain,) = json.loads((folder / "plain.json").read_text())
+    print(slow_kernels, plain)
+    return SimpleNamespace(
+        run=folder / "run", printed=printed, step=slow_kernels, link=slow_link, no_overlap=plain
+    )
 
 
 def test_two_ranks_train_score_save_and_resume_over_nccl(two_ranks):
@@ -49,6 +54,13 @@ def test_all_buckets_but_the_last_travel_during_the_backward_pass_in_half_the_by
     step = two_ranks.step
     assert (step["buckets"], step["all_reduces"], step["hidden_all_reduces"]) == (4, 5, 3)
     assert 0 < step["all_reduce_bytes"] - step["gradient_bytes"] < 1000
+
+
+def test_without_overlap_all_gradients_travel_at_once_after_the_pass(two_ranks):
+    step = two_ranks.no_overlap
+    # The second all-reduce is that of the totals.
+    assert (step["buckets"], step["all_reduces"], step["hidden_all_reduces"]) == (1, 2, 0)
+    assert step["all_reduce_bytes"] == two_ranks.step["all_reduce_bytes"]
 
 
 def test_the_update_waits_for_every_bucket(two_ranks):

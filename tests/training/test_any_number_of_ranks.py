@@ -12,6 +12,7 @@ import pytest
 from hvd_detect.evaluation.stored_run import score_run
 from hvd_detect.models.model import build_model
 from hvd_detect.nn.scope import values_of
+from hvd_detect.stored import checkpoints
 from hvd_detect.training.feed import Feed
 from hvd_detect.training.job import train
 from hvd_detect.training.plan import make_plan
@@ -60,6 +61,7 @@ def runs(tmp_path_factory, dataset, finished, world):
     two = [["seed_each_rank_differently"], *jobs("two", "train.batch_per_rank=3")]
     two += jobs("xla", "train.xla=true", "optimizer.ema_decay=0.9")[:1]
     two += jobs("halved", "train.allreduce_precision=float16")[:1]
+    two += jobs("no_overlap", "train.overlap=false")[:1]
     two.append(["drift_by_rounding", str(folder / "drift.json")])
     printed = run([*gloo(2), *JOBS, json.dumps(two)])
 
@@ -74,7 +76,7 @@ def runs(tmp_path_factory, dataset, finished, world):
         resumed = shutil.copytree(folder / model / "two", folder / model / "resumed")
         for step in range(6, 11):
             shutil.rmtree(resumed / "checkpoints" / f"step-{step:08d}")
-        here(model, "resumed", "train.batch_per_rank=3")
+        here(model, "resumed", "train.batch_per_rank=3", "train.overlap=false")
     return SimpleNamespace(folder=folder, printed=printed)
 
 
@@ -86,7 +88,11 @@ def distance(first, second):
 
 @pytest.mark.parametrize(
     ("model", "way"),
-    [*itertools.product(MODELS, ["two", "three", "micro", "resumed"]), ("retinanet", "xla")],
+    [
+        *itertools.product(MODELS, ["two", "three", "micro", "resumed"]),
+        ("retinanet", "xla"),
+        ("retinanet", "no_overlap"),
+    ],
 )
 def test_every_way_learns_what_one_rank_learns(runs, model, way):
     reference, other = runs.folder / model / "one", runs.folder / model / way
@@ -145,6 +151,13 @@ def test_a_resumed_run_keeps_its_batch_and_logs_each_step_once(runs):
     assert [line["step"] for line in lines] == list(range(1, 11))
     assert [line["world_size"] for line in lines] == [2] * 5 + [1] * 5
     assert [line["images"] for line in lines] == list(range(6, 61, 6))
+
+
+def test_a_resumed_run_may_turn_the_overlap_off(runs):
+    resumed = runs.folder / "retinanet" / "resumed"
+    before = checkpoints.read_state(checkpoints.checkpoint_path(resumed, 5))
+    after = checkpoints.read_state(checkpoints.checkpoint_path(resumed, 10))
+    assert before.config.train.overlap and not after.config.train.overlap
 
 
 def test_those_runs_gave_one_rank_only_background_at_times(dataset, world, tmp_path):

@@ -29,11 +29,11 @@ def test_a_heads_convolutions_are_sent_after_the_bulk_of_the_backbone():
     assert divide(sizes, slow, (0.2, 0.5, 0.95)) == [[3], [2], [1, 5, 4], [0]]
 
 
-def buckets_for(ranks, precision):
+def buckets_for(ranks, precision, overlap=True):
     scope = Scope()
     for number, shape in enumerate(SHAPES):
         scope.add(str(number), shape, 0.0)
-    return Buckets(scope.store, ranks, precision)
+    return Buckets(scope.store, ranks, precision, overlap)
 
 
 def summed(buckets, by_rank):
@@ -66,8 +66,10 @@ def test_in_float16_no_gradient_overflows_or_vanishes_though_it_grows(exponent, 
     assert buckets.bytes == 2 * sum(int(np.prod(shape)) for shape in SHAPES)
 
 
-def test_in_float32_the_sum_is_exact():
-    buckets = buckets_for(2, "float32")
+@pytest.mark.parametrize("overlap", [True, False])
+def test_in_float32_the_sum_is_exact_in_several_buckets_or_in_one(overlap):
+    buckets = buckets_for(2, "float32", overlap)
+    assert (len(buckets.members) > 1) == overlap
     first, second = gradients_of(range(2), [1.0] * 6, seed=1)
     for found, a, b in zip(summed(buckets, [first, second]), first, second, strict=True):
         np.testing.assert_array_equal(found, a + b)
