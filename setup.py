@@ -1,10 +1,32 @@
 from setuptools import find_packages, setup
 
+# Each floor is tested (docs/install.md). An upper bound marks a package whose internals we use.
 TENSORFLOW = ">=2.22,<2.23"
-EXPORT = ["ai-edge-litert", "onnx", "onnxruntime", "tf2onnx>=1.17"]
-LINT = ["import-linter", "mypy", "ruff", "types-PyYAML", "types-requests"]
-TEST = ["hypothesis", "jsonschema", "pytest", "pytest-xdist", "scipy"]
-TEST += ["mlflow>=3", "openvino", "selenium", "wandb>=0.20"]
+EXPORT = [
+    "ai-edge-litert>=2.1,<2.5",  # its FlatBuffers schema and tools
+    "onnx>=1.18",
+    "onnxruntime>=1.22",
+    "tf2onnx>=1.17,<1.18",  # its handlers of ops
+]
+LINT = [
+    "import-linter>=2.18",
+    "mypy>=2.5",
+    "ruff>=0.17",
+    "types-PyYAML>=6.0.12",
+    "types-requests>=2.32",
+]
+TEST = [
+    "hf_xet>=1.4.3,<2",  # its local store
+    "hypothesis>=6.130",
+    "jsonschema>=4.20",
+    "mlflow>=3",
+    "openvino>=2025.1",
+    "pytest>=8.2",
+    "pytest-xdist>=3.8",
+    "scipy>=1.13",
+    "selenium>=4.25",
+    "wandb>=0.20",
+]
 
 setup(
     name="hvd_detect",
@@ -22,32 +44,35 @@ setup(
     install_requires=[
         f"tensorflow{TENSORFLOW}",
         "av>=14.1",
-        "defusedxml",
-        "filelock",
-        "google-crc32c",
+        "defusedxml>=0.7.1",
+        "filelock>=3.13",
+        "google-crc32c>=1.5",
         "huggingface_hub>=1.10",
-        "jinja2",
-        "matplotlib>=3.7",
-        "ml_dtypes",
+        "jinja2>=3.1",
+        "keras>=3.12,<3.17",  # a model's graph of calls
+        "matplotlib>=3.8.4",
+        "ml_dtypes>=0.5.1",
         "mpi4py>=4.1",
         "numpy>=2",
         "pillow>=11.3",
-        "platformdirs",
-        "protobuf",
-        "psutil",
+        "platformdirs>=4",
+        "protobuf>=6.31.1",
+        "psutil>=5.9.4",
         "pycocotools>=2.0.8",
-        "python-rapidjson",
+        "python-rapidjson>=1.10",
         "PyYAML>=6",
-        "requests",
+        "requests>=2.32.2",
         "safetensors>=0.8",
-        "tensorboard",
-        "tqdm",
+        "tenacity>=8.2",
+        "tensorboard>=2.20,<2.23",  # its protocol buffers and its writer of records
+        "tqdm>=4.66",
+        "urllib3>=2.0.2",  # earlier ones take a transfer that broke off for a whole one
         # What build_horovod compiles with.
-        "cmake",
-        "packaging",
-        "pip",
-        "setuptools",
-        "wheel",
+        "cmake>=3.25",
+        "packaging>=23",
+        "pip>=23",
+        "setuptools>=65.5",
+        "wheel>=0.40",
     ],
     extras_require={
         # pip cannot build this by itself: python -m hvd_detect.build_horovod does.

@@ -1,30 +1,44 @@
 """Fetches weights from their publishers, once. What is in the cache needs no network."""
 
+import gzip
 import hashlib
 import re
 import shlex
 import shutil
 import sys
 import tarfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import requests
+import tenacity
+
+from hvd_detect import console
 from hvd_detect.cache import cache_folder
 from hvd_detect.distributed.launch import read_launch
-from hvd_detect.errors import InputError
+from hvd_detect.errors import InputError, StoppedError
 from hvd_detect.own_files import scratch_folder
 from hvd_detect.progress_bar import progress_bar
 
 ARCHIVES = (".tar.gz", ".tgz", ".tar")
 
-_TIMEOUT_SECONDS, _CHUNK = 30, 2**20
+_TIMEOUT_SECONDS = 30
+_CHUNK = 2**20
+_ATTEMPTS = 4
+_BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
+_PROXY_ADVICE = "If a proxy or the network asks you to sign in, do that first."
 
 
 class UnavailableError(InputError):
     """The weights are not in the cache, and their publisher did not supply them."""
+
+
+class _DamagedArchiveError(Exception):
+    """An archive was cut short or changed on its way."""
 
 
 def is_hub_name(source: str) -> bool:
@@ -63,27 +77,77 @@ def _published_checksum(repository: str, file: str) -> str:
 
 
 def from_url(url: str, name: str, checksum: str = "") -> Path:
-    """`checksum` is the start of the file's SHA-256, where its publisher gives one."""
-    import requests
-
+    """The file at that address. `checksum` is the start of its SHA-256, if one is published."""
     with _downloading(name, url):
         path = cache_folder("weights") / url.rpartition("/")[2]
-        if path.exists():
+        if path.exists() and not _is_false_archive(path):
             return path
-        with (
-            scratch_folder(path.parent) as scratch,
-            requests.get(url, stream=True, timeout=_TIMEOUT_SECONDS) as reply,
-        ):
-            reply.raise_for_status()
-            size, draft = int(reply.headers.get("Content-Length", 0)), Path(scratch, path.name)
-            options = {"desc": path.name, "total": size, "unit": "B", "unit_scale": True}
-            with draft.open("wb") as file, progress_bar(read_launch().size == 1, **options) as bar:
-                for chunk in reply.iter_content(_CHUNK):
-                    bar.update(file.write(chunk))
+        with scratch_folder(path.parent) as scratch:
+            draft = Path(scratch, path.name)
+            _transfer(url, draft)
             if not _has_checksum(draft, checksum):
                 raise ValueError("it arrived with another checksum")
             draft.replace(path)
     return path
+
+
+def _may_pass(error: BaseException) -> bool:
+    """Whether another attempt could fare better."""
+    if isinstance(error, requests.HTTPError):
+        return error.response is not None and error.response.status_code in _BUSY_STATUSES
+    return isinstance(error, requests.RequestException | _DamagedArchiveError)
+
+
+def _announce_retry(state: tenacity.RetryCallState) -> None:
+    error = state.outcome.exception() if state.outcome else None
+    console.warn(f"the download failed: {_cause(error)}\nTrying again.")
+
+
+@tenacity.retry(
+    retry=tenacity.retry_if_exception(_may_pass),
+    stop=tenacity.stop_after_attempt(_ATTEMPTS),
+    wait=tenacity.wait_exponential(),
+    before_sleep=_announce_retry,
+    reraise=True,
+)
+def _transfer(url: str, draft: Path) -> None:
+    with requests.get(url, stream=True, timeout=_TIMEOUT_SECONDS) as reply:
+        reply.raise_for_status()
+        size = int(reply.headers.get("Content-Length", 0))
+        options = {"desc": draft.name, "total": size, "unit": "B", "unit_scale": True}
+        with draft.open("wb") as file, progress_bar(read_launch().size == 1, **options) as bar:
+            for chunk in reply.iter_content(_CHUNK):
+                bar.update(file.write(chunk))
+    if _first_bytes(draft).lstrip().lower().startswith((b"<!doctype html", b"<html")):
+        raise ValueError(f"a web page arrived in its place. {_PROXY_ADVICE}")
+    if _is_false_archive(draft):
+        raise ValueError(f"what arrived is no tar archive. {_PROXY_ADVICE}")
+    if _is_gzip(draft):
+        _check_gzip(draft)
+
+
+def _is_false_archive(path: Path) -> bool:
+    """Whether the file is named as an archive, but does not begin as one."""
+    return path.name.endswith(ARCHIVES) and not (_is_gzip(path) or tarfile.is_tarfile(path))
+
+
+def _is_gzip(path: Path) -> bool:
+    return _first_bytes(path).startswith(b"\x1f\x8b")
+
+
+def _first_bytes(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(256)
+
+
+def _check_gzip(path: Path) -> None:
+    """Reads the file to its end, where gzip keeps a checksum. The zoo publishes no other."""
+    try:
+        with gzip.open(path) as content:
+            while content.read(_CHUNK):
+                pass
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise _DamagedArchiveError(f"the archive arrived damaged ({error})") from error
 
 
 def unpacked(archive: Path) -> Path:
@@ -127,13 +191,18 @@ def _downloading(name: str, publisher: str) -> Iterator[None]:
         # A command's standard output may be JSON.
         with redirect_stdout(sys.stderr):
             yield
+    except StoppedError:
+        raise
     except Exception as error:  # each HTTP client has errors of its own
-        cause = str(error).strip().partition("\n")[0][:200]
         raise UnavailableError(
-            f"{name} is not in the cache, and {publisher} did not supply it: {cause}\n"
+            f"{name} is not in the cache, and {publisher} did not supply it: {_cause(error)}\n"
             "Run this on a machine that has internet and shares your ~/.cache:\n"
             f"  python -m hvd_detect.download {shlex.quote(name)}"
         ) from error
+
+
+def _cause(error: BaseException | None) -> str:
+    return str(error).strip().partition("\n")[0][:200]
 
 
 def _has_checksum(path: Path, start: str) -> bool:
