@@ -3,7 +3,7 @@
   python -m hvd_detect.evaluate RUN [--data PATH] [--report FILE.html]
   python -m hvd_detect.evaluate RUN OTHER_RUN --report FILE.html
   python -m hvd_detect.evaluate RUN --watch
-  python -m hvd_detect.evaluate model.onnx
+  python -m hvd_detect.evaluate model.onnx --data PATH
   python -m hvd_detect.evaluate pretrained:detr_r50 --data PATH
   python -m hvd_detect.evaluate --results FILE --data FILE
 

@@ -25,7 +25,7 @@ def is_marked(path: Path) -> bool:
 def refuse_to_replace(
     paths: Iterable[Path], flag: str, is_ours: Callable[[Path], bool] = lambda _: False
 ) -> None:
-    """`is_ours` knows a file without the mark, such as one from before there was a mark."""
+    """`is_ours` knows a file without the mark, because its format has no place for one."""
     for path in paths:
         is_taken = path.is_symlink() or path.exists()
         if is_taken and not (path.is_file() and (is_marked(path) or is_ours(path))):
@@ -33,13 +33,6 @@ def refuse_to_replace(
                 f"{path} was not written by this command, and is left untouched. Move it away, or "
                 f"name another {flag}."
             )
-
-
-def is_earlier_plot(path: Path, *size: int) -> bool:
-    """Whether it is a PNG of matplotlib's, and of that width and height if they are given."""
-    with path.open("rb") as file:
-        start = file.read(_ENDS)
-    return start[16:].startswith(b"".join(x.to_bytes(4) for x in size)) and b"Matplotlib" in start
 
 
 @contextmanager

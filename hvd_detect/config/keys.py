@@ -24,6 +24,9 @@ _ALL = {key: field for key, (field, _) in _leaves(Config()).items()}
 # Those whose keys the user chooses, such as optimizer.rate_factors.
 OPEN_SECTIONS = {key: field for key, field in _ALL.items() if get_origin(field.type) is dict}
 FIELDS = {key: field for key, field in _ALL.items() if key not in OPEN_SECTIONS}
+DATASET_KEYS = ("data.path", "data.more", "data.val", "data.more_val")
+DATA_PATH_KEYS = (*DATASET_KEYS, "data.label_map")
+PATH_KEYS = (*DATA_PATH_KEYS, "model.weights", "model.init_from")
 
 
 def flatten(config: Config) -> dict[str, Any]:

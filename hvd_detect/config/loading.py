@@ -8,11 +8,12 @@ from typing import Any, NamedTuple, get_args
 import yaml
 
 from hvd_detect.config import extensions, values
-from hvd_detect.config.keys import FIELDS, OPEN_SECTIONS, updated
+from hvd_detect.config.keys import FIELDS, OPEN_SECTIONS, flatten, updated
 from hvd_detect.config.schema import Config
 from hvd_detect.config.validation import validate
 from hvd_detect.config.yaml_files import compose
 from hvd_detect.errors import InputError, suggestion
+from hvd_detect.migrations import missing_from_run_config
 
 Settings = dict[str, Any]
 
@@ -21,10 +22,11 @@ RUN_HEADER = "# Written by hvd_detect. Pass it as --config to repeat the run.\n"
 _PACKAGE = Path(__file__).parent.parent
 # Inside an installed package; beside it in a checkout.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+# To set one of a pair sets the other to none.
 _EITHER_OR = [("train.epochs", "train.steps"), ("train.batch_per_rank", "train.global_batch")]
 _ADJUSTABLE = (
     *("model.detections.", "model.rpn.proposals", "model.rpn.candidates"),
-    *("data.size", "data.short_side", "data.tile", "data.tile_overlap"),
+    *("data.size", "data.short_side", "data.tile", "data.tile_overlap", "data.label_map"),
     *("train.precision", "train.xla", "scoring."),
 )
 _GIVEN_AGAIN = ("model.type", "model.backbone")
@@ -38,35 +40,65 @@ class _Entry(NamedTuple):
     place: str
 
 
+class ConfigFile(NamedTuple):
+    """What --config names: the user's own settings, over the shipped config that is their base."""
+
+    base: str | None
+    own: Settings
+
+    @property
+    def settings(self) -> Settings:
+        if self.base is None:
+            return dict(self.own)
+        return _read_file(SHIPPED / f"{self.base}.yaml", ()).settings | self.own
+
+    def describe(self) -> dict[str, Any]:
+        """The file as a checkpoint records it."""
+        return {"base": self.base, "own": as_texts(self.own)}
+
+    @staticmethod
+    def can_read(description: Mapping[str, Any]) -> bool:
+        return "own" in description
+
+    @staticmethod
+    def described_by(description: Mapping[str, Any]) -> "ConfigFile":
+        return ConfigFile(description["base"], settings_from(description["own"], "state.json"))
+
+
 def shipped_names() -> list[str]:
     return sorted(path.stem for path in SHIPPED.glob("*.yaml"))
 
 
 def read_settings(name: str) -> Settings:
     """The settings of a shipped config or a file, over those of its base."""
-    return read_config(name)[0]
+    return read_config(name).settings
 
 
-def read_config(name: str, within: Sequence[Path] = ()) -> tuple[Settings, frozenset[str]]:
-    """Those settings, and the keys whose values come from a shipped config, not the user's file."""
+def read_config(name: str, within: Sequence[Path] = ()) -> ConfigFile:
+    """Reads a shipped config or a file. `within` are the files that have it as their base."""
     path = _find(name, within[-1] if within else None)
     if any(path.samefile(other) for other in within):
         raise InputError(f"{within[-1]}: its base leads back to {path}. Remove one `base:` line.")
+    if path.parent.resolve() == SHIPPED.resolve() and path.suffix == ".yaml":
+        return ConfigFile(path.stem, {})
+    return _read_file(path, within)
+
+
+def _read_file(path: Path, within: Sequence[Path]) -> ConfigFile:
     try:
         content = path.read_bytes()
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error
     entries = _entries_of(content, str(path))
-    if content.startswith(RUN_HEADER.encode()) and b"backbone_padding" not in content:
-        # Before there was a choice, a user's backbone was padded throughout.
-        entries.append(_Entry("model.backbone_padding", "same", str(path)))
+    if content.startswith(RUN_HEADER.encode()):
+        missing = missing_from_run_config([entry.key for entry in entries])
+        entries += [_Entry(key, text, str(path)) for key, text in missing.items()]
     bases = [entry for entry in entries if entry.key == "base"]
     if len(bases) > 1:
         raise InputError(f"{bases[1].place}: a config has one base. Remove this line.")
-    base, shipped = read_config(str(bases[0].text), [*within, path]) if bases else ({}, frozenset())
+    base = read_config(str(bases[0].text), [*within, path]) if bases else ConfigFile(None, {})
     own = _settings([entry for entry in entries if entry.key != "base"])
-    is_shipped = path.parent.resolve() == SHIPPED.resolve()
-    return base | own, shipped.union(own) if is_shipped else shipped.difference(own)
+    return ConfigFile(base.base, base.own | own)
 
 
 def parse_overrides(overrides: Iterable[str]) -> Settings:
@@ -94,6 +126,11 @@ def settings_from(given: Mapping[str, object], place: str) -> Settings:
     return _settings(_Entry(key, values.as_text(value), place) for key, value in given.items())
 
 
+def as_texts(settings: Settings) -> dict[str, values.Text]:
+    """The settings as texts, which `settings_from` turns back."""
+    return {key: values.as_text(value) for key, value in settings.items()}
+
+
 def parse_adjustments(overrides: Iterable[str], within: tuple[str, ...] = ("",)) -> Settings:
     """Overrides of a trained model's settings, as far as they lie `within` those sections."""
     settings = parse_overrides(overrides)
@@ -111,6 +148,17 @@ def parse_adjustments(overrides: Iterable[str], within: tuple[str, ...] = ("",))
             + ", ".join(f"{key}*" if key.endswith(".") else key for key in allowed)
         )
     return settings
+
+
+def edits(before: Settings, now: Settings) -> Settings:
+    """The settings that turn one version of a file into the next. A removed key has its default."""
+    defaults = flatten(Config())
+    removed = {key: defaults.get(key) for key in before if key not in now}
+    changed = {key: value for key, value in now.items() if (key, value) not in before.items()}
+    for pair in _EITHER_OR:
+        if any(key in removed or key in changed for key in pair):
+            changed |= {key: now.get(key, defaults[key]) for key in pair}
+    return removed | changed
 
 
 def make_config(settings: Settings, base: Config | None = None) -> Config:

@@ -22,7 +22,7 @@ from hvd_detect.data.formats import exif
 from hvd_detect.data.formats.layouts import SHAPES, find_splits, require_format, scored_source
 from hvd_detect.data.formats.reading import Reading, reading_settings
 from hvd_detect.data.formats.sources import Source, Sources
-from hvd_detect.data.holdout import Holdout
+from hvd_detect.data.holdout import Holdout, Remembered
 from hvd_detect.data.joining import join
 from hvd_detect.data.keypoints import for_model, with_keypoints
 from hvd_detect.data.loading.unreadable import most_allowed
@@ -30,17 +30,13 @@ from hvd_detect.data.problems import Problem, stop_at_errors, warn_briefly
 from hvd_detect.data.tiles import as_tiles
 from hvd_detect.errors import InputError
 
-# For each dataset, the keys of the images that are held out, or None where they are not known.
-HeldOut = tuple[tuple[str, ...] | None, ...]
-
 
 class Past(NamedTuple):
     """What a run remembers of its data."""
 
     classes: Sequence[str]
     holdout: float = 0.0
-    held_out: HeldOut = ()
-    first_rules: bool = False  # as in `Reading`
+    held_out: tuple[Remembered, ...] = ()  # of each dataset
     keypoints: Sequence[str] | None = None
 
 
@@ -48,7 +44,7 @@ class Past(NamedTuple):
 class Dataset:
     train: Split
     val: Split | None
-    held_out: HeldOut = ()
+    held_out: tuple[tuple[str, ...], ...] = ()  # the names of each dataset's held-out images
 
     @cached_property
     def order_checksum(self) -> int:
@@ -70,7 +66,7 @@ class CheckedData:
         past: Past | None = None,
         wants_classes: bool = False,
     ) -> None:
-        reading = Reading.of(config, wants_classes, bool(past and past.first_rules))
+        reading = Reading.of(config, wants_classes)
         self._config, self._past, self._sets = config, past, _find_sets(config, reading)
         sources = [each["train"] for each in self._sets], _val_sources(config, self._sets, reading)
         if config.val and len(self._sets) == 1:
@@ -121,7 +117,7 @@ class CheckedData:
         if held.any():
             train, vals = train.where(~held), [*vals, train.where(held)]
         val = with_classes(join(vals), train.classes) if vals else None
-        return Dataset(as_tiles(train, self._config), val, tuple(each.keys for each in holdouts))
+        return Dataset(as_tiles(train, self._config), val, tuple(each.names for each in holdouts))
 
     def _left_out(self, splits: list[Split], reading: Reading) -> list[Problem]:
         config = self._config
@@ -137,13 +133,10 @@ class CheckedData:
         split, sources, past = self._trains[number], self._sets[number], self._past
         if "val" in sources or self._config.val:
             return Holdout(np.zeros(len(split.examples), bool), ())
-        kept = None
         if past and past.holdout == self._config.holdout and number < len(past.held_out):
-            kept = past.held_out[number]
-        if kept is None:
-            found = holdout.draw(split, self._config.holdout, by_id=bool(past and past.first_rules))
+            found = holdout.recall(split, past.held_out[number])
         else:
-            found = holdout.recall(split, kept)
+            found = holdout.draw(split, self._config.holdout)
         holdout.announce(split, found, sources.get("test"))
         return found
 
@@ -162,10 +155,10 @@ def load_dataset(
 def load_for_scoring(config: DataConfig, data: str | None, past: Past, targets: Targets) -> Split:
     """The split at `data`, or else the one that a run with this config is scored on."""
     config = replace(config, keypoints=config.keypoints or targets == "keypoints")
-    reading = Reading.of(config, targets == "classes", past.first_rules)
+    reading = Reading.of(config, targets == "classes")
     config = replace(config, val=data, more_val=None) if data else config
     if not (config.val or config.path):
-        raise InputError("this model has no data of its own. Name some to score on, with --data.")
+        raise InputError("this model names no data of its own. Name some to score on, with --data.")
     # With validation data of its own, a run is scored without its training data.
     sets = [] if config.val else _find_sets(config, reading)
     if all("val" in sources for sources in sets):

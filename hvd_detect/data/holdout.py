@@ -1,7 +1,7 @@
 """Chooses the training images that are scored instead, where a set has no validation split."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,35 +11,48 @@ from hvd_detect.data.example import Split
 from hvd_detect.data.file_keys import checksum, file_keys, possible_keys
 from hvd_detect.data.formats.sources import Source
 
+# Takes the images' ids and file keys, and returns the indices of those that are held out.
+Rule = Callable[[Sequence[str], Sequence[str]], Sequence[int]]
+# What a run remembers of one dataset's holdout: the images' names, or a rule that finds them.
+Remembered = tuple[str, ...] | Rule
+
+# Marks a name as an image's id. No file key starts so.
+_BY_ID = "/id/"
+
 
 class Holdout(NamedTuple):
     chosen: np.ndarray  # [images], bool
-    keys: tuple[str, ...] | None  # for the run to keep; None where they would not give this choice
+    names: tuple[str, ...]  # by which `recall` finds the same images
 
 
-def draw(split: Split, fraction: float, by_id: bool = False) -> Holdout:
-    """By file and not by the run's seed, so that runs can be compared. Early runs drew by id."""
-    keys, chosen = file_keys(split.examples), np.zeros(len(split.examples), bool)
-    draws = np.array(list(map(checksum, split.examples.ids if by_id else keys)))
-    order = np.argsort(draws, kind="stable")
-    chosen[order[: max(min(round(fraction * len(keys)), len(keys) - 1), 0)]] = True
-    held = dict.fromkeys(keys[index] for index in np.flatnonzero(chosen))
-    with_copies = np.array([key in held for key in keys], bool)
-    if by_id or with_copies.all():
-        return Holdout(chosen, tuple(held) if (chosen == with_copies).all() else None)
-    return Holdout(with_copies, tuple(held))
+def draw(split: Split, fraction: float) -> Holdout:
+    """Draws by file and not by the run's seed, so that runs can be compared."""
+    keys = file_keys(split.examples)
+    order = np.argsort(list(map(checksum, keys)), kind="stable")
+    count = max(min(round(fraction * len(keys)), len(keys) - 1), 0)
+    drawn = order[:count].tolist()
+    with_copies = _with_copies(keys, drawn)
+    leaves_nothing = len(with_copies) == len(keys)
+    return _holdout_of(split, drawn if leaves_nothing else with_copies)
 
 
-def recall(split: Split, kept: Sequence[str]) -> Holdout:
-    """The images of those keys. A run may have trained on any other."""
-    wanted, by_image = set(kept), possible_keys(split.examples)
-    chosen = np.array([not wanted.isdisjoint(keys) for keys in by_image], bool)
-    if missing := wanted.difference(key for keys in by_image for key in keys):
+def recall(split: Split, remembered: Remembered) -> Holdout:
+    """The images that a run has held out. It may have trained on any other."""
+    examples = split.examples
+    if callable(remembered):
+        return _holdout_of(split, remembered(examples.ids, file_keys(examples)))
+    wanted = set(remembered)
+    by_image = [
+        (*keys, _BY_ID + id) for keys, id in zip(possible_keys(examples), examples.ids, strict=True)
+    ]
+    chosen = np.array([not wanted.isdisjoint(names) for names in by_image], bool)
+    if missing := wanted.difference(name for names in by_image for name in names):
         console.warn(
             f"{split.source} has lost {len(missing)} of the {len(wanted)} images that the run held "
-            f"out, such as {min(missing)}. Its scores are not comparable with earlier ones."
+            f"out, such as {min(missing).removeprefix(_BY_ID)}. Its scores are not comparable with "
+            "earlier ones."
         )
-    return Holdout(chosen, tuple(kept))
+    return Holdout(chosen, remembered)
 
 
 def announce(split: Split, holdout: Holdout, test: Source | None) -> None:
@@ -49,3 +62,22 @@ def announce(split: Split, holdout: Holdout, test: Source | None) -> None:
     count = holdout.chosen.sum()
     effect = f"{count} of its images are held out (data.holdout)" if count else "it is not scored"
     console.warn(f"{split.source} has no validation split, so {effect}. {fix}")
+
+
+def _holdout_of(split: Split, indices: Sequence[int]) -> Holdout:
+    """Names images by their files, which outlast a new export, unless that would take copies in."""
+    keys = file_keys(split.examples)
+    indices = sorted(indices)
+    chosen = np.zeros(len(keys), bool)
+    chosen[indices] = True
+    if _with_copies(keys, indices) == indices:
+        names = [keys[index] for index in indices]
+    else:
+        names = [_BY_ID + split.examples.ids[index] for index in indices]
+    return Holdout(chosen, tuple(dict.fromkeys(names)))
+
+
+def _with_copies(keys: Sequence[str], indices: Sequence[int]) -> list[int]:
+    """Those indices, and the indices of all images that share a file key with one of them."""
+    wanted = {keys[index] for index in indices}
+    return [index for index, key in enumerate(keys) if key in wanted]

@@ -14,7 +14,7 @@ from hvd_detect.errors import InputError
 from hvd_detect.evaluation.matching import overlaps
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.evaluation.voc_scores import LEAST_IOU, curves
-from hvd_detect.own_files import MARK, is_earlier_plot, is_marked, refuse_to_replace
+from hvd_detect.own_files import MARK, refuse_to_replace
 from hvd_detect.stored.run_folder import Record, main_score
 
 _MOST_CURVES, _MOST_CLASSES = 20, 40
@@ -24,11 +24,7 @@ _CURVES, _CONFUSION = "precision_recall.png", "confusion.png"
 def write_plots(
     split: Split, predictions: Sequence[Prediction], threshold: float, folder: Path
 ) -> None:
-    def is_earlier(path: Path) -> bool:
-        is_pair = (folder / _CURVES).is_file() and not is_marked(folder / _CURVES)
-        return is_pair and is_earlier_plot(folder / _CURVES, 960, 600) and is_earlier_plot(path)
-
-    refuse_to_replace([folder / _CURVES, folder / _CONFUSION], "--plots", is_earlier)
+    refuse_to_replace([folder / _CURVES, folder / _CONFUSION], "--plots")
     with plain_text():
         figures = {
             _CURVES: curves_figure(split, predictions),

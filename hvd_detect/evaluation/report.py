@@ -17,6 +17,7 @@ from hvd_detect.evaluation import gallery, plots, tables
 from hvd_detect.evaluation.advice import WORDS
 from hvd_detect.evaluation.extras import Scored
 from hvd_detect.own_files import MARK, refuse_to_replace, scratch_folder
+from hvd_detect.private_paths import short_names, without_folders
 from hvd_detect.stored.run_folder import Record
 
 
@@ -54,16 +55,16 @@ class Report:
         )
 
     def write(self) -> None:
-        models, script = (
-            self._models,
-            resources.files(__package__).joinpath("report.js").read_text(),
-        )
+        names = short_names([each.name for each in self._models])
+        models = [each._replace(name=names[each.name]) for each in self._models]
+        script = resources.files(__package__).joinpath("report.js").read_text()
         histories = {each.name: each.history for each in models if each.history}
         with plots.plain_text():
             curves = _png(plots.training_figure(histories)) if histories else ""
         pages = jinja2.Environment(
             loader=jinja2.PackageLoader(__package__, ""), autoescape=True, trim_blocks=True
         )
+        pages.filters["without_folders"] = without_folders
         page = pages.get_template("report.html").render(
             mark=MARK,
             script=script,
@@ -99,7 +100,8 @@ def _differences(models: list[_Model]) -> dict[str, list[str]]:
 
     keys = dict.fromkeys(key for each in models for key in each.settings)
     rows = {key: [text(each.settings.get(key, "")) for each in models] for key in keys}
-    return {key: values for key, values in rows.items() if len(set(values)) > 1}
+    differing = {key: values for key, values in rows.items() if len(set(values)) > 1}
+    return {key: list(map(without_folders, values)) for key, values in differing.items()}
 
 
 def _png(figure: Figure) -> str:

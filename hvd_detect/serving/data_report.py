@@ -3,6 +3,7 @@
 import base64
 import io
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,10 @@ from hvd_detect.data.images import load_picture
 from hvd_detect.data.loading.crowded import thinned
 from hvd_detect.data.outlines import to_rle
 from hvd_detect.data.problems import DataError
-from hvd_detect.data.text_files import start_of
 from hvd_detect.errors import InputError
 from hvd_detect.evaluation.predictions import Prediction
-from hvd_detect.own_files import refuse_to_replace
+from hvd_detect.own_files import MARK, refuse_to_replace
+from hvd_detect.private_paths import without_folders
 from hvd_detect.serving.drawing import draw
 
 _PICTURES, _PROBLEMS_SHOWN, _MOST_DRAWN = 12, 1000, 1000
@@ -28,14 +29,16 @@ _SIZE_EDGES = (0, 1, 2, 4, 8, 16, 32, 64, 100)
 
 
 def refuse_other_page(path: Path) -> None:
-    refuse_to_replace([path], "--report", lambda x: "\n<title>check_data: " in start_of(x)[:500])
+    refuse_to_replace([path], "--report")
 
 
 def write_report(found: Survey, path: Path, augmented: Sequence[tuple[str, Image]] = ()) -> None:
     """`augmented` holds a config's training images, each with its caption."""
     pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
+    pages.filters["without_folders"] = partial(without_folders, keeping=found.path)
     classes = found.all_classes
     page = pages.get_template("data_report.html").render(
+        mark=MARK,
         found=found,
         counts=found.counts(),
         most_problems=_PROBLEMS_SHOWN,

@@ -38,7 +38,7 @@ class Exported(NamedTuple):
 
     @property
     def description(self) -> Path:
-        """The checkpoint's state.json, by which `evaluate` finds the run's data."""
+        """The checkpoint's state.json without its paths, which says how to read data to score."""
         return self._beside("state.json")
 
     @property

@@ -22,7 +22,7 @@ from hvd_detect.quiet_tensorflow import held_stderr
 from hvd_detect.serving import self_check
 from hvd_detect.serving.calibration import calibrated
 from hvd_detect.serving.exported import SUFFIXES, Exported
-from hvd_detect.serving.metadata import Static, describe_export
+from hvd_detect.serving.metadata import Static, describe_export, without_private
 from hvd_detect.serving.samples import Samples
 from hvd_detect.stored.checkpoints import State, describe
 from hvd_detect.stored.trained import Trained
@@ -156,4 +156,4 @@ def _write_labels(draft: Exported, state: State) -> None:
         text = "".join(" ".join(name.splitlines()) + "\n" for name in state.classes)
     draft.labels.write_text(text, encoding="utf-8", errors="replace")
     draft.description.parent.mkdir(exist_ok=True)
-    draft.description.write_text(json.dumps(describe(state), indent=1))
+    draft.description.write_text(json.dumps(describe(without_private(state)), indent=1))

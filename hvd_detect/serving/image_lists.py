@@ -10,7 +10,8 @@ from hvd_detect.data.formats.builder import SplitBuilder
 from hvd_detect.data.formats.image_files import IMAGE_SUFFIXES, UNDECODABLE
 from hvd_detect.data.formats.tree import Tree
 from hvd_detect.errors import InputError
-from hvd_detect.serving.prediction_files import PICTURES, VIDEOS, is_drawn, is_in_drafts
+from hvd_detect.own_files import is_marked
+from hvd_detect.serving.prediction_files import PICTURES, VIDEOS, is_in_drafts
 from hvd_detect.serving.videos import VIDEO_SUFFIXES
 
 
@@ -53,7 +54,7 @@ def _files_within(folder: Path, output: Path | None) -> Iterator[Path]:
     outputs = {x for x in tree.names if x.resolve() in ours}
     copies = {x for x in tree.names if is_in_drafts(x, folder)}
     for file in tree.files({*IMAGE_SUFFIXES, *(VIDEO_SUFFIXES if output else ())}):
-        if not (file.parent in copies or (file.parent in outputs and is_drawn(file))):
+        if not (file.parent in copies or (file.parent in outputs and is_marked(file))):
             yield file
 
 

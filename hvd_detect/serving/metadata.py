@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from hvd_detect.config.keys import flatten
+from hvd_detect.config.keys import PATH_KEYS, flatten, updated
 from hvd_detect.config.loading import make_config
+from hvd_detect.data.formats.layouts import SHAPES
 from hvd_detect.data.loading.canvas import Size
 from hvd_detect.stored.checkpoints import Progress, State
 
@@ -44,6 +46,17 @@ def describe_export(
     keypoints = state.config.model.keypoints.names or ()
     values = state.classes, state.class_ids, threshold, preprocessing, keypoints, own
     return dict(zip(_KEYS, values, strict=True))
+
+
+def without_private(state: State) -> State:
+    """The state as it may be handed on: with no path, and with no name of an image."""
+    config = state.config
+    paths: dict[str, Any] = dict.fromkeys(PATH_KEYS) | {"model.weights": "none"}
+    if config.data.path == SHAPES and not (config.data.more or config.data.val):
+        paths["data.path"] = SHAPES
+    # The options of a user's own model may hold anything, and an export runs without them.
+    config = replace(config, model=replace(config.model, options={}))
+    return replace(state, config=updated(config, paths), held_out=(), config_file=None)
 
 
 def state_of(metadata: Metadata) -> State:

@@ -3,7 +3,6 @@
 import io
 import json
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -18,8 +17,8 @@ LISTING, PICTURES, VIDEOS, LABELS = "detections.json", "pictures", "videos", "la
 # Lies among the labels that we draft.
 NOTICE = "README.md"
 _QUALITY, _TOP_CLASSES = 90, 5
-# How a listing starts. Those from before the pictures had a mark have no indent.
-_STARTS, _EARLIER_STARTS = ('[\n {"file_name": ', "[\n \n]"), ('[\n{"file_name": ', "[\n\n]")
+# JSON has no place for a mark, so a listing is known by how it starts.
+_STARTS = '[\n {"file_name": ', "[\n \n]"
 
 
 class Listing:
@@ -66,18 +65,6 @@ def unique_names(images: Sequence[str], suffix: str) -> list[str]:
     return list(names.values())
 
 
-def is_drawn(picture: Path) -> bool:
-    if is_marked(picture):
-        return True
-    if not start_of(picture.parent.parent / LISTING).startswith(_EARLIER_STARTS):
-        return False
-    with suppress(OSError), Image.open(picture) as image:
-        ours = Image.open(io.BytesIO(encoded(Image.new("RGB", (8, 8)))))
-        is_alike = getattr(image, "quantization", None) == getattr(ours, "quantization", ())
-        return is_alike and "exif" not in image.info
-    return False
-
-
 def is_in_drafts(folder: Path, root: Path) -> bool:
     """Whether it holds the copies beside labels that we drafted, somewhere below `root`."""
     above = [x for x in folder.parents[:2] if x != root and x.is_relative_to(root)]
@@ -85,7 +72,6 @@ def is_in_drafts(folder: Path, root: Path) -> bool:
 
 
 def refuse_other_files(output: Path, pictures: Sequence[str], videos: Sequence[str]) -> None:
-    starts = (*_STARTS, *_EARLIER_STARTS)
-    refuse_to_replace([output / LISTING], "--output", lambda x: start_of(x).startswith(starts))
-    refuse_to_replace([output / PICTURES / name for name in pictures], "--output", is_drawn)
+    refuse_to_replace([output / LISTING], "--output", lambda x: start_of(x).startswith(_STARTS))
+    refuse_to_replace([output / PICTURES / name for name in pictures], "--output")
     refuse_to_replace([output / VIDEOS / name for name in videos], "--output")

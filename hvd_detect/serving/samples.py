@@ -28,7 +28,7 @@ class Samples:
             if config.path is None:
                 raise InputError("it was trained elsewhere.")
             paths = str(config.path), *(config.more or ())
-            reading = Reading.of(config, state.targets == "classes", state.first_rules)
+            reading = Reading.of(config, state.targets == "classes")
             self._split = join([find_splits(x, reading)["train"].read() for x in paths])
             self._split = as_tiles(self._split, config)
             load_picture(self._split.examples[0])

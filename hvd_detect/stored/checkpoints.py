@@ -6,8 +6,8 @@ import re
 import shutil
 import tempfile
 import zlib
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -16,16 +16,15 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load, save_file
 
-from hvd_detect.config.keys import updated
 from hvd_detect.config.loading import from_yaml
 from hvd_detect.config.model_schema import Targets
 from hvd_detect.config.schema import Config
-from hvd_detect.data.dataset import HeldOut, Past
+from hvd_detect.data.dataset import Past
+from hvd_detect.data.holdout import Remembered
 from hvd_detect.data.text_files import as_unicode, refuse_lfs_pointer
 from hvd_detect.errors import InputError
-from hvd_detect.models.registry import spec_of
+from hvd_detect.migrations import FORMAT_VERSION, upgrade_state
 
-FORMAT_VERSION = 1
 Tensors = Mapping[str, np.ndarray]
 PerRank = int | tuple[int, ...] | None
 
@@ -59,22 +58,17 @@ class State:
     order_checksum: int | None
     # What the model learns, so that an export is scored without importing the model's module.
     targets: Targets
-    # Older checkpoints have neither.
     last_step: int | None = None
     canvas: tuple[int, int] | None = None  # which holds most training images
-    # The run began in a release that imported its backbone's module unasked, and so it stays.
-    backbone_allowed: bool = False
-    held_out: HeldOut = ()
+    held_out: tuple[Remembered, ...] = ()  # of each dataset
     train_checksum: int | None = None  # of the training images' names and objects
-    # The run began in a release that found a dataset's splits by fewer rules, and so it stays.
-    first_rules: bool = False
-    # The run began in a release that approximated more of a pipeline config, and so it stays.
-    first_translation: bool = False
+    # What the user's config file said, so that a later edit shows. None if that is not known.
+    config_file: dict[str, Any] | None = None
 
     @property
     def past(self) -> Past:
-        holdout, keypoints = self.config.data.holdout, self.config.model.keypoints.names
-        return Past(self.classes, holdout, self.held_out, self.first_rules, keypoints)
+        config = self.config
+        return Past(self.classes, config.data.holdout, self.held_out, config.model.keypoints.names)
 
     @property
     def class_ids(self) -> list[int]:
@@ -193,36 +187,27 @@ def read_state(checkpoint: Path) -> State:
 
 def read_state_file(path: Path) -> State:
     stored = _read_description(path)
-    try:
-        if stored["format_version"] > FORMAT_VERSION:
-            raise InputError(f"{path} was written by a newer hvd_detect. Upgrade to read it.")
-        per_rank = stored["batch_per_rank"]
+    with _damaged_if_incomplete(path):
         # YAML reads an escape only for what is not Unicode, such as a byte of a path in Latin-1.
         text = json.dumps(stored["config"], ensure_ascii=False).encode(errors="backslashreplace")
-        config = from_yaml(text.decode(), str(path))
-        if "backbone_padding" not in stored["config"]["model"]:
-            # Before there was a choice, a user's backbone was padded throughout.
-            config = updated(config, {"model.backbone_padding": "same"})
-        if "allreduce_precision" not in stored["config"]["train"]:
-            config = updated(config, {"train.allreduce_precision": "float32"})
         return State(
-            Progress(stored["step"], stored["position"]),
-            config,
-            tuple(map(as_unicode, stored["classes"])),
-            stored["label_of_id"],
-            tuple(per_rank) if isinstance(per_rank, list) else per_rank,
-            stored.get("order_checksum"),
-            stored.get("targets") or spec_of(config.model).targets,
-            stored.get("last_step"),
-            tuple(stored["canvas"]) if stored.get("canvas") else None,
-            stored.get("backbone_allowed", config.model.has_own_backbone),
-            tuple(x if x is None else tuple(x) for x in stored.get("held_out", ())),
-            stored.get("train_checksum"),
-            stored.get("first_rules", True),
-            stored.get("first_translation", True),
+            progress=Progress(stored["step"], stored["position"]),
+            config=from_yaml(text.decode(), str(path)),
+            classes=tuple(map(as_unicode, stored["classes"])),
+            label_of_id=stored["label_of_id"],
+            batch_per_rank=_list_as_tuple(stored["batch_per_rank"]),
+            order_checksum=stored["order_checksum"],
+            targets=stored["targets"],
+            last_step=stored["last_step"],
+            canvas=_list_as_tuple(stored["canvas"]),
+            held_out=tuple(map(_list_as_tuple, stored["held_out"])),
+            train_checksum=stored["train_checksum"],
+            config_file=stored["config_file"],
         )
-    except (KeyError, TypeError) as error:
-        raise DamagedError(path, repr(error)) from error
+
+
+def _list_as_tuple(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value
 
 
 def read_tensors(checkpoint: Path, part: str) -> dict[str, np.ndarray]:
@@ -230,7 +215,6 @@ def read_tensors(checkpoint: Path, part: str) -> dict[str, np.ndarray]:
     path = checkpoint / f"{part}.safetensors"
     try:
         refuse_lfs_pointer(content := path.read_bytes(), path)
-        # Older checkpoints have no checksums.
         expected = _read_description(checkpoint / "state.json").get("crc32", {}).get(part)
         if expected not in (None, zlib.crc32(content)):
             raise DamagedError(path, "its checksum is not the one in state.json")
@@ -239,11 +223,24 @@ def read_tensors(checkpoint: Path, part: str) -> dict[str, np.ndarray]:
         raise DamagedError(path, str(error)) from error
 
 
-def _read_description(path: Path) -> Any:
+def _read_description(path: Path) -> dict[str, Any]:
+    """The content of a state.json, in today's format."""
     try:
-        return json.loads(path.read_bytes())
+        stored = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise DamagedError(path, str(error)) from error
+    with _damaged_if_incomplete(path):
+        if stored["format_version"] > FORMAT_VERSION:
+            raise InputError(f"{path} was written by a newer hvd_detect. Upgrade to read it.")
+        return upgrade_state(stored)
+
+
+@contextmanager
+def _damaged_if_incomplete(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError) as error:
+        raise DamagedError(path, repr(error)) from error
 
 
 def _sync_names(folder: Path) -> None:

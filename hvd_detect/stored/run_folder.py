@@ -10,6 +10,7 @@ from hvd_detect import console
 from hvd_detect.config.loading import RUN_HEADER, to_yaml
 from hvd_detect.config.schema import Config
 from hvd_detect.errors import ExplainedError, InputError, RunError
+from hvd_detect.migrations import is_same_validation_data
 from hvd_detect.stored import checkpoints
 from hvd_detect.stored.checkpoints import State, Tensors, write_durably
 
@@ -50,17 +51,7 @@ def read_records(run: Path, name: str = LOG) -> list[Record]:
 def comparable(records: list[Record]) -> list[Record]:
     """The evaluations on the same validation data as the last."""
     evaluations = [each for each in records if each["kind"] == "val"]
-    return [each for each in evaluations if _has_same_data(each, evaluations[-1])]
-
-
-def _has_same_data(first: Record, second: Record) -> bool:
-    if "val_checksum" in first and "val_checksum" in second:
-        return first["val_checksum"] == second["val_checksum"]
-    # Earlier releases wrote only how many objects each class has.
-    counts = [
-        {x: y["objects"] for x, y in each.get("classes", {}).items()} for each in (first, second)
-    ]
-    return counts[0] == counts[1]
+    return [each for each in evaluations if is_same_validation_data(each, evaluations[-1])]
 
 
 def best_record(records: list[Record], saved_steps: list[int]) -> Record | None:

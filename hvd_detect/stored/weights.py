@@ -5,9 +5,6 @@ from pathlib import Path
 
 import numpy as np
 
-from hvd_detect import console
-from hvd_detect.config import extensions
-from hvd_detect.distributed.launch import read_launch
 from hvd_detect.errors import InputError
 from hvd_detect.models.model import Model, build_model
 from hvd_detect.models.registry import spec_of
@@ -21,22 +18,9 @@ AVERAGE = "average/"
 
 def build_stored_model(state: State) -> Model:
     """The model of a checkpoint, still with random weights."""
-    allow_released_backbone(state)
     config = state.config
     spec_of(config.model).validate(config)
     return build_model(config.model, len(state.classes), config.train.precision)
-
-
-def allow_released_backbone(state: State) -> None:
-    name = state.config.model.backbone
-    if state.backbone_allowed and extensions.is_extension(name) and not extensions.is_allowed(name):
-        if read_launch().rank == 0:
-            console.warn(
-                f"the run has model.backbone={name}, which is imported now, and so runs its code. "
-                "A run of a newer release would need --allow-import "
-                f"{name.partition(':')[0]}, which also ends this warning."
-            )
-        extensions.allow([name])
 
 
 def split_weights(

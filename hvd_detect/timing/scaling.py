@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from hvd_detect import console
 from hvd_detect.errors import InputError, RunError
-from hvd_detect.own_files import MARK, is_earlier_plot, refuse_to_replace
+from hvd_detect.own_files import MARK, refuse_to_replace
 from hvd_detect.timing.tables import Timing
 
 _TAG = re.compile(r"^\[\d+\]<std\w+>:", re.M)
@@ -26,7 +26,7 @@ def measure(command: Sequence[str], ranks: str, plot: Path) -> list[Timing]:
     sizes = sorted(set(map(int, words)))
     if plot.suffix.lower() not in (".png", ".svg", ".pdf") or not os.access(plot.parent, os.W_OK):
         raise InputError(f"--plot {plot} must be a .png, .svg or .pdf, in a folder that is there.")
-    refuse_to_replace([plot], "--plot", _is_earlier)
+    refuse_to_replace([plot], "--plot")
     if sizes[-1] > 1 and importlib.util.find_spec("horovod") is None:
         raise InputError("--ranks needs Horovod. Run: python -m hvd_detect.build_horovod")
     # On CPUs, a rank must have as many cores at each size, as it has one GPU at each.
@@ -49,12 +49,6 @@ def draw(timings: Sequence[Timing], plot: Path) -> None:
     axes.grid(alpha=0.3)
     axes.legend(loc="lower right")
     figure.savefig(plot, dpi=120, metadata={"Title": MARK})
-
-
-def _is_earlier(plot: Path) -> bool:
-    """An SVG holds its legend as text, and a PDF its size in points."""
-    signs = b"measured, with its efficiency", b"/MediaBox [ 0 0 504 324 ]"
-    return is_earlier_plot(plot, 840, 540) or any(sign in plot.read_bytes() for sign in signs)
 
 
 def _launch(command: Sequence[str], size: int, cores: int) -> Timing:

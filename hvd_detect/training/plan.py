@@ -1,13 +1,14 @@
 """Settles everything about a run, once, on rank 0. Nothing is written until it all holds."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from hvd_detect import console
 from hvd_detect.config import extensions
 from hvd_detect.config.keys import differences, flatten, updated
-from hvd_detect.config.loading import Settings, make_config, read_settings
+from hvd_detect.config.loading import ConfigFile, Settings, make_config, read_config
 from hvd_detect.config.schema import Config
 from hvd_detect.data.dataset import CheckedData, Dataset, load_dataset
 from hvd_detect.data.example import Split
@@ -22,11 +23,10 @@ from hvd_detect.models.registry import ghost_group_size, spec_of
 from hvd_detect.stored import checkpoints
 from hvd_detect.stored.checkpoints import PerRank, Progress, State
 from hvd_detect.stored.run_folder import stored_config
-from hvd_detect.stored.weights import allow_released_backbone
 from hvd_detect.training import fine_tuning, recipe, resuming
 from hvd_detect.training.local_batches import KeptBatch, divide_into_passes, divide_step
 from hvd_detect.training.progress import evaluation_interval
-from hvd_detect.training.request import Request
+from hvd_detect.training.request import Request, Translation
 from hvd_detect.training.resolving import fine_tuned_run, resolve, with_absolute_paths
 from hvd_detect.training.schedule import last_step
 from hvd_detect.training.trackers.logger import TRACKERS, require_usable
@@ -46,9 +46,7 @@ class Plan:
     start: Progress
     last_step: int
     damaged: tuple[int, ...] = ()  # the steps of checkpoints that were passed over
-    backbone_allowed: bool = False  # as in `State`
-    first_rules: bool = False  # as in `State`
-    first_translation: bool = False  # as in `State`
+    config_file: dict[str, Any] | None = None  # as in `State`
     published: Published | None = None  # what a new run starts from
 
     @property
@@ -74,20 +72,18 @@ class Plan:
     def state_at(self, progress: Progress) -> State:
         train = self.dataset.train
         return State(
-            progress,
-            self.config,
-            train.classes,
-            train.label_of_id,
-            self.batch_per_rank,
-            self.dataset.order_checksum,
-            spec_of(self.config.model).targets,
-            self.last_step,
-            usual_canvas(train.examples.sizes, self.config.data),
-            self.backbone_allowed,
-            self.dataset.held_out,
-            self.dataset.train_checksum,
-            self.first_rules,
-            self.first_translation,
+            progress=progress,
+            config=self.config,
+            classes=train.classes,
+            label_of_id=train.label_of_id,
+            batch_per_rank=self.batch_per_rank,
+            order_checksum=self.dataset.order_checksum,
+            targets=spec_of(self.config.model).targets,
+            last_step=self.last_step,
+            canvas=usual_canvas(train.examples.sizes, self.config.data),
+            held_out=self.dataset.held_out,
+            train_checksum=self.dataset.train_checksum,
+            config_file=self.config_file,
         )
 
 
@@ -104,11 +100,12 @@ def make_plan(
         assert old
         console.warn(f"{damage} Going back to step {old.progress.step}.")
     if old:
-        allow_released_backbone(old)
+        settings, config_file = resuming.resumed_settings(request, old)
+        asked, data, published = _validated(settings), None, None
     else:
         require_usable_gpus(placements)
-    settings = _all_settings(request, old, placements)
-    asked, data, published = settle_recipe(settings, old, dataset, request.read_pipeline)
+        settings, config_file = _new_settings(request)
+        asked, data, published = settle_recipe(settings, dataset, request.read_pipeline)
     spec, source = spec_of(asked.model), asked.model.init_from
     if source and not (old or published or checkpoints.holds_checkpoint(Path(source))):
         locate(source)
@@ -157,27 +154,32 @@ def make_plan(
             f"the run ends at step {end}, before quantisation starts, so it only measures ranges. "
             "Lower model.quantisation.delay, or train for longer."
         )
-    plan = Plan(
-        config, output, dataset, local_batches, micro_batch, per_rank, start, end, tuple(damaged)
+    return Plan(
+        config=config,
+        output=output,
+        dataset=dataset,
+        local_batches=local_batches,
+        micro_batch=micro_batch,
+        batch_per_rank=per_rank,
+        start=start,
+        last_step=end,
+        damaged=tuple(damaged),
+        config_file=config_file,
+        published=published,
     )
-    if old:
-        marks = "backbone_allowed", "first_rules", "first_translation"
-        return replace(plan, **{name: getattr(old, name) for name in marks})
-    is_first = resuming.first_translated_source(request) is not None
-    return replace(plan, published=published, first_translation=is_first)
 
 
 def settle_recipe(
     settings: Settings,
-    old: State | None = None,
     dataset: Dataset | None = None,
     read_pipeline: PipelineReader | None = None,
 ) -> tuple[Config, CheckedData | None, Published | None]:
-    """The valid config, with what its recipe chooses.
+    """The valid config of a new run, with what its recipe chooses.
 
-    Also the data, if that had to be read, and the published detector that a new run starts from.
+    Also the data, if that had to be read, and the published detector that the run starts from.
     """
-    config, data, published = with_absolute_paths(updated(Config(), settings)), None, None
+    config = with_absolute_paths(updated(Config(), settings))
+    data = None
     if config.data.path is None:
         raise InputError("no data. Add --data FOLDER, or --data shapes for a generated set.")
     _check_extensions(config)
@@ -191,24 +193,28 @@ def settle_recipe(
             data.stop_at_errors()
         return as_tiles(data.train, config.data)
 
-    if not old:
-        settings, published = fine_tuning.settle(settings, read_train, read_pipeline)
+    settings, published = fine_tuning.settle(settings, read_train, read_pipeline)
     if make_config(settings).train.recipe == "from_data":
         if spec_of(config.model).targets == "classes":
             raise InputError(
                 "train.recipe=from_data is for detectors. For a classifier, set it to fixed."
             )
-        if old:
-            settings = recipe.repeat_choices(settings, old.config) | settings
-        elif choices := recipe.choose(settings, read_train(), fine_tuned_run(config.model)):
+        if choices := recipe.choose(settings, read_train(), fine_tuned_run(config.model)):
             console.say(recipe.describe(choices))
             settings = recipe.settings_of(choices) | settings
-    config = with_absolute_paths(make_config(settings))
-    if spec_of(config.model).targets == "keypoints" and not config.data.keypoints:
+    chosen = make_config(settings)
+    if spec_of(chosen.model).targets == "keypoints" and not chosen.data.keypoints:
+        settings = settings | {"data.keypoints": True}
         # What the recipe has read may be another file than the one with keypoints.
-        config, data = updated(config, {"data.keypoints": True}), None
+        data = None
+    return _validated(settings), data, published
+
+
+def _validated(settings: Settings) -> Config:
+    config = with_absolute_paths(make_config(settings))
+    _check_extensions(config)
     spec_of(config.model).validate(config)
-    return config, data, published
+    return config
 
 
 def _check_extensions(config: Config) -> None:
@@ -219,31 +225,21 @@ def _check_extensions(config: Config) -> None:
         require_usable(name)
 
 
-def _all_settings(request: Request, old: State | None, placements: Sequence[Placement]) -> Settings:
-    """The overrides, over --config; or else over the run's own config, or the demo's."""
+def _new_settings(request: Request) -> tuple[Settings, dict[str, Any]]:
+    """The settings that a new run is given, and its config file as a checkpoint records it."""
     stored = stored_config(request.output)
+    file = request.file or _default_file(request, stored)
+    fitted = file.fitted if isinstance(file, Translation) else {}
+    settings = file.settings | fitted | request.overrides
+    return settings | request.allreduce, file.describe()
+
+
+def _default_file(request: Request, stored: Path | None) -> ConfigFile:
+    """The config file of a new run that is given none."""
     data = request.overrides.get("data.path")
-    if request.from_file is not None:
-        base = request.from_file | request.fitted
-        if old:
-            base = resuming.continued(base, request, old, placements)
-        elif source := resuming.first_translated_source(request):
-            base |= resuming.as_first_translated(base, source, "model.")
-        if old and old.config.train.recipe == "fine_tune":
-            # What it chose stays, and so the published weights are needed no more.
-            kept = flatten(old.config)
-            del kept["train.allreduce"]
-            base = kept | base | fine_tuning.RECIPE
-        return base | request.overrides
-    if stored and (old or data is None):
-        base = read_settings(str(stored))
-    elif old:
-        base = flatten(old.config)
-    else:
-        is_demo = data in (None, SHAPES) and not fine_tuning.starts_from_published(
-            request.overrides
-        )
-        base = read_settings("demo") if is_demo else {}
-    # The ring was asked for, or not, before any rank could read the run's folder.
-    base.pop("train.allreduce", None)
-    return base | request.overrides
+    if stored and data is None:
+        # The run's first job ended before its first checkpoint.
+        return read_config(str(stored))
+    if data in (None, SHAPES) and not fine_tuning.starts_from_published(request.overrides):
+        return read_config("demo")
+    return ConfigFile(None, {})

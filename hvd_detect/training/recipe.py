@@ -62,13 +62,6 @@ class Sides(NamedTuple):
     largest: float  # 95
 
 
-def repeat_choices(given: Settings, old: Config) -> Settings:
-    """What a resumed run chose when it began, whatever its data or this release would now say."""
-    chosen = _TYPE + _STRETCH + _SIZE + _LEVELS + _ANCHORS + _LENGTH + _WARM_UP + _ZOOM + _MOSAIC
-    had = flatten(old)
-    return {key: had[key] for key in chosen + _REPEATS + _LIMIT if key not in given}
-
-
 def choose(given: Settings, train: Split, source: Config | None) -> list[Choice]:
     """`source` is the config of the run in `model.init_from`, whose weights must go on fitting."""
     choices: list[Choice] = []

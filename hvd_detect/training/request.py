@@ -1,12 +1,13 @@
 """What the user asked `train` for. It is read before TensorFlow loads, so typos show at once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hvd_detect.config import extensions
-from hvd_detect.config.loading import Settings, parse_overrides, read_config
+from hvd_detect.config.loading import ConfigFile, Settings, parse_overrides, read_config
+from hvd_detect.config.schema import TrainConfig
 from hvd_detect.errors import InputError
 from hvd_detect.training.run_names import default_output
 
@@ -18,23 +19,38 @@ if TYPE_CHECKING:
 Paths = str | Sequence[str] | None
 
 
+class Translation(NamedTuple):
+    """A pipeline config, or TF-slim's flags, in our settings."""
+
+    settings: Settings
+    source: dict[str, Any]  # what was translated, as a checkpoint records it
+    # What follows from the number of ranks and from the data. Only rank 0's counts.
+    fitted: Settings
+    # What the user has changed since the run's checkpoint, if that records an earlier source.
+    edits: Settings | None
+
+    def describe(self) -> dict[str, Any]:
+        return self.source
+
+
 @dataclass(frozen=True)
 class Request:
-    from_file: Settings | None
+    file: ConfigFile | Translation | None
     overrides: Settings
     output: Path
     profile: bool = False
     loggers: tuple["Logger", ...] = ()  # beside ours, and those of train.loggers
-    # Changes to `from_file` that follow from the number of ranks. Only rank 0's count.
-    fitted: Settings = field(default_factory=dict)
-    shipped: frozenset[str] = frozenset()  # the keys of `from_file` that a shipped config sets
     read_pipeline: "PipelineReader | None" = None  # for a model of the zoo in model.init_from
     is_default_output: bool = False
-    is_translated: bool = False  # from a pipeline config or old flags
 
     @property
     def settings(self) -> Settings:
-        return (self.from_file or {}) | self.overrides
+        return (self.file.settings if self.file else {}) | self.overrides
+
+    @property
+    def allreduce(self) -> Settings:
+        """The all-reduce that the ranks started with, before any could read the run's folder."""
+        return {"train.allreduce": self.settings.get("train.allreduce", TrainConfig.allreduce)}
 
 
 def make_request(
@@ -45,7 +61,8 @@ def make_request(
     overrides: Sequence[str],
     profile: bool = False,
 ) -> Request:
-    from_file, shipped = (None, frozenset()) if config is None else read_config(config)
+    file = None if config is None else read_config(config)
+    from_file = file.settings if file else {}
     settings: Settings = {}
     data, val = as_list(data), as_list(val)
     for flag, values in {"--data": data, "--val": val, "--output": as_list(output)}.items():
@@ -62,15 +79,9 @@ def make_request(
     if val:
         settings |= {"data.val": val[0], "data.more_val": tuple(val[1:]) or None}
     settings |= parse_overrides(overrides)
-    extensions.allow(name for _, name in extensions.named_in((from_file or {}) | settings))
-    folder = (
-        Path(output).expanduser()
-        if output
-        else default_output((from_file or {}) | settings, config)
-    )
-    return Request(
-        from_file, settings, folder, profile, shipped=shipped, is_default_output=not output
-    )
+    extensions.allow(name for _, name in extensions.named_in(from_file | settings))
+    folder = Path(output).expanduser() if output else default_output(from_file | settings, config)
+    return Request(file, settings, folder, profile, is_default_output=not output)
 
 
 def as_list(paths: Paths) -> list[str]:

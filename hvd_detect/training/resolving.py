@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from hvd_detect.config.keys import flatten, updated
+from hvd_detect.config.keys import DATASET_KEYS, PATH_KEYS, flatten, updated
 from hvd_detect.config.loading import Settings
 from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.config.schema import Config
@@ -16,8 +16,6 @@ from hvd_detect.stored import checkpoints
 from hvd_detect.stored.checkpoints import State
 from hvd_detect.weights.pretrained.published import Published
 
-_DATASET_KEYS = ("data.path", "data.more", "data.val", "data.more_val")
-_PATH_KEYS = (*_DATASET_KEYS, "data.label_map", "model.weights", "model.init_from")
 # These are no paths, whatever lies in the working folder.
 _WEIGHTS_WORDS = ("none", "auto", "imagenet")
 
@@ -30,22 +28,19 @@ def resolve(
 ) -> Config:
     model, source = config.model, published.config.model if published else None
     if old:
-        model = _as_it_began(model, old.config.model)
         source = old.config.model if model.init_from else None
     elif fine_tuned := fine_tuned_run(model):
         source = fine_tuned.model
     config = replace(config, model=resolve_model(model, source))
     values, suited = flatten(config), automatic_settings(placements, config.model)
     config = updated(config, {key: suited[key] for key in suited if values[key] == "auto"})
-    return updated(config, {"train.allreduce_precision": _allreduce_precision(config, old)})
+    return updated(config, {"train.allreduce_precision": _allreduce_precision(config)})
 
 
-def _allreduce_precision(config: Config, old: State | None) -> str:
+def _allreduce_precision(config: Config) -> str:
     """In mixed precision, the gradients have been through 16 bits already."""
     if config.train.allreduce_precision != "auto":
         return config.train.allreduce_precision
-    if old:
-        return old.config.train.allreduce_precision
     return "float32" if config.train.precision == "float32" else "float16"
 
 
@@ -59,7 +54,7 @@ def fine_tuned_run(model: ModelConfig) -> Config | None:
 def with_absolute_paths(config: Config) -> Config:
     values: Settings = {}
     for key, given in flatten(config).items():
-        if given and key in _PATH_KEYS:
+        if given and key in PATH_KEYS:
             is_one = isinstance(given, str)
             values[key] = (
                 _absolute(key, given) if is_one else tuple(_absolute(key, x) for x in given)
@@ -68,24 +63,9 @@ def with_absolute_paths(config: Config) -> Config:
 
 
 def _absolute(key: str, text: str) -> str:
-    path, parts, is_dataset = Path(text).expanduser(), text.split(","), key in _DATASET_KEYS
+    path, parts, is_dataset = Path(text).expanduser(), text.split(","), key in DATASET_KEYS
     if is_dataset and len(parts) > 1 and all(map(names_records, parts)) and not path.exists():
         return ",".join(x if "://" in x else str(Path(x).expanduser().resolve()) for x in parts)
     words = (SHAPES,) if is_dataset else _WEIGHTS_WORDS if key == "model.weights" else ()
     is_path = path.exists() or (key.startswith("data.") and is_pattern(text))
     return str(path.resolve()) if is_path and text not in words and "://" not in text else text
-
-
-def _as_it_began(model: ModelConfig, old: ModelConfig) -> ModelConfig:
-    """A resumed model's settings. It needs its first weights no more, so they may be gone."""
-    kept = {}
-    for key in ("init_from", "weights"):
-        given, stored = getattr(model, key), getattr(old, key)
-        is_gone = given and stored and not Path(given).expanduser().exists()
-        if is_gone and Path(given).expanduser().resolve() == Path(stored):
-            kept[key] = stored
-    if model.backbone_padding == "auto":
-        kept["backbone_padding"] = old.backbone_padding
-    open_keys = (key for key, value in vars(model.keypoints).items() if value is None)
-    kept |= {f"keypoints.{key}": getattr(old.keypoints, key) for key in open_keys}
-    return updated(model, kept)

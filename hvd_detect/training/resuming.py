@@ -1,83 +1,129 @@
-"""What a resumed run keeps from its checkpoint, and what it may not change."""
+"""A resumed run is its stored settings, plus what the user overrides now.
 
+It is never derived again from a shipped config, a recipe or a translation, so those can be tuned.
+What the user has changed in their own file counts as an override.
+"""
+
+import itertools
 import shlex
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from hvd_detect import console
 from hvd_detect.config.extensions import is_extension
-from hvd_detect.config.keys import differences, flatten, updated
-from hvd_detect.config.loading import Settings
+from hvd_detect.config.keys import DATA_PATH_KEYS, FIELDS, PATH_KEYS, differences, flatten, updated
+from hvd_detect.config.loading import ConfigFile, Settings, edits, read_config
 from hvd_detect.config.schema import Config, TrainConfig
 from hvd_detect.data.dataset import Dataset
+from hvd_detect.distributed.launch import read_launch
 from hvd_detect.distributed.placement import Placement, automatic_settings
 from hvd_detect.errors import InputError
 from hvd_detect.models.registry import spec_of
-from hvd_detect.stored.checkpoints import PerRank, State, holds_checkpoint
-from hvd_detect.stored.run_folder import read_records, stops_early
-from hvd_detect.stored.trained import Trained
+from hvd_detect.stored.checkpoints import PerRank, State
+from hvd_detect.stored.run_folder import read_records, stops_early, stored_config
 from hvd_detect.training.local_batches import KeptBatch
-from hvd_detect.training.request import Request
+from hvd_detect.training.request import Request, Translation
 
-# Values that shipped configs had in a release, and have now. A run of that release keeps its own.
-_RETUNED = {
-    "model.box_head.object_share": (0.25, 0.375),
-    "model.box_head.balance_classes": (False, True),
-    "model.mask_head.weight": (1, 2),
-    "optimizer.type": ("adamw", "muon"),
-    "optimizer.learning_rate": (1e-3, 4e-3),
-    "optimizer.decay": ("cosine", "linear"),
-    "optimizer.momentum": (0.9, 0.8),
-}
-# What a release only approximated in a pipeline config. A run of that release stays as it is.
-_NOW_EXACT = (
-    *("model.zoo_backbone", "model.init_averaged", "model.ssd.separable_extras"),
-    *("model.mask_head.zoo_", "model.mask_head.pool_size", "data.augment.window."),
-    *("model.pyramid.chained", "model.pyramid.smooth_top"),
-    *(f"data.augment.{key}" for key in ("crop", "scale", "colour", "hue", "brightness", "pad")),
-    *(f"data.augment.{key}" for key in ("contrast", "saturation", "quarter_turn", "square_")),
-)
+_LENGTH = ("train.epochs", "train.steps")
+_BATCH = ("train.batch_per_rank", "train.global_batch")
 # What decides a run's result, besides its model, its data and its length.
 _LEARNING = ("optimizer.", "data.", "train.seed", "train.global_batch")
-_PLACES = ("data.path", "data.more", "data.label_map", "data.max_unreadable")
+# These name a model. If a file gives them other values, it describes another run.
+_IDENTITY = ("model.type", "model.backbone")
+# Where a translation comes only as near to the original as our settings allow.
+_APPROXIMATED = ("model.", "data.augment.")
 
 
-def continued(
-    from_file: Settings, request: Request, state: State, placements: Sequence[Placement]
-) -> Settings:
-    """A config file's settings, so that the command that began a run goes on with the same run."""
-    had, settings = flatten(old := state.config), dict(from_file)
-    if state.first_translation and request.is_translated:
-        settings |= as_first_translated(from_file, state)
-    for key, (before, now) in _RETUNED.items():
-        # A user may change the rate or its decay in their own file, and mean it.
-        is_ours = key.startswith("model.") or key in request.shipped - request.overrides.keys()
-        if is_ours and (had[key], from_file.get(key)) == (before, now):
-            settings[key] = before
-            console.say(f"kept from the checkpoint: {key}={str(before).lower()}")
-    if not placements[0].gpu and old.train.precision == "float32":
-        settings.setdefault("train.precision", "float32")
-    return settings
+def resumed_settings(request: Request, old: State) -> tuple[Settings, dict[str, Any] | None]:
+    """The settings that the run goes on with, and its config file as a checkpoint records it."""
+    stored = flatten(old.config)
+    run_config = stored_config(request.output)
+    own_file = read_config(str(run_config)) if run_config else ConfigFile(None, {})
+    if request.file is None or request.file == own_file:
+        # The user may have edited config.yaml, and a job may have lengthened the run in it.
+        changes = _without_settled(own_file.own, stored)
+        config_file = old.config_file
+    else:
+        changes = _changes_in_file(request.file, old, request.overrides)
+        config_file = request.file.describe()
+    settings = stored | changes | _without_settled(request.overrides, stored) | request.allreduce
+    # A key of an open section, such as optimizer.rate_factors.backbone, has no default.
+    kept = {key: value for key, value in settings.items() if key in FIELDS or value is not None}
+    return kept, config_file
 
 
-def as_first_translated(from_file: Settings, state: State, within: str = "") -> Settings:
-    """The settings in which that run's translation differed from today's."""
-    today, had = flatten(updated(Config(), from_file)), flatten(state.config)
-    keys = (key for key in had if key.startswith(_NOW_EXACT) and key.startswith(within))
-    kept = {key: had[key] for key in keys if had[key] != today[key]}
-    for key, value in kept.items():
-        console.say(f"kept from the checkpoint: {key}={str(value).lower()}")
-    return kept
+def _changes_in_file(file: ConfigFile | Translation, old: State, overrides: Settings) -> Settings:
+    """What the user has changed in their file since the checkpoint, and where the data is now."""
+    stored = flatten(old.config)
+    if isinstance(file, Translation):
+        now = file.settings | file.fitted
+        written = {key: value for key, value in now.items() if not _is_approximated(key)}
+    else:
+        now = file.settings
+        written = file.own
+    # A relative path may lead elsewhere by now, though the file is as it was.
+    places = {key: written[key] for key in DATA_PATH_KEYS if key in written}
+    recorded = old.config_file
+
+    if isinstance(file, Translation) and file.edits is not None:
+        return file.edits | places
+    if recorded == file.describe():
+        return places
+    if recorded is None:
+        # With no earlier version to compare, only what the user wrote can be told from our own.
+        identity = {key: now[key] for key in _IDENTITY if key in now}
+        _warn_of_kept(now.keys() - written.keys() - identity.keys(), now, stored, overrides)
+        return _without_settled(written | identity, stored)
+    if isinstance(file, Translation) or not ConfigFile.can_read(recorded):
+        # The run began with another kind of file, so all of this one is new.
+        return _without_settled(now, stored)
+
+    before = ConfigFile.described_by(recorded)
+    changes = edits(before.settings, now)
+    if before.base == file.base and old.config.train.recipe != "fixed":
+        # For a key that is gone, the recipe might have chosen another value than the default.
+        gone = changes.keys() - now.keys()
+        _warn_of_kept(gone, changes, stored, overrides)
+        changes = {key: value for key, value in changes.items() if key not in gone}
+    return changes | places
 
 
-def first_translated_source(request: Request) -> State | None:
-    """The run in `model.init_from`, if a pipeline config must be read as it was for that run."""
-    source = request.settings.get("model.init_from")
-    if not (request.is_translated and source and holds_checkpoint(Path(source).expanduser())):
-        return None
-    state = Trained.of(Path(source).expanduser()).state
-    return state if state.first_translation else None
+def _is_approximated(key: str) -> bool:
+    return key.startswith(_APPROXIMATED) and not key.startswith("model.detections.")
+
+
+def _warn_of_kept(keys: Set[str], asked: Settings, stored: Settings, overrides: Settings) -> None:
+    """Names each of those keys in which the run stays as it is, though its file says otherwise."""
+    unsettled = _without_settled({key: asked[key] for key in keys - overrides.keys()}, stored)
+    lines = [
+        f"  {key}: {stored.get(key)}, not {value}"
+        for key, value in sorted(unsettled.items())
+        if value != stored.get(key) and key not in (*PATH_KEYS, *_BATCH)
+    ]
+    if lines:
+        heading = "the run keeps these settings. To change one, add it to the command."
+        console.warn("\n".join([heading, *lines]))
+
+
+def _without_settled(settings: Settings, stored: Settings) -> Settings:
+    return {key: value for key, value in settings.items() if not _is_settled(key, value, stored)}
+
+
+def _is_settled(key: str, value: Any, stored: Settings) -> bool:
+    """Whether a value only repeats a question that the run answered when it began."""
+    if value is None:
+        return key.startswith("model.keypoints.")
+    if value == "auto":
+        # These weights may be new to a run from scratch. The devices may be new to any run.
+        asks_for_weights = key == "model.weights" and stored[key] == "none"
+        is_fixed = key.startswith("model.") or key == "train.allreduce_precision"
+        return is_fixed and not asks_for_weights
+    if key in ("model.init_from", "model.weights") and stored[key]:
+        # The first weights are needed no more, so they may be gone.
+        return Path(value).expanduser().resolve() == Path(stored[key])
+    return False
 
 
 def kept_batch(asked: TrainConfig, old: State | None) -> tuple[KeptBatch | None, PerRank]:
@@ -138,35 +184,61 @@ def refuse_other_run(
     old: State, config: Config, dataset: Dataset, end: int, request: Request
 ) -> None:
     """A finished run must not pass for another, and no run goes on with other data by chance."""
-    output, step, path = request.output, old.progress.step, old.config.data.path
-    if old.train_checksum is None:
-        is_same_data = old.order_checksum in (None, dataset.order_checksum)
-    else:
-        is_same_data = old.train_checksum == dataset.train_checksum
+    output = request.output
+    step = old.progress.step
+    is_same_data = _is_same_data(old, dataset)
+    path = old.config.data.path
     is_elsewhere = path != config.data.path and Path(str(path)).exists()
     if request.is_default_output and is_elsewhere and not is_same_data:
         raise InputError(
             f"{output} holds a run on {path}, and is left untouched. Name a folder with --output."
         )
-    patience = config.train.patience
-    is_stopped = bool(patience) and stops_early(read_records(output), step, patience)
-    if step < end and not is_stopped:
+
+    changed = differences(old.config, config)
+    # More images alone would add a few steps at the schedule's lowest rates.
+    was_finished = old.last_step is not None and step >= old.last_step
+    is_finished = step >= end or (was_finished and not changed.keys() & _LENGTH)
+    if not (is_finished or stops_early(read_records(output), step, config.train.patience)):
         return
+
     # With --output, a shorter length may be the command that began a run which was then lengthened.
-    keys = (*_LEARNING, *(("train.epochs", "train.steps") if request.is_default_output else ()))
-    given = request.overrides.keys() | (request.settings.keys() - request.shipped)
-    changes = [
-        change
-        for key, change in differences(old.config, config).items()
-        if key.startswith(keys) and key not in (*_PLACES, *request.fitted)
-        # A shipped config may have been tuned since an earlier release began the run.
-        if key in given or not old.first_rules
-    ]
-    changes += [] if is_same_data else ["the training images, or their objects"]
-    if changes:
-        going_on = "add train.patience=none" if step < end else "raise train.epochs or train.steps"
-        raise InputError(
-            f"{output} holds a finished run, which differs from this one and is left untouched:\n  "
-            + "\n  ".join(changes)
-            + f"\nFor a new run, use another --output. To go on with that one, {going_on}."
-        )
+    keys = (*_LEARNING, *_LENGTH) if request.is_default_output else _LEARNING
+    harmless = ("data.path", "data.more", "data.label_map", "data.max_unreadable")
+    changes = [x for key, x in changed.items() if key.startswith(keys) and key not in harmless]
+    if not is_same_data:
+        changes.append("the training images, or their objects")
+    if not changes:
+        return
+    going_on = "raise train.epochs or train.steps" if is_finished else "add train.patience=none"
+    fix = f"For a new run, use another --output. To go on with that one, {going_on}."
+    if not is_same_data:
+        fix += f"\nTo fine-tune it on this data:\n  {_fine_tuning_command(output, config)}"
+    raise InputError(
+        f"{output} holds a finished run, which differs from this one and is left untouched:\n  "
+        + "\n  ".join(changes)
+        + f"\n{fix}"
+    )
+
+
+def _is_same_data(old: State, dataset: Dataset) -> bool:
+    """Compares the objects too, if the checkpoint has their checksum."""
+    if old.train_checksum is None:
+        return old.order_checksum in (None, dataset.order_checksum)
+    return old.train_checksum == dataset.train_checksum
+
+
+def _fine_tuning_command(run: Path, config: Config) -> str:
+    data = config.data
+    run = run.resolve()
+    names = (run.with_name(f"{run.name}-{number}") for number in itertools.count(2))
+    output = next(name for name in names if not name.exists())
+    words = ["python", "-m", "hvd_detect.train", f"--config={run / 'config.yaml'}"]
+    words += [f"--data={path}" for path in (data.path, *(data.more or ()))]
+    if data.val:
+        words += [f"--val={path}" for path in (data.val, *(data.more_val or ()))]
+    words += [f"--output={output}", f"model.init_from={run}"]
+    if config.model.init_except:
+        words.append("model.init_except=none")
+    if (ranks := read_launch().size) > 1:
+        words = ["horovodrun", "-np", str(ranks), *words]
+    return shlex.join(words)

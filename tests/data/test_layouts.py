@@ -89,10 +89,6 @@ def test_lists_divide_a_set_in_any_format(tmp_path):
     for folder in tmp_path.iterdir():
         assert ids(folder) == {"train": "ac", "val": "b"}
     assert ids(tmp_path / "kitti" / "ImageSets" / "val.txt") == {"train": "b"}
-    assert (
-        len(load(tmp_path / "vott", past=Past(("cat", "dog"), first_rules=True)).train.examples)
-        == 3
-    )
     written(tmp_path / "kitti" / "ImageSets" / "val.txt", "b\nd\n")
     assert "val.txt, line 2: d is missing" in messages(look(tmp_path / "kitti"))
 
@@ -104,8 +100,6 @@ def test_a_lone_test_file_is_trained_on_only_if_nothing_else_is_there(tmp_path):
     assert "is a test split, and the labels of" in str(look(tmp_path).errors[0])
     formats.voc(tmp_path / "images" / "train")
     assert "test.record: looks like labels" in messages(assert_clean(tmp_path))
-    # A run that began on it goes on.
-    assert len(load(tmp_path, past=Past(("cat", "dog"), first_rules=True)).train.examples) == 1
 
 
 def test_of_two_readings_both_are_named_and_a_key_chooses(tmp_path):

@@ -161,21 +161,16 @@ def test_a_stored_run_imports_only_what_the_user_allows(
     assert api.load(run, allow_import=["renamed"]).classes == ("cat", "dog")
 
 
-def test_a_released_run_with_its_own_backbone_opens_with_a_warning_for_good(
-    tmp_path, new_process, world, capsys
-):
+@pytest.mark.parametrize("claim", [{}, {"backbone_allowed": True}])
+def test_a_stored_run_cannot_allow_its_own_backbone(claim, tmp_path, new_process):
     run = shutil.copytree(ROOT / "tests/released/retinanet", tmp_path / "run")
-    with eagerly():
-        train(make_request(None, None, None, str(run), []), world)
+    path = run / "checkpoints/step-00000002/state.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | claim))
     new_process()
-    api.load(run)
-    assert capsys.readouterr().err.count("own_network:build, which is imported now") == 2
-
-    repeat = make_request(str(ROOT / "tests/released/retinanet/config.yaml"), None, None, "x", [])
-    assert repeat.settings["model.backbone_padding"] == "same"
-
-    new_process()
-    path = run / "checkpoints/step-00000003/state.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"backbone_allowed": False}))
     with refused_without_importing("tests.released.own_network"):
         api.load(run)
+
+
+def test_an_early_runs_config_repeats_the_run_with_its_padding():
+    repeat = make_request(str(ROOT / "tests/released/retinanet/config.yaml"), None, None, "x", [])
+    assert repeat.settings["model.backbone_padding"] == "same"

@@ -22,7 +22,6 @@ from tests.launching import JOBS, launcher, records, run
 from tests.legacy.pipelines import pipeline_text, saved
 from tests.legacy.shared_files import OD_API, needs_od_api
 from tests.legacy.slim_networks import inception_v3
-from tests.released.first_steps import eagerly
 
 SLIM = """--train_dir={folder}/slim --dataset_dir={folder} --dataset_name=flowers
 --dataset_split_name=train --model_name=inception_v3 --checkpoint_path={folder}/inception_v3.ckpt
@@ -148,35 +147,3 @@ def test_an_official_config_of_each_family_takes_three_steps(data, tmp_path):
     run([*launcher(2), *JOBS, json.dumps(work)], seconds=900)
     for name in FAMILIES:
         assert [math.isfinite(line["loss"]) for line in records(tmp_path / name)] == [True] * 3
-
-
-def test_a_run_of_the_first_translation_resumes_as_it_began(data, tmp_path, world):
-    more = "data_augmentation_options { random_adjust_brightness {} }"
-    path, folder = saved(tmp_path, pipeline_text(data, more=more)), tmp_path / "run"
-
-    def request(*overrides, folder=folder):
-        settings = [*overrides, "train.eval_every=0", "model.frozen_stages=4"]
-        return fit_to_ranks(request_for(str(path), None, None, str(folder), settings), world)
-
-    with eagerly():
-        train(
-            request(
-                "data.augment.brightness=0",
-                "data.augment.colour=0.2",
-                "model.ssd.separable_extras=true",
-                "train.steps=1",
-            ),
-            world,
-        )
-    with pytest.raises(InputError, match="separable_extras"):
-        make_plan(request(), world.placements)
-    (file,) = folder.glob("checkpoints/*/state.json")
-    state = json.loads(file.read_text())
-    del state["first_translation"]
-    file.write_text(json.dumps(state))
-    augment = make_plan(request(), world.placements).config.data.augment
-    assert (augment.brightness, augment.colour) == (0, 0.2)
-    tuned = request(f"model.init_from={folder}", folder=tmp_path / "tuned")
-    plan = make_plan(tuned, world.placements)
-    assert plan.config.model.ssd.separable_extras is True and plan.first_translation
-    assert plan.config.data.augment.brightness == 0.2

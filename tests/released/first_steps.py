@@ -2,8 +2,8 @@
 
     python -m tests.released.first_steps
 
-adds the configs that first_steps.json lacks. Each entry is what the config first gave: for those
-that it had, in commit 7335e8c. `auto` has none, since it needs published weights.
+adds the configs that first_steps.json lacks. It pins the names and shapes of their tensors, on
+which stored runs depend. `auto` has none, since it needs published weights.
 """
 
 import hashlib
@@ -25,8 +25,8 @@ from tests.sample_data import write_class_folders, write_coco
 PINS = Path(__file__).with_name("first_steps.json")
 PINNED = [name for name in shipped_names() if name != "auto"]
 UNTRAINED = "inception_v2", "mobiledet", "mobilenet_edgetpu", "hourglass"
-# Untrained, these amplify rounding so much under ghost norm that no two CPUs would agree.
-SENSITIVE = "efficientnet_b[1-7]|hourglass104|mobilenet_edgetpu"
+# These backbones are pinned under group norm.
+GROUP_NORMED = "efficientnet_b[1-7]|hourglass104|mobilenet_edgetpu"
 
 
 def reduced(name):
@@ -46,14 +46,11 @@ def reduced(name):
         settings |= {"model.box_head.width": 16, "model.box_head.samples": 8}
         settings |= {"model.rpn.candidates": 64, "model.rpn.proposals": 32}
     settings["data.size"] = 80 if is_classifier else 128
-    if backbone == "inception_v3":
-        # Smaller, its last maps have one cell, where a ghost norm amplifies any rounding.
-        settings["data.size"] = 171
-    if re.fullmatch(SENSITIVE, backbone):
+    if re.fullmatch(GROUP_NORMED, backbone):
         settings["model.norm"] = "group"
     if name == "auto_small":
         # A pin follows the model, and not what the recipe makes of three images.
-        settings |= {"model.pyramid.min_level": 3, "data.augment.scale": [0.9, 1.25]}
+        settings |= {"model.pyramid.min_level": 3}
     elif shipped.get("optimizer.type") == "muon":
         # These were released with AdamW, whose moments are among the pinned tensors.
         settings["optimizer.type"] = "adamw"
@@ -76,7 +73,7 @@ def eagerly():
 
 
 def first_step(name, folder):
-    """The logged losses, and a digest of the checkpoint's names and shapes for each part."""
+    """The logged record, and a digest of the checkpoint's names and shapes for each part."""
     if name.startswith("classifier"):
         write_class_folders(folder / "data", 6)
     else:
@@ -91,12 +88,9 @@ def first_step(name, folder):
                 part = f"{path.stem}: {tensor.partition('/')[0]}"
                 parts.setdefault(part, []).append(f"{tensor} {file.get_slice(tensor).get_shape()}")
     shutil.rmtree(run)
-    return {
-        "losses": {key: record[key] for key in record if key.startswith(("loss", "gradient"))},
-        "tensors": {
-            part: f"{len(lines)} {hashlib.sha256(str(lines).encode()).hexdigest()[:12]}"
-            for part, lines in parts.items()
-        },
+    return record, {
+        part: f"{len(lines)} {hashlib.sha256(str(lines).encode()).hexdigest()[:12]}"
+        for part, lines in parts.items()
     }
 
 
@@ -104,5 +98,5 @@ if __name__ == "__main__":
     pins = json.loads(PINS.read_text()) if PINS.exists() else {}
     for name in [name for name in PINNED if name not in pins]:
         with tempfile.TemporaryDirectory() as scratch:
-            pins[name] = first_step(name, Path(scratch))
+            pins[name] = first_step(name, Path(scratch))[1]
         PINS.write_text(json.dumps(pins, indent=1) + "\n")

@@ -110,7 +110,7 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(dataset, tmp_path):
 def test_only_a_new_run_in_mixed_precision_sums_in_float16(copy, dataset, world, tmp_path):
     def chosen(folder, *settings):
         request = tiny_request(dataset, folder, *settings)
-        request = replace(request, from_file=None) if folder == copy else request
+        request = replace(request, file=None) if folder == copy else request
         return make_plan(request, world.placements).config.train.allreduce_precision
 
     assert chosen(tmp_path / "new") == "float32"
@@ -119,6 +119,7 @@ def test_only_a_new_run_in_mixed_precision_sums_in_float16(copy, dataset, world,
     (copy / "config.yaml").unlink()
     for path in copy.glob("checkpoints/*/state.json"):
         state = json.loads(path.read_text())
+        state["format_version"] = 1
         del state["config"]["train"]["allreduce_precision"]
         state["config"]["train"]["precision"] = "bfloat16"
         path.write_text(json.dumps(state))

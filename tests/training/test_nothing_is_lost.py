@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
 
 from hvd_detect.config.schema import DataConfig
 from hvd_detect.data.dataset import Past, load_dataset, load_for_scoring
@@ -59,10 +58,6 @@ def test_predict_replaces_only_its_own_pictures(finished, world, tmp_path):
         predict(album)
     assert photo.read_bytes() == before
     assert predict(album / "found") == predict(album / "found")
-    # As an earlier release left them.
-    Image.open(photo).save(album / "found" / "pictures" / "cat.jpg", quality=90)
-    written(album / "found" / "detections.json", '[\n{"file_name": "cat.jpg"}\n]\n')
-    assert {each["file_name"] for each in predict(album / "found")} == {str(photo)}
     written(album / "found" / "detections.json", '{"mine": 1}')
     with pytest.raises(InputError, match=r"detections\.json was not written"):
         predict(album / "found")
@@ -111,8 +106,6 @@ def test_sets_and_settings_that_differ_never_share_a_finished_run(
         "pets.v1-tiny",
         "pets.v2-tiny",
     ]
-    written(Path("runs/pets-tiny/config.yaml"), f"data:\n  path: {tmp_path}/pets.v1\n")
-    assert [request(x).output.name for x in ("pets.v1", "pets.v2")] == ["pets-tiny", "pets.v2-tiny"]
 
     shutil.copytree(finished, request(dataset).output)
     assert make_plan(request(dataset, "train.log_every=7"), world.placements).last_step == 150

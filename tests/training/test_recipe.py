@@ -92,8 +92,6 @@ def test_any_data_gets_valid_choices_that_can_be_typed_as_printed(sizes, objects
     config = make_config(recipe.settings_of(choices) | given)
     spec_of(config.model).validate(config)
     assert make_config(given | parse_overrides(" ".join(map(str, choices)).split())) == config
-    # A resumed run repeats each of them.
-    assert recipe.settings_of(choices).items() <= recipe.repeat_choices(given, config).items()
 
 
 def plan_of(world, data, output, *overrides, ranks=1):

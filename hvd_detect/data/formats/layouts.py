@@ -139,8 +139,7 @@ class _Search:
     def labelled(self, format: str) -> Sources:
         usual = UsualLayouts(self._reading, only=format)
         sources = usual.in_folder(self._folder)
-        is_whole = "train" in sources and not _named_split(sources)
-        if is_whole or (sources and self._reading.first_rules):
+        if "train" in sources and not _named_split(sources):
             return sources
         if self._reading.wants_classes and not sources and format == "auto":
             classes = self._class_folders(fewest=2)

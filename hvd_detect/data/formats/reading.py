@@ -13,14 +13,12 @@ class Reading(NamedTuple):
     yolo_points: str = "auto"
     # A classifier takes a folder for each class as such, though label files lie in it.
     wants_classes: bool = False
-    # A run keeps the splits that it began with, even where a new run would find better ones.
-    first_rules: bool = False
     keypoints: bool = False  # as data.keypoints
 
     @staticmethod
-    def of(config: DataConfig, wants_classes: bool = False, first_rules: bool = False) -> "Reading":
+    def of(config: DataConfig, wants_classes: bool = False) -> "Reading":
         keys = config.label_map, config.format, config.exif, config.yolo_points
-        return Reading(*keys, wants_classes, first_rules, config.keypoints)
+        return Reading(*keys, wants_classes, config.keypoints)
 
 
 USUAL = Reading()

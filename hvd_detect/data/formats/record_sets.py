@@ -40,7 +40,7 @@ def files_of(pattern: str) -> list[str]:
     return files
 
 
-def sets_among(files: list[str], join_numbered: bool) -> dict[str, list[str]]:
+def sets_among(files: list[str]) -> dict[str, list[str]]:
     """The files of each set of shards, or each single file, under a name for them.
 
     Files that differ only in a last number are shards too. So are VoTT's, with one image each.
@@ -54,7 +54,7 @@ def sets_among(files: list[str], join_numbered: bool) -> dict[str, list[str]]:
         if shard := _SHARD.fullmatch(file):
             sets[f"{shard[1]}@{int(shard[3])}{shard[4]}"].append(file)
         else:
-            sets[_NUMBERED.sub("*", file) if join_numbered else file].append(file)
+            sets[_NUMBERED.sub("*", file)].append(file)
     return {name if "@" in name or each[1:] else each[0]: each for name, each in sets.items()}
 
 

@@ -105,7 +105,7 @@ class UsualLayouts:
 
     def _by_image_sets(self, folder: Path) -> Sources:
         lists = split_lists.lists_in(main := folder / "ImageSets" / "Main")
-        if not (lists or self._reading.first_rules):
+        if not lists:
             lists = split_lists.lists_by_class(main)
         if not (
             lists
@@ -129,7 +129,7 @@ class UsualLayouts:
     def _has_voc(self, folder: Path) -> bool:
         """Whether it has XML files whose images lie in the usual folders."""
         files = files_in(folder, {".xml"})
-        if self._reading.first_rules or not (files and self._by_signs):
+        if not (files and self._by_signs):
             return bool(files)
         images = (
             x for place in usual_image_folders(folder) for x in files_in(place, IMAGE_SUFFIXES)
@@ -201,7 +201,7 @@ class UsualLayouts:
         return next(filter(None, map(self._record_sets, listings)), [])
 
     def _record_sets(self, files: list[str]) -> list[Source]:
-        sets = record_sets.sets_among(files, join_numbered=not self._reading.first_rules)
+        sets = record_sets.sets_among(files)
         for shards in sets.values():
             record_sets.require_all_shards(shards)
         return [self.records(name, shards) for name, shards in sets.items()]

@@ -22,12 +22,9 @@ _NOT_LABELS = ("classes", "labels", "readme")
 def read_yolo(description: Description, split: str, reading: Reading) -> Split:
     builder = SplitBuilder(f"{description.file} ({split})", reading.exif)
     builder.made_from += [description.file, description.file.parent]
-    points = (
-        "polygon" if reading.first_rules and reading.yolo_points == "auto" else reading.yolo_points
-    )
     builder.skeleton = description.skeleton
     builder.problems += filter(None, [description.keypoint_fault])
-    points = "landmarks" if description.has_keypoints else points
+    points = "landmarks" if description.has_keypoints else reading.yolo_points
     lines = YoloLines(builder, points, description.keypoint_values)
     lines.learn(names := Names(description.file, description.names))
     images = [
