@@ -17,6 +17,9 @@ def read_architecture(path: Path) -> Architecture:
     given = {"model.init_from": str(path.parent), "model.norm": "frozen"}
     settings = translate_pipeline(pipeline, str(path), given).settings
     kept = {k: v for k, v in settings.items() if k.startswith(_KEPT) and not k.startswith(_DROPPED)}
+    # TensorFlow 1's archives were packed for serving, with a threshold of 0.3. That would cut the
+    # precision-recall curve short, here and in each run that starts from the model.
+    kept["model.detections.min_score"] = 0.0
     model = getattr(pipeline.model, pipeline.model.WhichOneof("choice"))
     if kept.get("model.keypoints.names") == tuple(COCO_SIGMAS):
         kept["model.keypoints.labels"] = (0,)  # COCO's first class is its people

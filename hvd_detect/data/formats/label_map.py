@@ -1,17 +1,21 @@
 """Class names for TFRecords: the Object Detection API's label_map.pbtxt, or slim's labels.txt."""
 
 import io
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
 from hvd_detect.data.problems import DataError
-from hvd_detect.data.record_files import read_small_text
+from hvd_detect.data.record_files import opened, read_small_text
+from hvd_detect.data.text_files import PEEK_BYTES
 
 _EXAMPLE = "item { id: 1 name: 'cat' }"
+_ITEM = re.compile(rb"^[^#\n]*?\bitems?\s*:?\s*[{<\[]", re.IGNORECASE | re.MULTILINE)
+_LABEL_MAP_NAME = re.compile(r"label.?map|labels?\.pbtxt$", re.IGNORECASE)
 # The other fields are listed so that a misspelt one is an error.
 _SCHEMA = """
 name: "label_map.proto"
@@ -40,6 +44,27 @@ class LabelMap(NamedTuple):
     label_of_id: dict[str, int]
     label_of_text: dict[str, int]  # by name and by display name
     keypoints: tuple[str, ...] = ()  # in order of id
+
+
+def distinct_label_maps(files: Iterable[str]) -> list[str]:
+    """The label maps among these .pbtxt files, or only the first of them if they all agree."""
+    maps = [file for file in files if _is_meant_as_label_map(file)]
+    if all(read_label_map(other) == read_label_map(maps[0]) for other in maps[1:]):
+        return maps[:1]
+    return maps
+
+
+def _is_meant_as_label_map(file: str) -> bool:
+    """Graphs and configs end in .pbtxt too. A broken label map counts, so that it is reported."""
+    name = file.rpartition("/")[2]
+    if name.startswith("."):
+        return False
+    if _LABEL_MAP_NAME.search(name):
+        return True
+    with opened(file) as stream:
+        start = stream.read(PEEK_BYTES)
+    # In UTF-16, every other byte is zero.
+    return bool(_ITEM.search(start.replace(b"\0", b"")))
 
 
 def read_label_map(file: str) -> LabelMap:

@@ -4,7 +4,7 @@ import glob
 import re
 from collections import defaultdict
 
-from hvd_detect.data.formats.label_map import read_label_map
+from hvd_detect.data.formats.label_map import distinct_label_maps
 from hvd_detect.data.record_files import holds_one_record, matching
 from hvd_detect.errors import InputError
 
@@ -73,8 +73,8 @@ def label_map_near(file: str) -> str | None:
     folder = re.sub(r"([*?\[\\])", r"\\\1", file.rpartition("/")[0])
     above = folder.rpartition("/")[0]
     for place in (folder, above, f"{above}/annotations", f"{above}/training"):
-        maps = [each for each in matching(f"{place}/*.pbtxt") if _may_be_label_map(each)]
-        if len(maps) > 1 and any(read_label_map(x) != read_label_map(maps[0]) for x in maps[1:]):
+        maps = distinct_label_maps(matching(f"{place}/*.pbtxt"))
+        if len(maps) > 1:
             raise InputError(
                 f"{' and '.join(maps)} could each be the label map of {file}. "
                 "Name one: data.label_map=FILE"
@@ -82,8 +82,3 @@ def label_map_near(file: str) -> str | None:
         if maps:
             return maps[0]
     return None
-
-
-def _may_be_label_map(file: str) -> bool:
-    """The others are what TensorFlow leaves in a run's folder."""
-    return not file.rpartition("/")[2].startswith((".", "graph", "saved_model", "projector"))

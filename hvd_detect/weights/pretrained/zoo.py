@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hvd_detect.config.loading import Settings
-from hvd_detect.data.formats.label_map import read_label_map
+from hvd_detect.data.formats.label_map import distinct_label_maps, read_label_map
 from hvd_detect.data.keypoints import COCO_SIGMAS
+from hvd_detect.errors import InputError
 from hvd_detect.models.model import build_model
 from hvd_detect.weights.pretrained.coco import COCO, LAST_ID
 from hvd_detect.weights.pretrained.published import Converted, Published
@@ -33,8 +34,14 @@ def convert_zoo(folder: Path, architecture: Architecture) -> Converted:
 
 def _classes(folder: Path, architecture: Architecture) -> dict[int, str]:
     """A checkpoint has no names. A label map beside it gives them."""
-    if label_maps := sorted(folder.glob("*.pbtxt")):
-        label_map = read_label_map(str(label_maps[0]))
+    label_maps = distinct_label_maps(sorted(map(str, folder.glob("*.pbtxt"))))
+    if len(label_maps) > 1:
+        raise InputError(
+            f"{' and '.join(label_maps)} could each be the label map of the model in {folder}. "
+            "Leave only the one that it was trained with."
+        )
+    if label_maps:
+        label_map = read_label_map(label_maps[0])
         return {int(id): label_map.classes[label] for id, label in label_map.label_of_id.items()}
     count, keypoints = architecture.classes, architecture.settings.get("model.keypoints.names")
     if count == 1 and keypoints == tuple(COCO_SIGMAS):
