@@ -395,6 +395,12 @@ class ModelConfig:
     weights: str = setting(
         "auto", "of the backbone: a hub name, pretrained:NAME, imagenet, a path or none"
     )
+    pixel_mean: tuple[float, float, float] | None = setting(
+        None, "subtracted from each channel of 0 to 255; none: as is usual for the backbone"
+    )
+    pixel_deviation: tuple[float, float, float] | None = setting(
+        None, "what each channel is divided by after model.pixel_mean is subtracted", above=0
+    )
     norm: NormKind = setting("auto", "the backbone's; auto is frozen with weights, group without")
     ghost_size: int = setting(4, "ghost norm: images in a group", least=2)
     norm_momentum: float = fraction(0.9, "ghost and sync norm: of the moving statistics")

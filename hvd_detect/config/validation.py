@@ -63,6 +63,8 @@ def has_imagenet_weights(model: ModelConfig) -> bool:
 
 def _validate_backbone(model: ModelConfig) -> None:
     name = model.backbone
+    if (model.pixel_mean is None) != (model.pixel_deviation is None):
+        raise InputError("model.pixel_mean and model.pixel_deviation go together. Set both.")
     require(
         {
             f"{name} has no weights to load. Set model.weights=none, or use model.init_from.": (

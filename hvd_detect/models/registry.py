@@ -263,6 +263,9 @@ def resolve_model(config: ModelConfig, source: ModelConfig | None = None) -> Mod
     automatic["backbone_padding"] = "exact"
     if source:
         automatic = {name: getattr(source, name) for name in automatic}
+    if source and config.pixel_mean is None:
+        pixels = {"pixel_mean": source.pixel_mean, "pixel_deviation": source.pixel_deviation}
+        config = updated(config, pixels)
     if config.trainable:
         automatic["frozen_stages"] = 0
     config = updated(config, {k: v for k, v in automatic.items() if getattr(config, k) == "auto"})

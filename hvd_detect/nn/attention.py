@@ -13,6 +13,7 @@ from hvd_detect.nn.scope import Initializer, Scope, by_fan_in
 
 LINEAR = by_fan_in(1)
 _HIDDEN = -1e9  # added to a logit
+_LARGEST_FLOAT16 = 65504.0
 
 
 def attention_mask(is_seen: tf.Tensor) -> tf.Tensor:
@@ -77,11 +78,19 @@ class Mlp:
 class AddAndNorm:
     """Joins a branch to its input, through dropout, and normalises the sum."""
 
-    def __init__(self, scope: Scope, width: int, dropout: float = 0.0) -> None:
-        self._norm, self._dropout = LayerNorm(scope, width), Dropout(scope.prefix, dropout)
+    def __init__(
+        self, scope: Scope, width: int, dropout: float = 0.0, clamps: bool = False
+    ) -> None:
+        """With `clamps`, a sum beyond float16's range counts as the end of that range."""
+        self._norm = LayerNorm(scope, width)
+        self._dropout = Dropout(scope.prefix, dropout)
+        self._clamps = clamps
 
     def __call__(self, x: tf.Tensor, branch: tf.Tensor) -> tf.Tensor:
-        return self._norm(x + self._dropout(branch))
+        joined = x + self._dropout(branch)
+        if self._clamps:
+            joined = tf.clip_by_value(joined, -_LARGEST_FLOAT16, _LARGEST_FLOAT16)
+        return self._norm(joined)
 
 
 class TransformerLayer:
@@ -94,13 +103,14 @@ class TransformerLayer:
         heads: int,
         activation: Layer = tf.nn.relu,
         dropout: float = 0.0,
+        clamps: bool = False,
     ) -> None:
-        """`widths` are those of the tokens and of the MLP."""
+        """`widths` are those of the tokens and of the MLP. `clamps` is for the MLP's sum."""
         width = widths[0]
         self._attention = Attention(scope.child("attention"), width, heads)
         self._attention_norm = AddAndNorm(scope.child("attention_norm"), width, dropout)
         self._mlp = Mlp(scope.child("mlp"), (*widths, width), activation)
-        self._mlp_norm = AddAndNorm(scope.child("mlp_norm"), width, dropout)
+        self._mlp_norm = AddAndNorm(scope.child("mlp_norm"), width, dropout, clamps)
 
     def attend(self, x: tf.Tensor, positions: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
         """The position code joins the queries and the keys, but not the values."""

@@ -18,6 +18,15 @@ from hvd_detect.nn.scope import Scope
 
 
 def build_backbone(scope: Scope, config: ModelConfig, use: BackboneUse = "maps") -> Backbone:
+    backbone = _network(scope, config, use)
+    if config.pixel_mean and config.pixel_deviation:
+        backbone.pixels = backbone.pixels._replace(
+            mean=config.pixel_mean, deviation=config.pixel_deviation, shift=0.0
+        )
+    return backbone
+
+
+def _network(scope: Scope, config: ModelConfig, use: BackboneUse) -> Backbone:
     if config.has_resnet:
         return ResNet(scope, config)
     if config.backbone in HGNETS:

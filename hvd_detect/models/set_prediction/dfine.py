@@ -121,7 +121,7 @@ class _DecoderLayer:
         self, scope: Scope, config: DFineConfig, points: tuple[int, ...], classes: int
     ) -> None:
         width = config.width
-        self._layer = TransformerLayer(scope, (width, config.mlp_width), config.heads)
+        self._layer = TransformerLayer(scope, (width, config.mlp_width), config.heads, clamps=True)
         self._sample = DeformableAttention(scope.child("sampling"), width, config.heads, points)
         self._gate = Dense(scope.child("gate"), (2 * width, 2 * width), ZEROS)
         self._gate_norm = LayerNorm(scope.child("gate_norm"), width)

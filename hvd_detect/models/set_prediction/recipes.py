@@ -10,13 +10,15 @@ _SHARED = {
     "optimizer.scaling": "sqrt",
     "optimizer.clip_norm": 0.1,
 }
-# The rate, and the backbone's, as D-FINE-seg found them. N is S's backbone with a narrower decoder.
-_DFINE_N = 8e-4, 4e-4
+# The peak rate, and the backbone's, as in D-FINE-seg. Its one-cycle schedule peaks at twice the
+# rates in its config, and for N, S and M gives the backbone the same peak as the rest.
+# N is S's backbone with a narrower decoder.
+_DFINE_N = 1.6e-3, 1.6e-3
 _DFINE_RATES = {
-    "hgnet_v2_b0": (2.5e-4, 6e-5),
-    "hgnet_v2_b2": (1.5e-4, 2e-5),
-    "hgnet_v2_b4": (1.6e-4, 1e-5),
-    "hgnet_v2_b5": (2e-4, 2e-6),
+    "hgnet_v2_b0": (5e-4, 5e-4),
+    "hgnet_v2_b2": (3e-4, 3e-4),
+    "hgnet_v2_b4": (3.2e-4, 2e-5),
+    "hgnet_v2_b5": (4e-4, 4e-6),
 }
 _WITH_FROZEN_NORM = ("hgnet_v2_b4", "hgnet_v2_b5")
 
@@ -38,7 +40,7 @@ def dfine_recipe(config: ModelConfig) -> dict[str, Any]:
     is_frozen = config.backbone in _WITH_FROZEN_NORM
     return _SHARED | {
         "optimizer.learning_rate": rate,
-        "optimizer.rate_factors.backbone": round(backbone_rate / rate, 3),
+        "optimizer.rate_factors.backbone": round(backbone_rate / rate, 4),
         "optimizer.ema_decay": 0.9998,
         # Those rates are for a batch norm that learns.
         "model.norm": "frozen" if is_frozen else "ghost",

@@ -1,10 +1,13 @@
 """Imports DETR and D-FINE from a folder that the transformers library wrote."""
 
 import json
+import re
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from hvd_detect.errors import InputError
 from hvd_detect.models.backbones.hgnet_sizes import HGNETS
@@ -22,6 +25,14 @@ from hvd_detect.weights.torch_files import (
 )
 
 WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")
+_PROCESSOR = "preprocessor_config.json"
+# What an image processor has unless its file says otherwise.
+_PROCESSOR_DEFAULTS = {
+    "do_rescale": True,
+    "rescale_factor": 1 / 255,
+    "image_mean": (0.485, 0.456, 0.406),
+    "image_std": (0.229, 0.224, 0.225),
+}
 
 # Releases of the library differ in the names of the projections and of the MLP.
 _TRANSFORMER: Rules = [
@@ -125,9 +136,16 @@ def convert_transformers(folder: Path) -> Converted:
     file = next((folder / x for x in WEIGHTS_FILES if (folder / x).exists()), None)
     if file is None:
         raise InputError(f"{folder} has a config.json, but no {WEIGHTS_FILES[0]}. Copy that in.")
-    settings, classes, arrays = convert(config, renamed(read_tensors(file), rules))
-    shared = {"model.detections.min_score": 0.0}
-    return Converted({**shared, **settings, **_image_size(folder)}, classes, arrays)
+    arrays = renamed(_without_idle_heads(read_tensors(file)), rules)
+    settings, classes, arrays = convert(config, arrays)
+    processor = _read_json(folder / _PROCESSOR) if (folder / _PROCESSOR).exists() else {}
+    of_images = _image_size(processor) | _pixels(processor, usually_normalises=kind == "detr")
+    return Converted({"model.detections.min_score": 0.0, **settings, **of_images}, classes, arrays)
+
+
+def _without_idle_heads(tensors: Arrays) -> Arrays:
+    """D-FINE's heads may be saved under the model and under its decoder, which runs its own."""
+    return {name: x for name, x in tensors.items() if f"model.decoder.{name}" not in tensors}
 
 
 def _detr(config: Mapping[str, Any], arrays: Arrays) -> Converted:
@@ -143,6 +161,8 @@ def _detr(config: Mapping[str, Any], arrays: Arrays) -> Converted:
 
 
 def _dfine(config: Mapping[str, Any], arrays: Arrays) -> Converted:
+    if config.get("tie_word_embeddings", True):
+        _untie_heads(arrays)
     classes, columns = _classes(config, len(arrays["selection/classes/bias"]))
     arrays["denoising/embedding"] = arrays.pop("denoising/kernel")[:, columns]
     for name in [name for name in arrays if name.endswith("/classes/bias")]:
@@ -171,6 +191,19 @@ def _dfine(config: Mapping[str, Any], arrays: Arrays) -> Converted:
         "data.stretch": True,
     }
     return Converted(settings, classes, arrays)
+
+
+def _untie_heads(arrays: Arrays) -> None:
+    """Gives each decoder layer a copy of a head that transformers has tied, and so saved once."""
+    layers = count_of(arrays, "decoder/layer")
+    for head in ("classes", "edges"):
+        pattern = re.compile(rf"decoder/layer(\d+)/({head}/.*)")
+        saved = [found for name in arrays if (found := pattern.fullmatch(name))]
+        if len({found[1] for found in saved}) != 1:
+            continue
+        for found in saved:
+            for layer in range(layers):
+                arrays[f"decoder/layer{layer}/{found[2]}"] = arrays[found[0]]
 
 
 def _decoder_settings(config: Mapping[str, Any], arrays: Arrays) -> dict[str, Any]:
@@ -203,11 +236,29 @@ def _classes(config: Mapping[str, Any], count: int) -> tuple[dict[int, str], lis
     return {n: names[n] for n in columns}, columns
 
 
-def _image_size(folder: Path) -> dict[str, object]:
+def _pixels(processor: Mapping[str, Any], usually_normalises: bool) -> dict[str, object]:
+    """The settings for a processor that prepares pixels otherwise than the model's usual one."""
+    usual = _PROCESSOR_DEFAULTS | {"do_normalize": usually_normalises}
+    given = {key: value for key, value in processor.items() if value is not None}
+    mean, deviation = _mean_and_deviation(usual | given)
+    if np.allclose((mean, deviation), _mean_and_deviation(usual)):
+        return {}
+    return {"model.pixel_mean": mean, "model.pixel_deviation": deviation}
+
+
+def _mean_and_deviation(processor: Mapping[str, Any]) -> tuple[tuple[float, ...], ...]:
+    """What the processor subtracts from each channel of 0 to 255, and what it then divides by."""
+    factor = processor["rescale_factor"] if processor["do_rescale"] else 1
+    values = (0, 1)
+    if processor["do_normalize"]:
+        values = processor["image_mean"], processor["image_std"]
+    by_channel = (np.broadcast_to(np.array(each, float), 3) for each in values)
+    return tuple(tuple((each / float(factor)).round(4).tolist()) for each in by_channel)
+
+
+def _image_size(processor: Mapping[str, Any]) -> dict[str, object]:
     """The size that a fine-tuned model was saved with, where it says."""
-    path = folder / "preprocessor_config.json"
-    size = _read_json(path).get("size") if path.exists() else None
-    match size:
+    match processor.get("size"):
         case {"height": int(height), "width": int(width)}:
             return {"data.size": width, "data.short_side": height, "data.stretch": True}
         case {"shortest_edge": int(short), "longest_edge": int(long)}:
