@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from hvd_detect import console
+from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.errors import InputError
 from hvd_detect.models.backbones.hgnet_sizes import HGNETS
 from hvd_detect.models.model import Model, require_layers
@@ -20,7 +21,7 @@ from hvd_detect.weights.classes import carry_over, respelled
 from hvd_detect.weights.imported import Imported
 from hvd_detect.weights.keras import import_keras
 from hvd_detect.weights.pretrained.catalogue import PREFIX
-from hvd_detect.weights.pretrained.opening import open_published
+from hvd_detect.weights.pretrained.opening import is_copy, open_published
 from hvd_detect.weights.pretrained.published import Published
 from hvd_detect.weights.torch import fitted_backbone, import_dinov2, import_resnet
 from hvd_detect.weights.zoo.importing import import_zoo
@@ -42,6 +43,20 @@ def load_first_weights(
         _fine_tune(model, import_zoo(model, config.init_from, class_ids), classes)
     elif config.weights != "none":
         assign(model.variables, _import_backbone(model).arrays)
+    if config.has_resnet and config.resnet.norm_epsilon == 0:
+        _refuse_dead_channels(model)
+
+
+def _refuse_dead_channels(model: Model) -> None:
+    """Without an epsilon, a norm divides by a dead channel's variance, which rounds to zero."""
+    for name, variable in model.variables.items():
+        is_variance = name.startswith("backbone/") and name.endswith("/variance")
+        if is_variance and variable.numpy().min() < np.finfo(np.float32).tiny:
+            raise InputError(
+                f"in {model.config.init_from or model.config.weights}, a channel of "
+                f"{name.removesuffix('/variance')} has no variance, so its norm would divide by "
+                "zero. Set model.resnet.norm_epsilon=1e-5."
+            )
 
 
 def _import_run(run: Path) -> Imported:
@@ -61,17 +76,29 @@ def _import_published(source: Published) -> Imported:
 
 def _import_backbone(model: Model) -> Imported:
     config, with_norm = model.config, model.config.norm != "group"
-    if config.weights.startswith(PREFIX) or config.backbone in HGNETS:
+    if config.weights.startswith(PREFIX) or config.backbone in HGNETS or is_copy(config.weights):
         source = open_published(config.weights)
-        ours, theirs = config.resnet.norm_epsilon, source.config.model.resnet.norm_epsilon
-        if config.has_resnet and with_norm and ours != theirs:
-            raise InputError(f"{source.name} needs model.resnet.norm_epsilon={theirs:g}. Add that.")
+        _require_its_settings(config, source)
         return fitted_backbone(source.name, source.read_weights(), model.variables, with_norm)
     if config.has_resnet:
         return import_resnet(config.weights, model.variables, with_norm)
     if config.has_dinov2:
         return import_dinov2(config.weights, model.variables)
     return import_keras(config, model.spec.backbone_use(config), model.variables)
+
+
+def _require_its_settings(config: ModelConfig, source: Published) -> None:
+    """A detector's backbone needs the pixels and the frozen norms that it was trained with."""
+    theirs, needed = source.config.model, []
+    has_other_epsilon = config.resnet.norm_epsilon != theirs.resnet.norm_epsilon
+    if config.has_resnet and config.norm == "frozen" and has_other_epsilon:
+        needed.append(f"model.resnet.norm_epsilon={theirs.resnet.norm_epsilon:g}")
+    for key in ("pixel_mean", "pixel_deviation"):
+        values = getattr(theirs, key)
+        if values and values != getattr(config, key):
+            needed.append(shlex.quote(f"model.{key}=[{','.join(map(str, values))}]"))
+    if needed:
+        raise InputError(f"{source.name} needs {' '.join(needed)}. Add that.")
 
 
 def _fine_tune(model: Model, imported: Imported, classes: Sequence[str]) -> None:

@@ -19,6 +19,7 @@ from hvd_detect.weights.downloads import UnavailableError, from_url, unpacked
 from hvd_detect.weights.pretrained.catalogue import CATALOGUE
 from hvd_detect.weights.pretrained.coco import COCO
 from hvd_detect.weights.pretrained.opening import open_published
+from hvd_detect.weights.pretrained.transformers import convert_transformers
 from hvd_detect.weights.torch_files import read_tensors
 from hvd_detect.weights.zoo.finding import locate
 from tests.launching import PYTHON, ROOT, run
@@ -97,7 +98,7 @@ def test_cocos_classes_get_cocos_names_and_ids_however_the_file_spells_them(tmp_
         (folder / "config.json").write_text(
             json.dumps(config | {"id2label": dict(enumerate(given))})
         )
-        assert open_published(folder).classes == expected
+        assert convert_transformers(folder).classes == expected
 
 
 @pytest.mark.lengthy

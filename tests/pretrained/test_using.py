@@ -107,24 +107,25 @@ def test_auto_on_a_folder_trains_on_two_ranks_and_resumes_without_it(dataset, wo
         api.train("auto", dataset, output, settings | {"train.steps": 2})
     assert [line["images"] for line in records(output)] == [2, 4]
     config = checkpoints.read_state(checkpoints.find_checkpoint(output)).config
-    assert (config.optimizer.learning_rate, config.data.augment.mosaic) == (8e-4, 0.8)
+    assert (config.optimizer.learning_rate, config.data.augment.mosaic) == (1.6e-3, 0.8)
 
 
 @needs_od_api
 @pytest.mark.lengthy
 def test_a_zoos_archive_predicts_and_starts_a_run_as_it_is_downloaded(world, dataset, tmp_path):
     name = "ssd_mobilenet_v2_fpnlite_320x320_coco17_tpu-8"
-    write_zoo_checkpoint(name, tmp_path / name / "checkpoint")
-    shutil.copy(OD_API / "pipelines/tf2" / f"{name}.config", tmp_path / name / "pipeline.config")
-    with tarfile.open(path := tmp_path / f"{name}.tar.gz", "w:gz", compresslevel=1) as archive:
-        archive.add(tmp_path / name, name)
+    folder = tmp_path / "generated"
+    write_zoo_checkpoint(name, folder / "checkpoint")
+    shutil.copy(OD_API / "pipelines/tf2" / f"{name}.config", folder / "pipeline.config")
+    with tarfile.open(path := tmp_path / "generated.tar.gz", "w:gz", compresslevel=1) as archive:
+        archive.add(folder, folder.name)
     expected = np.load(OD_API / "zoo" / name / "expected.npz")
     pairs = zip(expected["detection_classes"], expected["detection_scores"], strict=True)
     best = [(COCO[id], score) for id, score in pairs if id in COCO][:10]
     found = api.load(path)(OD_API / "zoo" / "image.png", threshold=0)[:10]
     assert [x.category for x in found] == [category for category, _ in best]
     assert [x.score for x in found] == pytest.approx([score for _, score in best], abs=1e-3)
-    config, _ = first_model(world, dataset, tmp_path / "run", f"model.init_from={tmp_path / name}")
+    config, _ = first_model(world, dataset, tmp_path / "run", f"model.init_from={folder}")
     assert (config.model.ssd.form, config.data.size) == ("fpnlite", 320)
 
 

@@ -1,5 +1,6 @@
 """The COCO-trained detectors that `pretrained:NAME` names, and where each is published."""
 
+import hashlib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,11 +10,25 @@ from hvd_detect.weights.downloads import from_hub, from_url
 PREFIX = "pretrained:"
 
 
+class PortraitAnswer(NamedTuple):
+    """What a detector gives in its own library for matplotlib's portrait, which is not resized."""
+
+    scores: tuple[float, ...]  # the highest
+    box: tuple[float, float, float, float]  # of the first, clipped to the image
+
+
 class Entry(NamedTuple):
     origin: str  # a model on Hugging Face, or a URL
     ap: float  # on COCO, as published
     licence: str = "Apache 2.0"
     checksum: str = ""  # the start of a URL's SHA-256
+    config_checksum: str = ""  # likewise, of a hub model's config.json
+    portrait: PortraitAnswer | None = None
+
+    @property
+    def published_name(self) -> str:
+        """The name of its folder, once it is unpacked or cloned."""
+        return self.origin.rpartition("/")[2].removesuffix(".tar.gz")
 
 
 def _torchvision(file: str, checksum: str, ap: float) -> Entry:
@@ -89,7 +104,12 @@ CATALOGUE = {
     "dfine_m": Entry("ustc-community/dfine-medium-coco", 52.3),
     "dfine_l": Entry("ustc-community/dfine-large-coco", 54.0),
     "dfine_x": Entry("ustc-community/dfine-xlarge-coco", 55.8),
-    "detr_r50": Entry("facebook/detr-resnet-50", 42.0),
+    "detr_r50": Entry(
+        "facebook/detr-resnet-50",
+        42.0,
+        config_checksum="e7bcf3992363f277",
+        portrait=PortraitAnswer(scores=(0.9996, 0.9981, 0.0354), box=(5.9, 26.9, 512.0, 597.8)),
+    ),
     "retinanet_r50": _torchvision("retinanet", "eeacb38b", 36.4),
     "faster_rcnn_r50": _torchvision("fasterrcnn", "258fb6c6", 37.0),
     "mask_rcnn_r50": _torchvision("maskrcnn", "bf2d0c1e", 37.9),
@@ -122,3 +142,31 @@ def fetch(name: str) -> Path:
         return from_url(entry.origin, PREFIX + name, entry.checksum)
     from_hub(entry.origin, "config.json", PREFIX + name)
     return from_hub(entry.origin, "model.safetensors", PREFIX + name).parent
+
+
+def original_of(path: Path) -> str | None:
+    """The detector that this file or folder seems to be a copy of.
+
+    A checksum decides where we know one, and the published name where we do not.
+    """
+    path = path.resolve()
+    content = path / "config.json" if path.is_dir() else path
+    checksum = sha256(content) if content.is_file() else ""
+    # In Hugging Face's cache, a model lies in models--OWNER--NAME/snapshots/COMMIT.
+    folder = path.parents[1] if path.parent.name == "snapshots" else path
+    own_name = folder.name.rpartition("--")[2].removesuffix(".tar.gz")
+    for name, entry in CATALOGUE.items():
+        if known := entry.checksum or entry.config_checksum:
+            if checksum.startswith(known):
+                return name
+        elif own_name == entry.published_name:
+            return name
+    return None
+
+
+def sha256(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}. Allow reading it.") from error

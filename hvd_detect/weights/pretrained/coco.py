@@ -11,3 +11,5 @@ _NAMES = (
 )
 COCO = {id: name for id, name in enumerate(_NAMES.split(","), 1) if name}
 LAST_ID = max(COCO)
+# The one class of a model that learnt only COCO's keypoints.
+PEOPLE = {1: COCO[1]}

@@ -62,8 +62,6 @@ _RULES: Rules = [
     (r"^roi_heads\.mask_predictor\.mask_fcn_logits", "mask_head.classes"),
 ]
 _SHARED = {
-    # As the COCO weights were trained, and so any model that began from them.
-    "model.resnet.norm_epsilon": 0,
     "model.anchors.rounded": True,
     "data.size": 1333,
     "data.short_side": 800,
@@ -86,7 +84,8 @@ _TWO_STAGE = {
 _RATIOS, _POOL_SIZE = 3, 7
 
 
-def convert_torchvision(path: Path) -> Converted:
+def convert_torchvision(path: Path, is_published: bool) -> Converted:
+    """`is_published` says that the file is one of torchvision's own, with COCO's weights."""
     tensors = read_tensors(path)
     for start, advice in _OTHERS.items():
         if any(name.startswith(start) for name in tensors):
@@ -105,8 +104,11 @@ def convert_torchvision(path: Path) -> Converted:
     ]
     arrays = renamed(tensors, [*pyramid, *_RULES])
     settings, classes, _ = (_two_stage if is_two_stage else _retinanet)(arrays)
-    width = {"model.pyramid.channels": len(arrays["pyramid/output5/bias"])}
-    return Converted({**_SHARED, **resnet_settings(arrays), **width, **settings}, classes, arrays)
+    of_body = resnet_settings(arrays)
+    of_body["model.pyramid.channels"] = len(arrays["pyramid/output5/bias"])
+    # No file holds the epsilon. torchvision sets it to 0 only when it loads its own COCO weights.
+    of_body["model.resnet.norm_epsilon"] = 0 if is_published else 1e-5
+    return Converted({**_SHARED, **of_body, **settings}, classes, arrays)
 
 
 def _retinanet(arrays: Arrays) -> Converted:

@@ -9,7 +9,7 @@ from hvd_detect.data.formats.label_map import distinct_label_maps, read_label_ma
 from hvd_detect.data.keypoints import COCO_SIGMAS
 from hvd_detect.errors import InputError
 from hvd_detect.models.model import build_model
-from hvd_detect.weights.pretrained.coco import COCO, LAST_ID
+from hvd_detect.weights.pretrained.coco import COCO, LAST_ID, PEOPLE
 from hvd_detect.weights.pretrained.published import Converted, Published
 from hvd_detect.weights.zoo.importing import import_zoo
 
@@ -45,5 +45,5 @@ def _classes(folder: Path, architecture: Architecture) -> dict[int, str]:
         return {int(id): label_map.classes[label] for id, label in label_map.label_of_id.items()}
     count, keypoints = architecture.classes, architecture.settings.get("model.keypoints.names")
     if count == 1 and keypoints == tuple(COCO_SIGMAS):
-        return {1: COCO[1]}
+        return PEOPLE
     return COCO if count == LAST_ID else {id: str(id) for id in range(1, count + 1)}
