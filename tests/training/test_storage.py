@@ -58,7 +58,8 @@ def test_a_run_with_no_good_checkpoint_is_left_alone(copy, dataset, world):
 def test_a_checkpoint_without_checksums_or_the_newer_keys_resumes(copy, dataset, world):
     path = checkpoints.checkpoint_path(copy, 150) / "state.json"
     state = json.loads(path.read_text())
-    del state["crc32"], state["order_checksum"]
+    state["format_version"] = 1
+    del state["crc32"], state["order_checksum"], state["config_file"]
     for key in ("balance", "stall_seconds", "slow_work_seconds", "checkpoint_seconds"):
         del state["config"]["train"][key]
     path.write_text(json.dumps(state))
