@@ -7,6 +7,7 @@ from importlib import metadata
 import tensorflow as tf
 
 import hvd_detect
+from hvd_detect import console
 from hvd_detect.distributed.stalls import name_ranks
 from hvd_detect.distributed.world import World
 from hvd_detect.errors import InputError
@@ -49,3 +50,15 @@ def require_same_software(world: World) -> None:
     if world.size > 1:
         facts = versions() | {"Horovod": world.build}
         require_same(world, "versions", facts, "Install the same on every host.")
+
+
+def warn_of_outdated_builds(world: World) -> None:
+    """Names the ranks whose Horovod lacks this release's patches. Every rank must call it."""
+    are_current = world.gather(world.build_is_current)
+    outdated = [rank for rank, is_current in enumerate(are_current) if not is_current]
+    if outdated and world.is_chief:
+        console.warn(
+            f"the Horovod build at {name_ranks(outdated, world.hosts)} is out of date: it was not "
+            "made with this release's patches, so training may be slower.\n"
+            "Run there: python -m hvd_detect.build_horovod"
+        )

@@ -24,6 +24,7 @@ from hvd_detect.distributed.links import connect_ranks
 from hvd_detect.distributed.stalls import Limits
 from hvd_detect.distributed.world import Value, World
 from hvd_detect.errors import InputError
+from hvd_detect.horovod_build.wheel import installed_build_is_current
 
 try:
     import horovod.tensorflow as hvd
@@ -50,6 +51,7 @@ class HorovodWorld(World):
         self.with_nccl = bool(hvd.nccl_built())
         self.queues_sums = os.environ.get("HOROVOD_ENABLE_ASYNC_COMPLETION", "0") != "0"
         self.backend, self.build = self._describe_backend(), _describe_build()
+        self.build_is_current = installed_build_is_current()
         self._meet()
         atexit.register(self._leave)
 

@@ -21,6 +21,8 @@ class World:
 
     backend = "no all-reduce"
     build = "not in use"
+    # Whether Horovod was built with this release's patches.
+    build_is_current = True
     with_nccl = False
     # Whether an all-reduce returns once it is queued on a GPU, which may be before it has begun.
     queues_sums = False

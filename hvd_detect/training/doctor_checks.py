@@ -13,7 +13,11 @@ from hvd_detect.config.loading import make_config, read_settings
 from hvd_detect.config.schema import Config
 from hvd_detect.data.dataset import Dataset
 from hvd_detect.data.formats.shapes import generate_shapes
-from hvd_detect.distributed.agreement import require_same_software, versions
+from hvd_detect.distributed.agreement import (
+    require_same_software,
+    versions,
+    warn_of_outdated_builds,
+)
 from hvd_detect.distributed.optimizer import GradientSum
 from hvd_detect.distributed.placement import automatic_settings, describe, require_usable_gpus
 from hvd_detect.distributed.replicas import ReplicaCheck
@@ -68,6 +72,7 @@ def run_checks(world: World) -> None:
     nccl = "in use" if world.backend.startswith("NCCL") else "not in use"
     say(f"\n{describe(world.placements, world.backend)}")
     say(f"Horovod     {world.build}; NCCL is {nccl}")
+    warn_of_outdated_builds(world)
     for software in dict.fromkeys(x.software for x in world.placements if x.software):
         say(f"GPU         {software.describe()}")
     if world.size > 1:

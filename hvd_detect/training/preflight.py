@@ -8,7 +8,11 @@ from hvd_detect.data.example import Example
 from hvd_detect.data.images import stored_bytes
 from hvd_detect.data.problems import DataError
 from hvd_detect.data.record_files import NO_FILE, Record, file_stamp, local_file
-from hvd_detect.distributed.agreement import require_same, require_same_software
+from hvd_detect.distributed.agreement import (
+    require_same,
+    require_same_software,
+    warn_of_outdated_builds,
+)
 from hvd_detect.distributed.world import World
 from hvd_detect.training.lock import LOCK_NAME
 from hvd_detect.training.request import Request
@@ -18,6 +22,7 @@ _IMAGES_COMPARED = 32
 
 def check_ranks(request: Request, world: World) -> None:
     require_same_software(world)
+    warn_of_outdated_builds(world)
     fix = "Give every rank the same command line, and the same config file."
     require_same(world, "settings", request.settings, fix)
     world.check_devices()
