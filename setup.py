@@ -72,7 +72,7 @@ setup(
         "packaging>=23",
         "pip>=23",
         "setuptools>=65.5",
-        "wheel>=0.40",
+        "wheel>=0.42",
     ],
     extras_require={
         # pip cannot build this by itself: python -m hvd_detect.build_horovod does.
