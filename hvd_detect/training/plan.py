@@ -30,9 +30,9 @@ from hvd_detect.training.request import Request, Translation
 from hvd_detect.training.resolving import fine_tuned_run, resolve, with_absolute_paths
 from hvd_detect.training.schedule import last_step
 from hvd_detect.training.trackers.logger import TRACKERS, require_usable
+from hvd_detect.weights.pretrained.opening import check_zoo_checkpoint
 from hvd_detect.weights.pretrained.published import Published
 from hvd_detect.weights.pretrained.zoo import PipelineReader
-from hvd_detect.weights.zoo.finding import locate
 
 
 @dataclass(frozen=True)
@@ -107,8 +107,8 @@ def make_plan(
         settings, config_file = _new_settings(request)
         asked, data, published = settle_recipe(settings, dataset, request.read_pipeline)
     spec, source = spec_of(asked.model), asked.model.init_from
-    if source and not (old or published or checkpoints.holds_checkpoint(Path(source))):
-        locate(source)
+    if source and not (old or published):
+        check_zoo_checkpoint(source, request.read_pipeline)
     config = resolve(asked, placements, old, published)
     if old:
         resuming.refuse_other_model(old.config, config, output)

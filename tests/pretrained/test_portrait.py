@@ -8,14 +8,16 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from hvd_detect.entry import request_for
 from hvd_detect.legacy.zoo_model import read_architecture
 from hvd_detect.models.detections import Detections
 from hvd_detect.models.model import build_model
+from hvd_detect.training.plan import make_plan
 from hvd_detect.weights.loading import load_first_weights
 from hvd_detect.weights.pretrained import opening, portrait
 from hvd_detect.weights.pretrained.catalogue import fetch, original_of
 from hvd_detect.weights.pretrained.coco import COCO
-from hvd_detect.weights.pretrained.opening import check_zoo_checkpoint, open_published
+from hvd_detect.weights.pretrained.opening import open_published
 from hvd_detect.weights.pretrained.portrait import ImporterError, check_once
 from hvd_detect.weights.pretrained.published import Published
 from tests.launching import JOBS, launcher, run, tiny_config
@@ -164,7 +166,7 @@ def test_a_copy_is_known_by_its_checksum_or_else_by_its_name(tmp_path):
 
 @needs_od_api
 @LENGTHY
-def test_generated_weights_under_a_name_of_the_zoo_are_refused(tmp_path, capsys):
+def test_generated_weights_under_a_name_of_the_zoo_are_refused(world, tmp_path, capsys):
     name = "ssd_mobilenet_v2_fpnlite_320x320_coco17_tpu-8"
     folder = tmp_path / name
     write_zoo_checkpoint(name, folder / "checkpoint")
@@ -174,7 +176,9 @@ def test_generated_weights_under_a_name_of_the_zoo_are_refused(tmp_path, capsys)
     with pytest.raises(ImporterError, match=AT_FAULT):
         open_published(tmp_path / "renamed.tar", read_architecture)
     with pytest.raises(ImporterError, match=AT_FAULT):
-        check_zoo_checkpoint(f"{folder}/checkpoint/ckpt-0", read_architecture)
+        overrides = [f"model.init_from={folder}/checkpoint/ckpt-0", "model.type=ssd"]
+        request = request_for(None, "shapes", None, str(tmp_path / "run"), overrides)
+        make_plan(request, world.placements)
     # A later checkpoint there is of the user's own training.
     for file in list(folder.glob("checkpoint/ckpt-0.*")):
         shutil.copy(file, file.with_name(file.name.replace("ckpt-0", "ckpt-9")))

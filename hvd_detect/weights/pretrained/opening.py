@@ -92,11 +92,13 @@ def is_copy(source: str | Path) -> bool:
     return path.exists() and original_of(path) is not None
 
 
-def check_zoo_checkpoint(source: str, read_pipeline: PipelineReader) -> None:
-    """Checks the published detector, if any, whose checkpoint starts a model of the user's own."""
+def check_zoo_checkpoint(source: str, read_pipeline: PipelineReader | None) -> None:
+    """Finds the checkpoint that starts a model of the user's own, and checks it if published."""
+    if checkpoints.holds_checkpoint(Path(source).expanduser()):
+        return
     prefix = Path(locate(source))
     folder = prefix.parents[1] if prefix.parent.name == "checkpoint" else prefix.parent
-    if not (is_zoo(folder) and _original_of_zoo(folder)):
+    if not (read_pipeline and is_zoo(folder) and _original_of_zoo(folder)):
         return
     try:
         open_published(folder, read_pipeline)
