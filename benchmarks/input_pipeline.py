@@ -28,6 +28,7 @@ def main(data: str, size: int, scratch: Path) -> None:
 
     def plan_for(path: str) -> Plan:
         settings = [f"data.size={size}", f"train.global_batch={BATCH}", "train.steps=100000"]
+        settings += ["model.type=retinanet"]
         return make_plan(
             make_request(None, path, None, str(scratch / "run"), settings), world.placements
         )

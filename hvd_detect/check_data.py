@@ -64,7 +64,9 @@ def main() -> None:
         console.say(tally if count else "No problem was found.")
     if arguments.report:
         write_report(
-            found, arguments.report, _previews(settings) if settings and not errors else []
+            found,
+            arguments.report,
+            _previews(settings, bool(arguments.config)) if settings and not errors else [],
         )
     if errors:
         raise InputError("\n".join(map(str, errors)))
@@ -83,10 +85,13 @@ def _training_settings(arguments: argparse.Namespace) -> Settings | None:
     return request.settings | label_map
 
 
-def _previews(settings: Settings) -> Sequence[tuple[str, "Image"]]:
+def _previews(settings: Settings, has_config: bool) -> Sequence[tuple[str, "Image"]]:
     tensorflow()
+    from hvd_detect.training.default_config import default_config
     from hvd_detect.training.preview import preview
 
+    if not has_config:
+        settings = default_config(settings).settings | settings
     return preview(settings)
 
 

@@ -169,6 +169,9 @@ class OptimizerConfig:
     learning_rate: float = setting(2e-4, "the rate at reference_batch", above=0)
     reference_batch: int = setting(8, "the global batch that the rate was tuned for", least=1)
     scaling: Literal["linear", "sqrt", "none"] = setting("linear", "how the rate follows the batch")
+    scaling_limit: int | None = setting(
+        None, "the global batch beyond which the rate grows no further", least=1
+    )
     warmup_steps: int = setting(100, "steps over which the rate rises from zero", least=0)
     warmup_from: float | None = setting(None, "the first step's fraction of the rate", least=0)
     decay: Literal["cosine", "linear", "step", "exponential", "none"] = setting(

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hvd_detect import console
 from hvd_detect.config.loading import Settings, make_config
 from hvd_detect.config.schema import Config
 from hvd_detect.data.example import Split
@@ -38,6 +37,7 @@ _ALTERNATIVES = """Or start from other weights:
 class Start(NamedTuple):
     settings: Settings
     source: Published | None
+    choices: list[Choice]  # those among the settings
 
 
 def starts_from_published(settings: Settings) -> bool:
@@ -69,7 +69,7 @@ def settle(
                 "--config auto takes its whole model from a published detector. For another "
                 "backbone, use dfine_r18_small; to fine-tune a run, use that run's config.yaml."
             )
-        return Start(given, None)
+        return Start(given, None, [])
     else:
         choices = [_choose_weights(read_train())]
         try:
@@ -88,8 +88,7 @@ def settle(
         choices += _from_data(base | usual.settings, given, read_train())
         decided = given | recipe.settings_of(choices)
         choices += [usual._replace(settings=_without(usual.settings, decided))]
-        console.say(recipe.describe(choices, f"for {source.name} and the data"))
-    return Start(base | recipe.settings_of(choices) | given | RECIPE, source)
+    return Start(base | recipe.settings_of(choices) | given | RECIPE, source, choices)
 
 
 def _has_model(settings: Settings) -> bool:

@@ -1,6 +1,6 @@
 """Settles everything about a run, once, on rank 0. Nothing is written until it all holds."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,6 @@ from hvd_detect.config.loading import ConfigFile, Settings, make_config, read_co
 from hvd_detect.config.schema import Config
 from hvd_detect.data.dataset import CheckedData, Dataset, load_dataset
 from hvd_detect.data.example import Split
-from hvd_detect.data.formats.layouts import SHAPES
 from hvd_detect.data.keypoints import settle_keypoints
 from hvd_detect.data.loading.canvas import usual_canvas
 from hvd_detect.data.tiles import as_tiles
@@ -23,7 +22,8 @@ from hvd_detect.models.registry import ghost_group_size, spec_of
 from hvd_detect.stored import checkpoints
 from hvd_detect.stored.checkpoints import PerRank, Progress, State
 from hvd_detect.stored.run_folder import stored_config
-from hvd_detect.training import fine_tuning, recipe, resuming
+from hvd_detect.training import batch_recipe, fine_tuning, recipe, resuming
+from hvd_detect.training.default_config import default_config
 from hvd_detect.training.local_batches import KeptBatch, divide_into_passes, divide_step
 from hvd_detect.training.progress import evaluation_interval
 from hvd_detect.training.request import Request, Translation
@@ -53,6 +53,11 @@ class Plan:
     def largest_pass(self) -> int:
         """The most images that the user has shown to fit a device."""
         return self.micro_batch or max(self.local_batches)
+
+    @property
+    def largest_pass_taken(self) -> int:
+        """The most images that any rank takes in one pass."""
+        return max(self.passes(local_batch)[1] for local_batch in self.local_batches)
 
     @property
     def global_batch(self) -> int:
@@ -105,7 +110,9 @@ def make_plan(
     else:
         require_usable_gpus(placements)
         settings, config_file = _new_settings(request)
-        asked, data, published = settle_recipe(settings, dataset, request.read_pipeline)
+        asked, data, published = settle_recipe(
+            settings, dataset, request.read_pipeline, len(placements), request.users_keys
+        )
     spec, source = spec_of(asked.model), asked.model.init_from
     if source and not (old or published):
         check_zoo_checkpoint(source, request.read_pipeline)
@@ -132,6 +139,8 @@ def make_plan(
         config = settle_keypoints(config, dataset.train)
     start = old.progress if old else Progress()
     end = last_step(config.train, len(dataset.train.examples), sum(local_batches), start)
+    if not old:
+        config = _fit_to_length(config, len(dataset.train.examples), end, request)
     if config.train.eval_every == "auto":
         scored = len(dataset.val.examples) if dataset.val else 0
         interval = evaluation_interval(end, sum(local_batches), scored)
@@ -173,6 +182,8 @@ def settle_recipe(
     settings: Settings,
     dataset: Dataset | None = None,
     read_pipeline: PipelineReader | None = None,
+    ranks: int = 1,
+    users_keys: Set[str] = frozenset(),
 ) -> tuple[Config, CheckedData | None, Published | None]:
     """The valid config of a new run, with what its recipe chooses.
 
@@ -193,15 +204,20 @@ def settle_recipe(
             data.stop_at_errors()
         return as_tiles(data.train, config.data)
 
-    settings, published = fine_tuning.settle(settings, read_train, read_pipeline)
+    settings, published, choices = fine_tuning.settle(settings, read_train, read_pipeline)
     if make_config(settings).train.recipe == "from_data":
         if spec_of(config.model).targets == "classes":
             raise InputError(
                 "train.recipe=from_data is for detectors. For a classifier, set it to fixed."
             )
-        if choices := recipe.choose(settings, read_train(), fine_tuned_run(config.model)):
-            console.say(recipe.describe(choices))
-            settings = recipe.settings_of(choices) | settings
+        choices = recipe.choose(settings, read_train(), fine_tuned_run(config.model))
+        settings = recipe.settings_of(choices) | settings
+    if choices:
+        images = len(read_train().examples)
+        for_batch = batch_recipe.choose(make_config(settings), images, ranks, users_keys)
+        settings = settings | recipe.settings_of(for_batch)
+        origin = f"for {published.name} and the data" if published else "from the data"
+        console.say(recipe.describe(recipe.followed_by(choices, for_batch), origin))
     chosen = make_config(settings)
     if spec_of(chosen.model).targets == "keypoints" and not chosen.data.keypoints:
         settings = settings | {"data.keypoints": True}
@@ -215,6 +231,20 @@ def _validated(settings: Settings) -> Config:
     _check_extensions(config)
     spec_of(config.model).validate(config)
     return config
+
+
+def _fit_to_length(config: Config, images: int, steps: int, request: Request) -> Config:
+    """Warns of a new run with too few steps, and keeps its warm-up from filling it."""
+    file = request.file
+    shipped = file._replace(own={}).settings if isinstance(file, ConfigFile) else {}
+    if warning := batch_recipe.too_few_steps(config, images, steps, shipped.get("train.epochs")):
+        console.warn(warning)
+    asked = config.optimizer.warmup_steps
+    fair = batch_recipe.fair_warm_up(config, steps)
+    if fair == asked or "optimizer.warmup_steps" in request.users_keys:
+        return config
+    console.say(f"optimizer.warmup_steps={fair}: {asked} would be too much of {steps} steps")
+    return updated(config, {"optimizer.warmup_steps": fair})
 
 
 def _check_extensions(config: Config) -> None:
@@ -240,6 +270,4 @@ def _default_file(request: Request, stored: Path | None) -> ConfigFile:
     if stored and data is None:
         # The run's first job ended before its first checkpoint.
         return read_config(str(stored))
-    if data in (None, SHAPES) and not fine_tuning.starts_from_published(request.overrides):
-        return read_config("demo")
-    return ConfigFile(None, {})
+    return default_config(request.overrides)

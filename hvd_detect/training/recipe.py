@@ -1,7 +1,7 @@
 """`train.recipe=from_data`: chooses the settings that nobody gave, from the training data alone.
 
 No choice depends on the ranks, the devices or the clock. Later choices follow from earlier ones,
-and from the user's own where those replace them.
+and from the user's own where those replace them. `batch_recipe.py` then fits them to the batch.
 """
 
 import json
@@ -102,7 +102,7 @@ def choose(given: Settings, train: Split, source: Config | None) -> list[Choice]
     offer(_choose_length(train, config()))
     offer(choose_warm_up(train, config()))
     offer(_choose_zoom(sides))
-    offer(_choose_mosaic(train, config()))
+    offer(choose_mosaic(_images_seen(train, config()) / len(train.examples)))
     offer(choose_repeats(train))
     offer(choose_limit(train))
     return choices
@@ -112,7 +112,17 @@ def settings_of(choices: Sequence[Choice]) -> Settings:
     return {key: value for choice in choices for key, value in choice.settings.items()}
 
 
-def describe(choices: Sequence[Choice], origin: str = "from the data") -> str:
+def followed_by(choices: Sequence[Choice], later: Sequence[Choice]) -> list[Choice]:
+    """Both lists, without the settings of the first that a later choice replaces."""
+    replaced = settings_of(later)
+    kept = [
+        Choice({key: value for key, value in settings.items() if key not in replaced}, reason)
+        for settings, reason in choices
+    ]
+    return [*(choice for choice in kept if choice.settings), *later]
+
+
+def describe(choices: Sequence[Choice], origin: str) -> str:
     by_reason: dict[str, list[str]] = {}
     for choice in choices:
         by_reason.setdefault(choice.reason, []).append(str(choice))
@@ -184,7 +194,10 @@ def choose_warm_up(train: Split, config: Config) -> Choice:
     # At the reference batch, so that the ranks have no say.
     steps = _images_seen(train, config) / config.optimizer.reference_batch
     warm_up = int(np.clip(round(steps / 20), 20, 500))
-    return Choice({_WARM_UP[0]: warm_up}, "about a twentieth of the run")
+    return Choice(
+        {_WARM_UP[0]: warm_up},
+        f"about a twentieth of the run at a batch of {config.optimizer.reference_batch}",
+    )
 
 
 def _choose_zoom(sides: Sides) -> Choice:
@@ -193,8 +206,8 @@ def _choose_zoom(sides: Sides) -> Choice:
     return Choice({_ZOOM[0]: (0.75, 1.15)}, "large objects bear little cropping")
 
 
-def _choose_mosaic(train: Split, config: Config) -> Choice:
-    if _images_seen(train, config) < 50 * len(train.examples):
+def choose_mosaic(epochs: float) -> Choice:
+    if epochs < 50:
         return Choice({_MOSAIC[0]: 0.0}, "under 50 epochs, the plain images are variety enough")
     return Choice({_MOSAIC[0]: 0.5}, "so many epochs would otherwise learn the images by heart")
 

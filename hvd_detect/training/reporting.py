@@ -10,7 +10,7 @@ from hvd_detect.models.registry import has_norm, spec_of
 from hvd_detect.stored.run_folder import Record
 from hvd_detect.training.plan import Plan
 from hvd_detect.training.replica import Step
-from hvd_detect.training.schedule import peak_rate
+from hvd_detect.training.schedule import peak_rate, scaled_batch
 
 # A run starves if it waits for images for this fraction of so many seconds.
 _STARVING, _STARVING_SECONDS = 0.15, 30
@@ -124,7 +124,7 @@ def batch_sum(plan: Plan) -> str:
 
 def _rate(plan: Plan) -> str:
     config = plan.config.optimizer
-    ratio = f"{plan.global_batch}/{config.reference_batch}"
+    ratio = f"{scaled_batch(config, plan.global_batch)}/{config.reference_batch}"
     factor = {"linear": f"x {ratio} = ", "sqrt": f"x sqrt({ratio}) = ", "none": ""}[config.scaling]
     base = f"{config.learning_rate:g} " if factor else ""
     return (

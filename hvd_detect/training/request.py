@@ -48,6 +48,16 @@ class Request:
         return (self.file.settings if self.file else {}) | self.overrides
 
     @property
+    def users_keys(self) -> set[str]:
+        """The keys that the user has set, and not a shipped config."""
+        keys = set(self.overrides)
+        if isinstance(self.file, Translation):
+            keys.update(self.file.settings, self.file.fitted)
+        elif self.file:
+            keys.update(self.file.own)
+        return keys
+
+    @property
     def allreduce(self) -> Settings:
         """The all-reduce that the ranks started with, before any could read the run's folder."""
         return {"train.allreduce": self.settings.get("train.allreduce", TrainConfig.allreduce)}

@@ -15,9 +15,15 @@ def last_step(config: TrainConfig, images: int, global_batch: int, start: Progre
     return start.step + max(math.ceil(remaining / global_batch), 0)
 
 
+def scaled_batch(config: OptimizerConfig, global_batch: int) -> int:
+    """The batch that the rate is scaled for."""
+    return min(global_batch, config.scaling_limit or global_batch)
+
+
 def peak_rate(config: OptimizerConfig, global_batch: int) -> float:
     exponent = {"linear": 1.0, "sqrt": 0.5, "none": 0.0}[config.scaling]
-    return config.learning_rate * math.pow(global_batch / config.reference_batch, exponent)
+    ratio = scaled_batch(config, global_batch) / config.reference_batch
+    return config.learning_rate * math.pow(ratio, exponent)
 
 
 def learning_rate(config: OptimizerConfig, global_batch: int, done: Progress, end: int) -> float:

@@ -1,0 +1,16 @@
+"""The config of a new run that is given none."""
+
+from hvd_detect.config.loading import ConfigFile, Settings, read_config
+from hvd_detect.data.formats.layouts import SHAPES
+from hvd_detect.training.fine_tuning import starts_from_published
+
+
+def default_config(overrides: Settings) -> ConfigFile:
+    """The demo for generated shapes, and `auto_small` unless the user describes a model."""
+    if starts_from_published(overrides):
+        return ConfigFile(None, {})
+    if overrides.get("data.path") in (None, SHAPES):
+        return read_config("demo")
+    if any(key.startswith("model.") or key == "train.recipe" for key in overrides):
+        return ConfigFile(None, {})
+    return read_config("auto_small")
