@@ -23,10 +23,12 @@ from hvd_detect.timing.tables import scaling_table, step_table
 def parser() -> Parser:
     arguments = Parser("benchmark", __doc__)
     add = arguments.add_argument
-    add("--config", metavar="NAME|FILE", help="as for train (default: the demo's)")
+    add("--config", metavar="NAME|FILE", help="as for train, with the same default")
     add("--data", metavar="PATH", action="append", help="real input, as for train")
     add("--steps", metavar="N", type=int, default=20, help="how many to time (default: 20)")
     add("--ranks", metavar="1,2,4", help="launch each of these numbers of ranks on this host")
+    meaning = "with --ranks, divide one global batch among them: that of the most ranks"
+    add("--hold-batch", action="store_true", help=meaning)
     add("--plot", metavar="FILE", type=Path, help="with --ranks (default: scaling.png)")
     add("--json", action="store_true", help="print one JSON object for each number of ranks")
     add("overrides", nargs="*", metavar="key=value", help="settings, such as train.xla=false")
@@ -35,8 +37,10 @@ def parser() -> Parser:
 
 def main() -> None:
     arguments = parser().parse_intermixed_args()
-    if arguments.steps < 1 or (arguments.plot and not arguments.ranks):
-        parser().error("--steps takes a number from 1, and --plot goes with --ranks.")
+    if arguments.steps < 1:
+        parser().error("--steps takes a number from 1.")
+    if (arguments.plot or arguments.hold_batch) and not arguments.ranks:
+        parser().error("--plot and --hold-batch go with --ranks.")
     # It stays empty: a plan needs the name of a folder.
     with tempfile.TemporaryDirectory() as unused:
         request = request_for(arguments.config, arguments.data, None, unused, arguments.overrides)
@@ -58,7 +62,9 @@ def main() -> None:
     flags += [f"--data={path}" for path in arguments.data or ()]
     command = [sys.executable, "-m", "hvd_detect.benchmark", f"--steps={arguments.steps}", *flags]
     plot = (arguments.plot or Path("scaling.png")).expanduser()
-    timings = scaling.measure([*command, *arguments.overrides], arguments.ranks, plot)
+    timings = scaling.measure(
+        [*command, *arguments.overrides], arguments.ranks, plot, arguments.hold_batch
+    )
     lines = map(json.dumps, timings) if arguments.json else [scaling_table(timings, plot)]
     console.say("\n".join(lines))
     scaling.draw(timings, plot)

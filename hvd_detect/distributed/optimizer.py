@@ -26,14 +26,13 @@ class GradientSum:
     """Sums so many buckets over the ranks, and then a vector of totals, such as the loss.
 
     In a graph, each bucket is sent as soon as it is ready. The graph must return the buckets too,
-    since a GPU may still be sending one when TensorFlow would reuse its memory. Without
-    `overlap`, a GPU waits for each sum before it runs anything else.
+    since a GPU may still be sending one when TensorFlow would reuse its memory. A GPU waits
+    only for the last bucket and the totals, which have nothing left to overlap with.
     """
 
-    def __init__(self, world: World, count: int, overlap: bool) -> None:
-        # In our build of Horovod, a GPU does not wait for an all-reduce under the first name.
-        self._scope = "unawaited" if overlap else "awaited"
-        self._world, self._optimizer = world, world.distribute(_FinishedGradients())
+    def __init__(self, world: World, count: int) -> None:
+        self._world = world
+        self._optimizer = world.distribute(_FinishedGradients())
         # Horovod wants a variable for each tensor, if only to tell them apart.
         self._variables = [tf.Variable(0.0, trainable=False) for _ in range(count)]
 
@@ -49,18 +48,21 @@ class GradientSum:
         for number, bucket in enumerate(buckets):
             # Horovod names a tensor by its place in the list.
             tensors, variables = [*[None] * number, bucket], self._variables[: number + 1]
-            scope = tf.name_scope(f"bucket_{number}/{self._scope}")
+            # In our build of Horovod, a GPU does not wait for an all-reduce named "unawaited".
+            kind = "awaited" if number == len(buckets) - 1 else "unawaited"
+            scope = tf.name_scope(f"bucket_{number}/{kind}")
             with scope, tf.control_dependencies(after and [*after, *sums]):
                 sums.append(self._optimizer.compute_gradients(tensors, variables)[-1][0])
-        # It waits for this one, which NCCL's one stream then takes last.
-        with tf.control_dependencies(sums if self._world.queues_sums else []):
+        # NCCL has one stream, so to wait for the totals is to wait for what was queued before.
+        # They need not follow the last bucket, and so travel in the same cycle of Horovod's.
+        with tf.control_dependencies([*after, *sums[:-1]] if self._world.queues_sums else []):
             return sums, self._world.sum(totals, "totals")
 
 
 def connect(world: World) -> None:
     """Makes NCCL's connections with a tiny sum, so that a hang there is not taken for compiling."""
     if world.size > 1:
-        add_up = GradientSum(world, 1, overlap=False)
+        add_up = GradientSum(world, 1)
         # Two tensors, since TensorFlow would merge two sums of one.
         inputs = [tf.zeros(1)], tf.zeros(2)
         with world.doing("the first all-reduce", "connecting"):

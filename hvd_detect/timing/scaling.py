@@ -19,7 +19,10 @@ from hvd_detect.timing.tables import Timing
 _TAG = re.compile(r"^\[\d+\]<std\w+>:", re.M)
 
 
-def measure(command: Sequence[str], ranks: str, plot: Path) -> list[Timing]:
+def measure(
+    command: Sequence[str], ranks: str, plot: Path, holds_batch: bool = False
+) -> list[Timing]:
+    """Times each number of ranks. With `holds_batch`, all take the global batch of the largest."""
     words = ranks.replace(",", " ").split()
     if not words or not all(re.fullmatch("[1-9][0-9]{0,3}", word) for word in words):
         raise InputError(f'--ranks takes numbers from 1, such as 1,2,4, not "{ranks}".')
@@ -31,7 +34,11 @@ def measure(command: Sequence[str], ranks: str, plot: Path) -> list[Timing]:
         raise InputError("--ranks needs Horovod. Run: python -m hvd_detect.build_horovod")
     # On CPUs, a rank must have as many cores at each size, as it has one GPU at each.
     cores = max(1, len(os.sched_getaffinity(0)) // sizes[-1])
-    timings = [_launch(command, size, cores) for size in sizes]
+    largest = _launch(command, sizes[-1], cores)
+    if holds_batch:
+        command = [x for x in command if not x.startswith("train.batch_per_rank=")]
+        command.append(f"train.global_batch={largest['global_batch']}")
+    timings = [*(_launch(command, size, cores) for size in sizes[:-1]), largest]
     per_rank = timings[0]["images_per_second"] / sizes[0]
     return [x | {"efficiency": x["images_per_second"] / x["ranks"] / per_rank} for x in timings]
 

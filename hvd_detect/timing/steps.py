@@ -32,7 +32,7 @@ _ENDLESS = 10**9  # steps
 def time_steps(request: Request, world: World, steps: int, synthetic: bool) -> Timing:
     check_ranks(request, world)
     plan = world.from_chief(lambda: _plan(request, world, synthetic), "reading the data")
-    replica = Replica(plan, world)
+    replica = Replica(plan, world, times_steps=True)
     if synthetic:
         replica.batches = itertools.repeat(next(replica.batches))
     else:
@@ -47,11 +47,14 @@ def time_steps(request: Request, world: World, steps: int, synthetic: bool) -> T
     times = [(step.seconds, step.data_seconds) for step in measured]
     whole, waiting = np.mean(world.gather(times), axis=0).T
     computing = world.gather(_compute_seconds(measured) or _compute_seconds(warm_up[1:]))
-    compute = min(float(np.mean(computing)) or np.inf, (whole - waiting).mean())
+    compute = float((whole - waiting).mean())
+    if world.size > 1:
+        compute = min(float(np.mean(computing)) or np.inf, compute)
+    updating = world.gather(_update_seconds(measured) or _update_seconds(warm_up[1:]))
     host, gpu = np.max(world.gather(_peak_bytes(world)), axis=0).tolist()
     loader = None if synthetic else min(world.gather(_loader_speed(plan, world)))
     return {
-        "setup": _setup(plan, world, synthetic),
+        "setup": _setup(replica.plan, world, synthetic),
         "ranks": world.size,
         "global_batch": plan.global_batch,
         "images_per_second": plan.global_batch / whole.mean(),
@@ -59,6 +62,7 @@ def time_steps(request: Request, world: World, steps: int, synthetic: bool) -> T
         "step_seconds": whole.mean(),
         "input_seconds": waiting.mean(),
         "compute_seconds": compute,
+        "update_seconds": min(float(np.mean(updating)), compute),
         "all_reduce_seconds": (whole - waiting).mean() - compute,
         "gradient_bytes": replica.buckets.bytes,
         "peak_host_bytes": host,
@@ -71,6 +75,12 @@ def _compute_seconds(steps: list[Step]) -> float:
     """What the timed ones took without the all-reduce, or zero if none was timed."""
     timed = [x for x in steps if x.all_reduce_seconds and not x.compiled]
     seconds = [x.seconds - x.data_seconds - x.all_reduce_seconds for x in timed]
+    return float(np.mean(seconds)) if seconds else 0.0
+
+
+def _update_seconds(steps: list[Step]) -> float:
+    """What the update took in the timed ones, or zero if none was timed."""
+    seconds = [x.update_seconds for x in steps if x.update_seconds and not x.compiled]
     return float(np.mean(seconds)) if seconds else 0.0
 
 

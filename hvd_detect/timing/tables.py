@@ -7,7 +7,14 @@ from typing import Any
 # As `benchmark --json` prints it.
 Timing = dict[str, Any]
 
-PARTS = {"input": "waiting for input", "compute": "compute", "all_reduce": "all-reduce"}
+# These add up to a step. The update is part of the compute.
+PARTS = ("input", "compute", "all_reduce")
+_ROWS = {
+    "input": "waiting for input",
+    "compute": "compute",
+    "update": "  of which the update",
+    "all_reduce": "all-reduce",
+}
 
 
 def step_table(timing: Timing) -> str:
@@ -17,27 +24,28 @@ def step_table(timing: Timing) -> str:
         f"(single steps: {slowest:.1f} to {fastest:.1f})",
         "a step": f"{step * 1000:.0f} ms",
     }
-    for key, name in PARTS.items():
+    for key, name in _ROWS.items():
         seconds = timing[f"{key}_seconds"]
         rows[f"  {name}"] = f"{seconds * 1000:.0f} ms, {seconds / step:.1%}"
     rows["gradients"] = f"{timing['gradient_bytes'] / 1e6:.1f} MB"
     rows["peak memory of a rank"] = _memory(timing)
     if loader := timing["loader_images_per_second"]:
         rows["a rank's loader alone"] = f"{loader:.0f} images per second"
-    lines = [f"{name:24}{value}" for name, value in rows.items()]
+    lines = [f"{name:25}{value}" for name, value in rows.items()]
     return "\n".join([timing["setup"], "", *lines])
 
 
 def scaling_table(timings: Sequence[Timing], plot: Path) -> str:
     lines = [
-        "ranks  batch  images/s  efficiency  input  compute  all-reduce  peak memory of a rank"
+        "ranks  batch  images/s  efficiency  input  compute  (update)  all-reduce  "
+        "peak memory of a rank"
     ]
     for each in timings:
-        waiting, compute, summing = (each[f"{x}_seconds"] / each["step_seconds"] for x in PARTS)
+        shares = {key: each[f"{key}_seconds"] / each["step_seconds"] for key in _ROWS}
         lines.append(
             f"{each['ranks']:5}  {each['global_batch']:5}  {each['images_per_second']:8.1f}  "
-            f"{each['efficiency']:10.0%}  {waiting:5.0%}  {compute:7.0%}  {summing:10.0%}  "
-            + _memory(each)
+            f"{each['efficiency']:10.0%}  {shares['input']:5.0%}  {shares['compute']:7.0%}  "
+            f"{shares['update']:8.0%}  {shares['all_reduce']:10.0%}  {_memory(each)}"
         )
     return "\n".join([*lines, f"\nplot  {plot}"])
 

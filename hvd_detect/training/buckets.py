@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from hvd_detect.geometry.xla import is_compiling
 from hvd_detect.nn.scope import VariableStore
 
 # Where buckets end, as fractions of the bytes. The first is small so that the network starts
@@ -21,6 +22,7 @@ _ALIGNMENT = 16
 # the next without overflow, and values down to 2^-32 of it do not vanish.
 _SCALED_NORM = 2.0**8
 _NORM_DECAY = 0.9
+_BLOCK = 4096  # values
 # A gradient that has been next to nothing may wake up. It is scaled as if it had this fraction of
 # the largest norm.
 _LEAST_NORM = 2.0**-10
@@ -56,11 +58,10 @@ class Buckets:
         flat = [tf.reshape(gradient, [-1]) for gradient in gradients]
         if not self.is_halved:
             return [Bucket(tf.concat([flat[i] for i in x], 0), tf.zeros(0)) for x in self.members]
-        norms = [tf.sqrt(2 * tf.nn.l2_loss(each)) for each in flat]
         pairs = zip(flat, tf.unstack(self._scales()), strict=True)
         halves = [tf.cast(each * scale, tf.float16) for each, scale in pairs]
         return [
-            Bucket(tf.concat([halves[i] for i in x], 0), tf.stack([norms[i] for i in x]))
+            Bucket(tf.concat([halves[i] for i in x], 0), _norms([flat[i] for i in x]))
             for x in self.members
         ]
 
@@ -93,6 +94,17 @@ class Buckets:
         # Only the exponent's bits stay. A logarithm might round differently on unlike devices.
         exponent = tf.bitwise.bitwise_and(tf.bitcast(wanted, tf.uint32), 0x7F800000)
         return tf.bitcast(exponent, tf.float32)
+
+
+def _norms(gradients: Sequence[tf.Tensor]) -> tf.Tensor:
+    """The norm of each flat gradient."""
+    if not is_compiling():
+        return tf.sqrt(2 * tf.stack(list(map(tf.nn.l2_loss, gradients))))
+    # XLA would launch a kernel or two for each. Joined in whole blocks, they share a few.
+    padded = [tf.pad(each, [(0, -each.shape[0] % _BLOCK)]) for each in gradients]
+    squares = tf.reduce_sum(tf.square(tf.reshape(tf.concat(padded, 0), [-1, _BLOCK])), 1)
+    owners = np.repeat(range(len(padded)), [each.shape[0] // _BLOCK for each in padded])
+    return tf.sqrt(tf.math.unsorted_segment_sum(squares, owners, len(padded)))
 
 
 def divide(sizes: Sequence[int], slow: Sequence[bool], cuts: Sequence[float]) -> list[list[int]]:

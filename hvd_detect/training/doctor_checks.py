@@ -102,7 +102,7 @@ def _check_all_reduce(world: World) -> str:
     pattern = tf.cast(tf.range(_MEGABYTES * 10**6 // 4) % 251, tf.float32)
     local, total = pattern + world.rank, pattern * world.size + sum(range(world.size))
     # This tests the links alone. The training that follows tests the overlap.
-    gradient_sum = GradientSum(world, 1, overlap=False)
+    gradient_sum = GradientSum(world, 1)
     reduce = tf.function(lambda x: gradient_sum([x], x[:1]), autograph=False)
     seconds, wrong = [], 0
     for _ in range(1 + _TIMED_ROUNDS):

@@ -160,8 +160,13 @@ class Run:
         values = replica.values()
         parts = replica.weights, replica.optimizer.variables
         weights, optimizer = ({name: values[name] for name in part} for part in parts)
-        batch = KeptBatch(plan.global_batch, plan.largest_pass)
+        batch = KeptBatch(plan.global_batch, self._largest_pass)
         return Snapshot(plan.state_at(replica.done), weights, optimizer, batch)
+
+    @property
+    def _largest_pass(self) -> int:
+        """The most images that fit a device. The first step may have found that to be fewer."""
+        return self._replica.plan.largest_pass
 
     def _due(self, every: int | Auto, step: int) -> bool:
         assert every != "auto", "the plan settles it"
@@ -244,9 +249,9 @@ class Run:
     def _review_speeds(self, rank_seconds: np.ndarray) -> None:
         if (seconds := self._times.add(rank_seconds)) is None:
             return
-        largest_pass, group = self._plan.largest_pass, ghost_group_size(self._plan.config.model)
+        group = ghost_group_size(self._plan.config.model)
         batches = self._replica.plan.local_batches
-        better = balanced_batches(batches, seconds.tolist(), largest_pass, group)
+        better = balanced_batches(batches, seconds.tolist(), self._largest_pass, group)
         straggler = find_straggler(seconds)
         if straggler and straggler[0] not in self._stragglers:
             self._stragglers.add(straggler[0])
@@ -263,7 +268,7 @@ class Run:
         # This drops the flags of the steps under way, but a rank keeps raising its own.
         self._review(self._replica.finish())
         self._better_batches = None
-        self._replica.divide(batches, self._plan.largest_pass)
+        self._replica.divide(batches, self._largest_pass)
         self._say(f"balanced by speed: {reporting.batch_sum(self._replica.plan)}")
 
     def _say(self, text: str) -> None:

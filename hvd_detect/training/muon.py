@@ -4,6 +4,8 @@ A few directions dominate a kernel's gradient. Levelling lets the others learn j
 """
 
 import math
+from collections import defaultdict
+from collections.abc import Sequence
 
 import tensorflow as tf
 
@@ -17,14 +19,36 @@ _SIZE = 0.2
 _EPSILON = 1e-16
 
 
-def orthogonalised(momentum: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
-    """momentum: [..., outputs] -> the step to subtract from the kernel, of the same shape."""
-    inputs, outputs = math.prod(momentum.shape[:-1]), momentum.shape[-1]
+def orthogonalised(momenta: Sequence[tf.Tensor], rates: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """For each kernel's momentum, [..., outputs], the step to subtract, of the same shape."""
+    blocks = list(map(_as_blocks, momenta))
+    roots = _inverse_roots([tf.matmul(each, each, transpose_a=True) for each in blocks])
+    steps = []
+    for momentum, block, root, rate in zip(momenta, blocks, roots, rates, strict=True):
+        size = _SIZE * math.sqrt(max(block.shape[1:]))
+        levelled = tf.matmul(block, root * (rate * size))
+        steps.append(tf.reshape(tf.transpose(levelled, [1, 0, 2]), momentum.shape))
+    return steps
+
+
+def _as_blocks(momentum: tf.Tensor) -> tf.Tensor:
+    """[..., outputs] -> [blocks, inputs, width]"""
+    outputs = momentum.shape[-1]
     width = max(n for n in range(1, _BLOCK + 1) if outputs % n == 0)
-    blocks = tf.transpose(tf.reshape(momentum, [inputs, -1, width]), [1, 0, 2])
-    root = _inverse_root(tf.matmul(blocks, blocks, transpose_a=True))
-    blocks = tf.matmul(blocks, root * (rate * _SIZE * math.sqrt(max(inputs, width))))
-    return tf.reshape(tf.transpose(blocks, [1, 0, 2]), momentum.shape)
+    return tf.transpose(tf.reshape(momentum, [-1, outputs // width, width]), [1, 0, 2])
+
+
+def _inverse_roots(grams: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """`_inverse_root` of each. Those of one width share its ops, which a GPU launches singly."""
+    by_width = defaultdict(list)
+    for index, gram in enumerate(grams):
+        by_width[gram.shape[-1]].append(index)
+    roots = {}
+    for indices in by_width.values():
+        joined = _inverse_root(tf.concat([grams[index] for index in indices], 0))
+        parts = tf.split(joined, [grams[index].shape[0] for index in indices])
+        roots |= dict(zip(indices, parts, strict=True))
+    return [roots[index] for index in range(len(grams))]
 
 
 def _inverse_root(gram: tf.Tensor) -> tf.Tensor:

@@ -63,8 +63,13 @@ class Optimizer:
 
         def update() -> None:
             count = tf.cast(self._updates.assign_add(1), tf.float32)
+            for_muon = {}
             for name, gradient in zip(self._weights, gradients, strict=True):
-                self._update(name, gradient * factor, rate, count)
+                if self._rule(name) == "muon":
+                    for_muon[name] = gradient * factor
+                else:
+                    self._update(name, gradient * factor, rate, count)
+            self._update_by_muon(for_muon, rate)
 
         finite = tf.math.is_finite(norm)
         slots = [x for name, x in self.variables.items() if "/" in name]
@@ -82,24 +87,37 @@ class Optimizer:
         is_kernel = self._roles[name].decayed and self._weights[name].shape.rank > 1
         return "adamw" if self._config.type == "muon" and not is_kernel else self._config.type
 
+    def _rate_and_decay(self, name: str, rate: tf.Tensor) -> tuple[tf.Tensor, float]:
+        """The learning rate and the weight decay of that variable's group."""
+        config, role = self._config, self._roles[name]
+        decay = _of_group(config.weight_decays, name, role, config.weight_decay) * role.decayed
+        factor = _of_group(config.rate_factors, name, role, 1.0)
+        return rate if factor == 1 else rate * factor, decay
+
+    def _update_by_muon(self, gradients: Mapping[str, tf.Tensor], rate: tf.Tensor) -> None:
+        momentum = self._config.momentum
+        groups = [self._rate_and_decay(name, rate) for name in gradients]
+        nesterov = []
+        for name, gradient in gradients.items():
+            velocity = self.variables[f"{name}/momentum"]
+            nesterov.append(gradient + momentum * velocity.assign(momentum * velocity + gradient))
+        steps = orthogonalised(nesterov, [own_rate for own_rate, _ in groups])
+        for name, step, (own_rate, decay) in zip(gradients, steps, groups, strict=True):
+            weight = self._weights[name]
+            weight.assign(weight * (1 - own_rate * decay) - step, read_value=False)
+
     def _update(self, name: str, gradient: tf.Tensor, rate: tf.Tensor, count: tf.Tensor) -> None:
+        """Updates one variable, by any rule that TensorFlow has a single op for."""
         config, weight, rule = self._config, self._weights[name], self._rule(name)
         momentum, *second = (self.variables[f"{name}/{x}"].handle for x in _SLOTS[rule])
-        role = self._roles[name]
-        decay = _of_group(config.weight_decays, name, role, config.weight_decay) * role.decayed
-        if (factor := _of_group(config.rate_factors, name, role, 1.0)) != 1:
-            rate *= factor
-        if decay and rule in ("adamw", "muon"):
+        rate, decay = self._rate_and_decay(name, rate)
+        if decay and rule == "adamw":
             weight.assign_sub(weight * (rate * decay), read_value=False)
         elif decay:
             # L2 joins the gradient after the all-reduce, so it counts once on any number of ranks.
             gradient += decay * weight
         common = {"var": weight.handle, "lr": rate, "grad": gradient}
-        if rule == "muon":
-            velocity = self.variables[f"{name}/momentum"]
-            ahead = config.momentum * velocity.assign(config.momentum * velocity + gradient)
-            weight.assign_sub(orthogonalised(gradient + ahead, rate), read_value=False)
-        elif rule == "sgd":
+        if rule == "sgd":
             tf.raw_ops.ResourceApplyMomentum(accum=momentum, momentum=config.momentum, **common)
         elif rule == "rmsprop":
             tf.raw_ops.ResourceApplyRMSProp(

@@ -62,6 +62,7 @@ class Step(NamedTuple):
     seconds: float
     data_seconds: float
     all_reduce_seconds: float  # what the pass did not hide of it; zero unless the step was timed
+    update_seconds: float  # zero unless the step was timed
     compiled: bool
     unread: list[str]  # the faults of this rank's images that counted for nothing
 
@@ -77,6 +78,7 @@ class _Queued(NamedTuple):
     results: Future[np.ndarray]
     prepared: _Prepared
     all_reduce_seconds: float
+    update_seconds: float
     compiled: bool
 
 
@@ -88,7 +90,8 @@ def runs_ahead(world: World) -> bool:
 class Replica:
     """Takes the steps of a plan. `done` counts those that have been launched."""
 
-    def __init__(self, plan: Plan, world: World, times_steps: bool = True) -> None:
+    def __init__(self, plan: Plan, world: World, times_steps: bool | None = None) -> None:
+        """By default, steps are timed only on several ranks, whose speeds are compared."""
         self._world, self.plan, self.done = world, plan, plan.start
         config, classes = plan.config, len(plan.dataset.train.classes)
         keep_float32_exact(config.train.precision)
@@ -116,7 +119,8 @@ class Replica:
         self._read_variables = DirectCall(lambda: _to_host(*self.variables.values()))
         self._queued: deque[_Queued] = deque()
         self._unprimed = list(self.model.store.normalisers)
-        self._times_steps = times_steps and world.size > 1 and _has_clock()
+        wants_times = world.size > 1 if times_steps is None else times_steps
+        self._times_steps = wants_times and _has_clock()
         self._first_step = plan.start.step + 1
         self._seconds = self._data_seconds = 0.0
         self.divide(plan.local_batches, plan.micro_batch)
@@ -169,20 +173,25 @@ class Replica:
         finished = self._read(0) if timed else []
         # Before the first update there is nothing to save, and compiling can take minutes.
         with stops_held(not is_first):
-            prepared = self._next_prepared(wants_save)
-            inputs = prepared.inputs.result()
             if is_first:
                 connect(self._world)
+            if is_first and on_gpu:
+                self._fit_in_memory(wants_save)
+            self._prepare_ahead(wants_save)
+            prepared = self._prepared.popleft()
+            inputs = prepared.inputs.result()
             compiles = self._graph.must_compile(inputs, timed)
             self._rehearse(inputs, prepared.orders, timed, is_first)
         launched_at = time.time()
         results, clocks, _ = self._launch(inputs, timed)
-        computed, summed = map(float, clocks) if timed else (0.0, 0.0)
+        computed, summed, updated = map(float, clocks) if timed else (0.0, 0.0, 0.0)
         if timed and not compiles:
             self._busy = computed - launched_at + self._data_seconds
         self.done = Progress(number, self.done.position + self.plan.global_batch)
         reading = self._copy(lambda: np.asarray(self._to_host(results)[0]))
-        self._queued.append(_Queued(self.done, reading, prepared, summed - computed, compiles))
+        self._queued.append(
+            _Queued(self.done, reading, prepared, summed - computed, updated - summed, compiles)
+        )
         return self._timed(finished + self._read(min(self.flag_delay, 1)), started)
 
     def finish(self) -> list[Step]:
@@ -199,7 +208,36 @@ class Replica:
         self._seconds = self._data_seconds = 0.0
         return [step._replace(seconds=seconds, data_seconds=waiting) for step in steps]
 
-    def _next_prepared(self, wants_save: bool) -> _Prepared:
+    def _fit_in_memory(self, wants_save: bool) -> None:
+        """Halves the micro-batch until the first step's pass fits on every rank's GPU.
+
+        The trial has no all-reduce, in which the other ranks would wait for one that has failed.
+        """
+        world, model = self._world, self.plan.config.model
+        if has_norm(model, "sync"):
+            return
+        group = ghost_group_size(model)
+        while (size := self.plan.largest_pass_taken) > group:
+            self._prepare_ahead(wants_save)
+            if all(world.gather(self._pass_fits())):
+                return
+            smaller = math.ceil(size / group / 2) * group
+            if world.is_chief:
+                console.warn(
+                    f"{size} images at once do not fit a GPU's memory, so the run goes on with "
+                    f"train.micro_batch={smaller}. It learns the same."
+                )
+            self.divide(self.plan.local_batches, smaller)
+
+    def _pass_fits(self) -> bool:
+        with self._world.doing(f"compiling step {self.done.step + 1}", "slow"):
+            try:
+                self._graph.try_pass(self._prepared[0].inputs.result())
+            except tf.errors.ResourceExhaustedError:
+                return False
+        return True
+
+    def _prepare_ahead(self, wants_save: bool) -> None:
         plan, world = self.plan, self._world
         while (ahead := len(self._prepared)) <= self.flag_delay:
             done = Progress(self.done.step + ahead, self.done.position + ahead * plan.global_batch)
@@ -217,7 +255,6 @@ class Replica:
             orders, self._busy, self._warm = Orders(rate, flags, self._busy, faults), 0.0, True
             inputs = self._copy(self._to_device, batch, self._graph.encode(orders))
             self._prepared.append(_Prepared(inputs, orders, unread))
-        return self._prepared.popleft()
 
     def _to_device(self, batch: Batch, orders: np.ndarray) -> Inputs:
         with tf.device("CPU"):
@@ -240,12 +277,15 @@ class Replica:
             try:
                 return self._graph.launch(inputs, timed)
             except tf.errors.ResourceExhaustedError as error:
-                fix = (
-                    "Start more ranks at the same train.global_batch"
-                    if has_norm(config, "sync")
-                    else f"Set train.micro_batch={ghost_group_size(config)}, which leaves the "
-                    "result as it is"
-                )
+                group = ghost_group_size(config)
+                if has_norm(config, "sync"):
+                    fix = "Start more ranks at the same train.global_batch"
+                elif self.plan.largest_pass_taken > group:
+                    fix = f"Set train.micro_batch={group}, which leaves the result as it is"
+                elif group > 1:
+                    fix = "Lower model.ghost_size"
+                else:
+                    fix = "Choose a smaller backbone"
                 raise RankError(
                     f"step {number}: out of memory. {fix}, or lower data.size."
                 ) from error
@@ -279,11 +319,22 @@ class Replica:
         """The outcomes of the queued steps, but for the last `leaving`."""
         steps = []
         while len(self._queued) > leaving:
-            done, results, (_, orders, unread), summing, compiled = self._queued.popleft()
-            with self._world.doing(f"step {done.step}", "waiting"):
-                outcome = self._graph.outcome(results.result())
-            self._stop_unless_finite(outcome, done)
-            steps.append(Step(done, outcome, orders.rate, 0.0, 0.0, summing, compiled, unread))
+            queued = self._queued.popleft()
+            with self._world.doing(f"step {queued.done.step}", "waiting"):
+                outcome = self._graph.outcome(queued.results.result())
+            self._stop_unless_finite(outcome, queued.done)
+            step = Step(
+                done=queued.done,
+                outcome=outcome,
+                rate=queued.prepared.orders.rate,
+                seconds=0.0,
+                data_seconds=0.0,
+                all_reduce_seconds=queued.all_reduce_seconds,
+                update_seconds=queued.update_seconds,
+                compiled=queued.compiled,
+                unread=queued.prepared.unread,
+            )
+            steps.append(step)
         return steps
 
     def _stop_unless_finite(self, outcome: Outcome, done: Progress) -> None:

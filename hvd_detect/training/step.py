@@ -63,7 +63,7 @@ class Outcome(NamedTuple):
 
 class Launched(NamedTuple):
     results: tf.Tensor  # for `StepGraph.outcome`; a GPU may not have them yet
-    clocks: list[tf.Tensor]  # of a timed step: when the gradients were ready, and their sums
+    clocks: list[tf.Tensor]  # of a timed step: when the gradients, sums and update were ready
     sent: list[tf.Tensor]  # only held, as `GradientSum` asks
 
 
@@ -82,7 +82,7 @@ class StepGraph:
         self._gradients = Gradients(model, optimizer, buckets, plan, world)
         self.rows, self._local_batch = self._gradients.rows, plan.local_batches[world.rank]
         self._overlap = plan.config.train.overlap
-        self._sum = GradientSum(world, len(buckets.members), self._overlap)
+        self._sum = GradientSum(world, len(buckets.members))
         self._whole_pass = self._compute
         self._update = self._apply
         if self._xla:
@@ -107,6 +107,14 @@ class StepGraph:
         """Starts a step. On a GPU, a `timed` one waits for the device, and overlaps nothing."""
         return self._graphs[timed](*inputs)
 
+    def try_pass(self, inputs: Inputs) -> None:
+        """Runs the pass alone, without any other rank, and waits for it. It changes nothing."""
+
+        def whole_pass(orders: tf.Tensor, *fields: tf.Tensor) -> list[dict[str, tf.Tensor]]:
+            return self._run_pass(Batch.of_present(*fields), orders)
+
+        DirectCall(whole_pass)(*inputs)[-1]["totals"].numpy()
+
     def outcome(self, results: np.ndarray) -> Outcome:
         sizes = len(self._model.store.normalisers), len(self._terms), len(ControlFlags._fields)
         parts = np.split(results, np.cumsum([4, *sizes, self._world.size]))
@@ -123,6 +131,7 @@ class StepGraph:
         clocks += [_clock_after([*sums, totals])] if timed else []
         with tf.control_dependencies([*clocks, *self._world.confirm([*sums, totals])]):
             results = self._update(sums, totals, orders, groups[0]["image_losses"])
+        clocks += [_clock_after([results])] if timed else []
         return Launched(results, clocks, buckets if self._world.queues_sums else [])
 
     def _run_pass(self, batch: Batch, orders: tf.Tensor) -> list[dict[str, tf.Tensor]]:

@@ -25,9 +25,9 @@ def read_sums_too_early(_, also_without_overlap):
     from hvd_detect.training import step
 
     class EarlySum(step.GradientSum):
-        def __init__(self, world, count, overlap):
-            super().__init__(world, count, overlap)
-            self.is_faulty = overlap or also_without_overlap
+        def __init__(self, world, count):
+            super().__init__(world, count)
+            self.is_faulty = count > 1 or also_without_overlap
 
         def __call__(self, buckets, *others):
             sums, totals = super().__call__(buckets, *others)

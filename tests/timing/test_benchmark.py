@@ -6,8 +6,8 @@ from PIL import Image
 from hvd_detect.errors import InputError
 from hvd_detect.timing.scaling import measure
 from hvd_detect.timing.steps import time_steps
-from hvd_detect.timing.tables import PARTS, step_table
-from tests.launching import PYTHON, TINY, run, tiny_request
+from hvd_detect.timing.tables import PARTS, scaling_table, step_table
+from tests.launching import PYTHON, SMALL_GRAPH, TINY, run, tiny_request
 
 BENCHMARK = [PYTHON, "-m", "hvd_detect.benchmark", f"--config={TINY}", "--steps=3"]
 
@@ -16,6 +16,7 @@ BENCHMARK = [PYTHON, "-m", "hvd_detect.benchmark", f"--config={TINY}", "--steps=
 def test_a_step_is_split_into_parts_that_add_up_and_nothing_is_written(dataset, world, tmp_path):
     timing = time_steps(tiny_request(dataset, tmp_path), world, steps=3, synthetic=False)
     assert sum(timing[f"{x}_seconds"] for x in PARTS) == pytest.approx(timing["step_seconds"])
+    assert 0 < timing["update_seconds"] < timing["compute_seconds"]
     assert timing["images_per_second"] * timing["step_seconds"] == pytest.approx(6)
     assert "loader alone" in step_table(timing) and not any(tmp_path.iterdir())
 
@@ -30,6 +31,14 @@ def test_it_launches_each_number_of_ranks_and_plots_their_efficiency(tmp_path):
         two["images_per_second"] / one["images_per_second"] / 2
     )
     assert two["all_reduce_seconds"] > 0 and Image.open(tmp_path / "scaling.png").width > 500
+
+
+@pytest.mark.lengthy
+def test_it_can_hold_the_global_batch_of_the_most_ranks(tmp_path):
+    command = [*BENCHMARK, "train.batch_per_rank=2", "model.type=classifier", *SMALL_GRAPH]
+    timings = measure(command, "1,2", tmp_path / "scaling.png", holds_batch=True)
+    assert [(x["ranks"], x["global_batch"]) for x in timings] == [(1, 4), (2, 4)]
+    assert "(update)" in scaling_table(timings, tmp_path)
 
 
 def test_a_wrong_list_of_ranks_or_a_ranks_own_refusal_is_passed_on(tmp_path):

@@ -78,9 +78,20 @@ def test_muon_levels_the_singular_values_of_each_block_of_outputs(seed, shape):
     np.testing.assert_allclose(bias, [-0.3, 0.3], rtol=1e-4)
 
 
+def test_muon_gives_each_kernel_the_step_that_it_would_get_alone():
+    random = np.random.default_rng(0)
+    shapes = [(3, 3, 8, 128), (40, 5), (70, 64), (9, 5)]
+    momenta = [
+        tf.constant(10.0**n * random.normal(size=x), "float32") for n, x in enumerate(shapes)
+    ]
+    rates = [tf.constant(rate) for rate in (0.1, 0.2, 0.3, 0.4)]
+    for momentum, rate, step in zip(momenta, rates, orthogonalised(momenta, rates), strict=True):
+        np.testing.assert_allclose(step, orthogonalised([momentum], [rate])[0], atol=1e-5)
+
+
 @pytest.mark.parametrize("size", [0, 1e-30, 1e-15])
 def test_muon_does_not_blow_up_a_gradient_that_has_vanished(size):
-    step = orthogonalised(size * tf.ones([9, 8]), tf.constant(1.0))
+    (step,) = orthogonalised([size * tf.ones([9, 8])], [tf.constant(1.0)])
     assert np.abs(step).max() < 1e-3
 
 
