@@ -58,7 +58,7 @@ def write_coco(folder: Path, share: float) -> None:
 
 def write_records(folder: Path, gigabytes: float) -> None:
     from hvd_detect.data.record_files import framed
-    from hvd_detect.quiet_tensorflow import tensorflow
+    from hvd_detect.system.quiet_tensorflow import tensorflow
 
     folder.mkdir()
     Image.effect_noise(SIZE[::-1], 20).convert("RGB").save(folder / "one.jpg", quality=90)

@@ -15,13 +15,13 @@ import tempfile
 import time
 from pathlib import Path
 
-from hvd_detect import console
 from hvd_detect.config.loading import make_config, read_settings, shipped_names
 from hvd_detect.data.formats.shapes import generate_shapes
 from hvd_detect.data.formats.writers import write_coco
 from hvd_detect.data.images import load_picture
 from hvd_detect.distributed.startup import start_world
 from hvd_detect.models.registry import ghost_group_size
+from hvd_detect.system import console
 from hvd_detect.training.request import make_request
 
 Trial = tuple[str, str]  # a config, and overrides

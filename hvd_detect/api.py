@@ -17,15 +17,15 @@ import numpy as np
 from PIL import Image
 from pycocotools import mask as coco_mask
 
+from hvd_detect.cli.entry import fit_to_ranks, model_at, request_for
 from hvd_detect.config import extensions
 from hvd_detect.config.loading import make_config, parse_adjustments
 from hvd_detect.data.images import upright_pixels
 from hvd_detect.distributed.launch import read_launch
 from hvd_detect.distributed.preemption import listen
 from hvd_detect.distributed.startup import start_world_for
-from hvd_detect.entry import fit_to_ranks, model_at, request_for
 from hvd_detect.errors import InputError, RunError
-from hvd_detect.quiet_tensorflow import tensorflow
+from hvd_detect.system.quiet_tensorflow import tensorflow
 
 if TYPE_CHECKING:
     from hvd_detect.config.loading import Settings

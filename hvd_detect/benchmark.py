@@ -12,11 +12,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from hvd_detect import console
-from hvd_detect.command import Parser, run_command
+from hvd_detect.cli.command import Parser, run_command
+from hvd_detect.cli.entry import fit_to_ranks, request_for
 from hvd_detect.distributed.launch import read_launch
 from hvd_detect.distributed.startup import start_world_for
-from hvd_detect.entry import fit_to_ranks, request_for
+from hvd_detect.system import console
 from hvd_detect.timing.tables import scaling_table, step_table
 
 

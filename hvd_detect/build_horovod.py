@@ -7,7 +7,7 @@ import argparse
 import shutil
 from importlib import metadata
 
-from hvd_detect.command import Parser, run_command
+from hvd_detect.cli.command import Parser, run_command
 from hvd_detect.errors import InputError
 from hvd_detect.horovod_build import cuda, toolchain, wheel
 

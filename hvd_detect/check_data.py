@@ -12,13 +12,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hvd_detect import console
-from hvd_detect.command import Parser, run_command
+from hvd_detect.cli.command import Parser, run_command
+from hvd_detect.cli.entry import request_for
 from hvd_detect.config.loading import Settings, parse_overrides
 from hvd_detect.data.formats.reading import READING_KEYS
-from hvd_detect.entry import request_for
 from hvd_detect.errors import InputError
-from hvd_detect.quiet_tensorflow import tensorflow
+from hvd_detect.system import console
+from hvd_detect.system.quiet_tensorflow import tensorflow
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -10,7 +10,7 @@ It also writes a pipeline config as one of ours, with a report on each of its fi
 
 from pathlib import Path
 
-from hvd_detect.command import Parser, run_command
+from hvd_detect.cli.command import Parser, run_command
 from hvd_detect.config.loading import parse_overrides
 from hvd_detect.data.formats.reading import READING_KEYS
 from hvd_detect.legacy.flags import is_pipeline

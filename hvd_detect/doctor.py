@@ -7,7 +7,7 @@ with the same on one. If they disagree, it tries train.overlap=false. It writes 
 downloads nothing.
 """
 
-from hvd_detect.command import Parser, run_command
+from hvd_detect.cli.command import Parser, run_command
 from hvd_detect.distributed.startup import start_world
 
 

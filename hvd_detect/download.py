@@ -8,10 +8,10 @@ Run it where there is internet, as a user whose ~/.cache the nodes see.
 
 from pathlib import Path
 
-from hvd_detect import console
-from hvd_detect.command import Parser, run_command
+from hvd_detect.cli.command import Parser, run_command
+from hvd_detect.cli.entry import request_for
 from hvd_detect.config.loading import Settings, make_config, shipped_names
-from hvd_detect.entry import request_for
+from hvd_detect.system import console
 
 
 def parser() -> Parser:
@@ -40,7 +40,7 @@ def main() -> None:
 
 
 def _fetch_for(settings: Settings) -> None:
-    from hvd_detect.quiet_tensorflow import tensorflow
+    from hvd_detect.system.quiet_tensorflow import tensorflow
 
     tensorflow()
     from hvd_detect.models.registry import resolve_model, spec_of

@@ -17,14 +17,14 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hvd_detect import console
-from hvd_detect.command import Parser, run_command
+from hvd_detect.cli.command import Parser, run_command
+from hvd_detect.cli.entry import model_at
 from hvd_detect.config.loading import Settings, parse_adjustments
 from hvd_detect.distributed.launch import read_launch
 from hvd_detect.distributed.startup import start_world
-from hvd_detect.entry import model_at
 from hvd_detect.errors import InputError
-from hvd_detect.quiet_tensorflow import prepare_for_saved_models
+from hvd_detect.system import console
+from hvd_detect.system.quiet_tensorflow import prepare_for_saved_models
 
 if TYPE_CHECKING:
     from hvd_detect.evaluation.extras import Extras

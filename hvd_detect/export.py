@@ -15,14 +15,14 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from hvd_detect.command import Parser, run_command
+from hvd_detect.cli.command import Parser, run_command
+from hvd_detect.cli.entry import model_at
 from hvd_detect.config.loading import parse_adjustments
 from hvd_detect.distributed.launch import read_launch
 from hvd_detect.distributed.startup import start_world
-from hvd_detect.entry import model_at
 from hvd_detect.errors import InputError
 from hvd_detect.legacy.exporter import export_arguments
-from hvd_detect.quiet_tensorflow import prepare_for_saved_models
+from hvd_detect.system.quiet_tensorflow import prepare_for_saved_models
 
 
 def _batch(text: str) -> int | str:

@@ -3,7 +3,7 @@
 Importing this imports TensorFlow.
 """
 
-from hvd_detect.quiet_tensorflow import tensorflow
+from hvd_detect.system.quiet_tensorflow import tensorflow
 
 tensorflow()
 

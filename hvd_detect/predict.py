@@ -10,11 +10,11 @@ Under horovodrun, the ranks share the images and the frames.
 
 from pathlib import Path
 
-from hvd_detect.command import Parser, run_command
+from hvd_detect.cli.command import Parser, run_command
+from hvd_detect.cli.entry import model_at
 from hvd_detect.config.loading import parse_adjustments
 from hvd_detect.distributed.startup import start_world
-from hvd_detect.entry import model_at
-from hvd_detect.quiet_tensorflow import prepare_for_saved_models
+from hvd_detect.system.quiet_tensorflow import prepare_for_saved_models
 
 
 def parser() -> Parser:

@@ -15,16 +15,17 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from hvd_detect import console, evaluate
-from hvd_detect.command import Parser, run_command
+from hvd_detect import evaluate
+from hvd_detect.cli.command import Parser, run_command
+from hvd_detect.cli.entry import fit_to_ranks, request_for
 from hvd_detect.config.loading import shipped_names
 from hvd_detect.distributed.launch import read_launch
 from hvd_detect.distributed.preemption import listen
 from hvd_detect.distributed.startup import imagined_world, start_world_for
-from hvd_detect.entry import fit_to_ranks, request_for
 from hvd_detect.errors import InputError
 from hvd_detect.legacy.flags import TRAINING, split_flags
-from hvd_detect.quiet_tensorflow import tensorflow
+from hvd_detect.system import console
+from hvd_detect.system.quiet_tensorflow import tensorflow
 
 
 def parser() -> Parser:

@@ -9,9 +9,9 @@ from functools import partial
 from pathlib import Path
 
 from hvd_detect import train as train_command
-from hvd_detect.command import run_command
+from hvd_detect.cli.command import run_command
+from hvd_detect.cli.entry import fit_to_ranks, request_for
 from hvd_detect.distributed.startup import start_world_for
-from hvd_detect.entry import fit_to_ranks, request_for
 from hvd_detect.errors import RunError
 
 

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from hvd_detect.config.loading import make_config, parse_overrides, read_settings
-from hvd_detect.quiet_tensorflow import tensorflow
+from hvd_detect.system.quiet_tensorflow import tensorflow
 
 tf = tensorflow()
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from hvd_detect.config.keys import FIELDS
 from hvd_detect.errors import InputError
-from hvd_detect.quiet_tensorflow import tensorflow
+from hvd_detect.system.quiet_tensorflow import tensorflow
 
 KEYS = tuple(key for key, field in FIELDS.items() if "pattern" in field.metadata)
 

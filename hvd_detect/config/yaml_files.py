@@ -3,7 +3,7 @@
 import yaml
 
 from hvd_detect.errors import InputError
-from hvd_detect.limits import MOST_NESTING
+from hvd_detect.system.limits import MOST_NESTING
 
 
 def compose(content: bytes | str, source: str) -> yaml.Node | None:

@@ -4,7 +4,6 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from hvd_detect import console
 from hvd_detect.config.schema import DataConfig
 from hvd_detect.data.checks.survey import survey
 from hvd_detect.data.classes import with_classes
@@ -13,7 +12,8 @@ from hvd_detect.data.formats.writers import write_coco, write_records
 from hvd_detect.data.keypoints import with_same_keypoints
 from hvd_detect.data.problems import stop_at_errors, warn_briefly
 from hvd_detect.errors import InputError, RunError
-from hvd_detect.own_files import scratch_folder
+from hvd_detect.system import console
+from hvd_detect.system.output_files import scratch_folder
 
 
 def convert(config: DataConfig, format: str, output: Path, shards: int | None = None) -> None:

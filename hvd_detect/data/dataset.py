@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hvd_detect import console
 from hvd_detect.config.model_schema import Targets
 from hvd_detect.config.schema import DataConfig
 from hvd_detect.data import holdout
@@ -29,6 +28,7 @@ from hvd_detect.data.loading.unreadable import most_allowed
 from hvd_detect.data.problems import Problem, stop_at_errors, warn_briefly
 from hvd_detect.data.tiles import as_tiles
 from hvd_detect.errors import InputError
+from hvd_detect.system import console
 
 
 class Past(NamedTuple):

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hvd_detect import console
 from hvd_detect.data.example import Split
 from hvd_detect.data.file_keys import checksum, file_keys, possible_keys
 from hvd_detect.data.formats.sources import Source
+from hvd_detect.system import console
 
 # Takes the images' ids and file keys, and returns the indices of those that are held out.
 Rule = Callable[[Sequence[str], Sequence[str]], Sequence[int]]

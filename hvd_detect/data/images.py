@@ -15,7 +15,7 @@ from hvd_detect.data.problems import DataError
 from hvd_detect.data.record_files import Record, read_record
 from hvd_detect.data.text_files import refuse_lfs_pointer, start_of
 from hvd_detect.errors import InputError
-from hvd_detect.limits import MOST_PIXELS
+from hvd_detect.system.limits import MOST_PIXELS
 
 UPRIGHT = 1
 _DECODED_BY_TENSORFLOW = ("JPEG", "MPO", "PNG")

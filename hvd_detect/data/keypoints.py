@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from hvd_detect import console
 from hvd_detect.config.keys import updated
 from hvd_detect.config.model_schema import KeypointConfig
 from hvd_detect.config.schema import Config
 from hvd_detect.config.validation import require
 from hvd_detect.data.example import Skeleton, Split
 from hvd_detect.errors import InputError
+from hvd_detect.system import console
 
 _PAIRED = {"eye": 0.025, "ear": 0.035, "shoulder": 0.079, "elbow": 0.072, "wrist": 0.062}
 _PAIRED |= {"hip": 0.107, "knee": 0.087, "ankle": 0.089}

@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 from pycocotools import mask as coco_mask
 
-from hvd_detect.limits import MOST_OUTLINE, MOST_REACH
+from hvd_detect.system.limits import MOST_OUTLINE, MOST_REACH
 
 # Polygons as [x, y, x, y, ...] arrays, or a compressed COCO RLE.
 Outline = list[np.ndarray] | dict[str, Any]

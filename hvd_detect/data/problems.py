@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Literal, NamedTuple
 
-from hvd_detect import console
 from hvd_detect.errors import InputError
+from hvd_detect.system import console
 
 
 class Problem(NamedTuple):

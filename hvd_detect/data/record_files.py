@@ -16,7 +16,6 @@ import google_crc32c
 from filelock import FileLock
 from google.protobuf.message import DecodeError
 
-from hvd_detect.cache import cache_folder
 from hvd_detect.data.problems import DataError
 from hvd_detect.data.text_files import (
     LFS_POINTER,
@@ -25,8 +24,9 @@ from hvd_detect.data.text_files import (
     check_length,
     refuse_lfs_pointer,
 )
-from hvd_detect.limits import MOST_LABEL_MAP_BYTES, MOST_RECORD_BYTES
-from hvd_detect.quiet_tensorflow import tensorflow
+from hvd_detect.system.cache import cache_folder
+from hvd_detect.system.limits import MOST_LABEL_MAP_BYTES, MOST_RECORD_BYTES
+from hvd_detect.system.quiet_tensorflow import tensorflow
 
 # The data's length and that length's checksum; then come the data, and its checksum.
 _HEADER = struct.Struct("<8s4s")

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from hvd_detect.data.problems import DataError
-from hvd_detect.limits import MOST_LINES, MOST_TABLE_BYTES, MOST_TEXT_BYTES
+from hvd_detect.system.limits import MOST_LINES, MOST_TABLE_BYTES, MOST_TEXT_BYTES
 
 LFS_POINTER = "version https://git-lfs"
 PEEK_BYTES = 2**20

@@ -7,11 +7,11 @@ from importlib import metadata
 import tensorflow as tf
 
 import hvd_detect
-from hvd_detect import console
 from hvd_detect.distributed.stalls import name_ranks
 from hvd_detect.distributed.world import World
 from hvd_detect.errors import InputError
-from hvd_detect.fingerprint import code_fingerprint
+from hvd_detect.system import console
+from hvd_detect.system.fingerprint import code_fingerprint
 
 _MOST_NAMED = 5
 

@@ -12,10 +12,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
-from hvd_detect import console
 from hvd_detect.distributed.launch import read_launch
 from hvd_detect.errors import ExplainedError, RankError
-from hvd_detect.own_files import unfinished
+from hvd_detect.system import console
+from hvd_detect.system.output_files import unfinished
 
 # Time for the rank that should speak to do so, and for the launcher to end the rest.
 GRACE_SECONDS = 10

@@ -9,7 +9,6 @@ import threading
 import time
 from typing import NoReturn
 
-from hvd_detect import console
 from hvd_detect.distributed import failure
 from hvd_detect.distributed.links import Link, Message
 from hvd_detect.distributed.stalls import (
@@ -21,6 +20,7 @@ from hvd_detect.distributed.stalls import (
     name_ranks,
 )
 from hvd_detect.distributed.world import World
+from hvd_detect.system import console
 
 _BEAT_SECONDS = 0.5
 _RESUME = "Run the same command to resume from the last checkpoint."

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hvd_detect.config.model_schema import ModelConfig
-from hvd_detect.console import counted
 from hvd_detect.distributed.gpu_software import GpuSoftware
 from hvd_detect.errors import InputError
 from hvd_detect.models.registry import has_norm, spec_of
+from hvd_detect.system.console import counted
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from itertools import compress
 import numpy as np
 import tensorflow as tf
 
-from hvd_detect import console
 from hvd_detect.distributed.world import World
 from hvd_detect.errors import RunError
+from hvd_detect.system import console
 
 # Of a tensor's largest value: a thousand roundings of float32.
 _ROUNDING = 1e-4

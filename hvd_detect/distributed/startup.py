@@ -6,11 +6,11 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from hvd_detect import console
 from hvd_detect.distributed.launch import Launch, read_launch, ring_variables
 from hvd_detect.distributed.stalls import Limits
 from hvd_detect.errors import InputError
-from hvd_detect.quiet_tensorflow import held_stderr, tensorflow
+from hvd_detect.system import console
+from hvd_detect.system.quiet_tensorflow import held_stderr, tensorflow
 
 if TYPE_CHECKING:
     from hvd_detect.distributed.world import World

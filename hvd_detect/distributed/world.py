@@ -8,10 +8,10 @@ from typing import TypeVar
 
 import tensorflow as tf
 
-from hvd_detect import console
 from hvd_detect.distributed import placement
 from hvd_detect.distributed.stalls import Activity, Kind, Limits
 from hvd_detect.errors import ExplainedError
+from hvd_detect.system import console
 
 Value = TypeVar("Value")
 

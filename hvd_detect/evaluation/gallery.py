@@ -15,7 +15,7 @@ from hvd_detect.data.images import load_picture
 from hvd_detect.data.problems import DataError
 from hvd_detect.evaluation.diagnosis import Diagnosis, Kind, diagnose
 from hvd_detect.evaluation.predictions import Prediction
-from hvd_detect.private_paths import without_folders
+from hvd_detect.system.private_paths import without_folders
 
 # How many of the worst images are shown: of all, and for each kind of error and each class.
 _OF_ALL, _OF_EACH, _MOST_IMAGES = 16, 4, 120

@@ -3,7 +3,6 @@
 import numpy as np
 import tensorflow as tf
 
-from hvd_detect import console
 from hvd_detect.config.schema import Config, DataConfig
 from hvd_detect.data.example import Split
 from hvd_detect.data.images import load_picture
@@ -16,6 +15,7 @@ from hvd_detect.distributed.world import World
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.evaluation.predictor import ModelPredictor, Predictor, in_original_pixels
 from hvd_detect.models.model import Model
+from hvd_detect.system import console
 
 _CPU_PIXELS, _GPU_PIXELS = 2**19, 2**22  # in a batch
 _LARGEST_BATCH = 8

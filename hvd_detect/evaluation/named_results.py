@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterator
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from hvd_detect import console
 from hvd_detect.data.example import Split
 from hvd_detect.data.problems import DataError
 from hvd_detect.data.record_files import Record
 from hvd_detect.errors import InputError
+from hvd_detect.system import console
 
 _NAMED = "file_name", "category"
 

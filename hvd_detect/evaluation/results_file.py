@@ -4,7 +4,6 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from hvd_detect import console
 from hvd_detect.config.loading import Settings
 from hvd_detect.data.dataset import check_masks
 from hvd_detect.data.formats.layouts import scored_source
@@ -18,6 +17,7 @@ from hvd_detect.evaluation.detector_scores import score
 from hvd_detect.evaluation.extras import NO_EXTRAS, Extras, Scored
 from hvd_detect.evaluation.predictions import read_results
 from hvd_detect.evaluation.tables import limit_warning
+from hvd_detect.system import console
 
 
 def score_results(

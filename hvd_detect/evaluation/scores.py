@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from hvd_detect import console
 from hvd_detect.config.schema import Config
 from hvd_detect.data.example import Split
 from hvd_detect.data.keypoints import sigmas_of
@@ -15,6 +14,7 @@ from hvd_detect.evaluation import coco_scores, detector_scores, elsewhere
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.evaluation.tables import limit_warning
 from hvd_detect.stored.checkpoints import State
+from hvd_detect.system import console
 
 
 def score_model(

@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hvd_detect import console
 from hvd_detect.config.loading import Settings, make_config
 from hvd_detect.data.dataset import load_for_scoring
 from hvd_detect.data.example import Split
@@ -22,6 +21,7 @@ from hvd_detect.stored.checkpoints import State
 from hvd_detect.stored.thresholds import keep_threshold
 from hvd_detect.stored.trained import Trained
 from hvd_detect.stored.weights import build_stored_model
+from hvd_detect.system import console
 
 
 def score_run(

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hvd_detect import console
 from hvd_detect.config.loading import Settings
 from hvd_detect.distributed.world import World
 from hvd_detect.errors import RunError
@@ -17,6 +16,7 @@ from hvd_detect.stored import checkpoints
 from hvd_detect.stored.run_folder import WATCH_LOG, read_records, stops_early
 from hvd_detect.stored.summaries import Summaries
 from hvd_detect.stored.trained import Trained
+from hvd_detect.system import console
 
 _POLL_SECONDS = 2.0
 

@@ -15,10 +15,10 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
-from hvd_detect.cache import cache_folder
 from hvd_detect.errors import RunError
 from hvd_detect.horovod_build.cuda import Cuda, build_variables
 from hvd_detect.horovod_build.toolchain import Mpi, loading_advice, output_of
+from hvd_detect.system.cache import cache_folder
 
 HOROVOD_VERSION = "0.28.1"
 _HERE = Path(__file__).parent

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from google.protobuf import text_format
 
-from hvd_detect import console
 from hvd_detect.config.keys import DATA_PATH_KEYS
 from hvd_detect.config.loading import Settings, as_texts, edits, make_config, settings_from
 from hvd_detect.config.schema import Config
@@ -26,6 +25,7 @@ from hvd_detect.legacy.slim import fit_slim, translate_slim
 from hvd_detect.models.registry import spec_of
 from hvd_detect.stored import checkpoints
 from hvd_detect.stored.checkpoints import State
+from hvd_detect.system import console
 from hvd_detect.training.request import Paths, Request, Translation, as_list, make_request
 from hvd_detect.weights.zoo.finding import latest_prefix
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import yaml
 
-from hvd_detect import console
 from hvd_detect.config.keys import FIELDS
 from hvd_detect.config.loading import make_config
 from hvd_detect.errors import InputError
@@ -13,6 +12,7 @@ from hvd_detect.legacy.job import fit_batch
 from hvd_detect.legacy.pipeline import translate_pipeline
 from hvd_detect.legacy.pipeline_file import read_pipeline
 from hvd_detect.models.registry import spec_of
+from hvd_detect.system import console
 
 
 def convert_pipeline(source: Path, folder: Path) -> None:

@@ -19,9 +19,9 @@ from hvd_detect.data.outlines import to_rle
 from hvd_detect.data.problems import DataError
 from hvd_detect.errors import InputError
 from hvd_detect.evaluation.predictions import Prediction
-from hvd_detect.own_files import MARK, refuse_to_replace
-from hvd_detect.private_paths import without_folders
 from hvd_detect.serving.drawing import draw
+from hvd_detect.system.output_files import MARK, refuse_to_replace
+from hvd_detect.system.private_paths import without_folders
 
 _PICTURES, _PROBLEMS_SHOWN, _MOST_DRAWN = 12, 1000, 1000
 # A box's side, as a percentage of its image's longer side: that is what resizing keeps.

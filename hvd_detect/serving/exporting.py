@@ -6,19 +6,15 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from hvd_detect import console
 from hvd_detect.config.loading import make_config
 from hvd_detect.data.formats.label_map import label_map_text
 from hvd_detect.data.loading.canvas import Size, serving_canvases
 from hvd_detect.data.text_files import start_of
 from hvd_detect.errors import InputError, RunError
 from hvd_detect.evaluation.thresholds import USUAL_THRESHOLD
-from hvd_detect.limits import MOST_PIXELS
 from hvd_detect.models.registry import spec_of
 from hvd_detect.models.spec import ModelSpec
 from hvd_detect.nn.context import ForwardContext
-from hvd_detect.own_files import refuse_to_replace, scratch_folder
-from hvd_detect.quiet_tensorflow import held_stderr
 from hvd_detect.serving import self_check
 from hvd_detect.serving.calibration import calibrated
 from hvd_detect.serving.exported import SUFFIXES, Exported
@@ -26,6 +22,10 @@ from hvd_detect.serving.metadata import Static, describe_export, without_private
 from hvd_detect.serving.samples import Samples
 from hvd_detect.stored.checkpoints import State, describe
 from hvd_detect.stored.trained import Trained
+from hvd_detect.system import console
+from hvd_detect.system.limits import MOST_PIXELS
+from hvd_detect.system.output_files import refuse_to_replace, scratch_folder
+from hvd_detect.system.quiet_tensorflow import held_stderr
 
 _IMAGES_CALIBRATED = 200
 _LEAST_SIDE = 32

@@ -4,15 +4,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from hvd_detect import console
 from hvd_detect.data.example import Split
 from hvd_detect.data.formats.builder import SplitBuilder
 from hvd_detect.data.formats.image_files import IMAGE_SUFFIXES, UNDECODABLE
 from hvd_detect.data.formats.tree import Tree
 from hvd_detect.errors import InputError
-from hvd_detect.own_files import is_marked
 from hvd_detect.serving.prediction_files import PICTURES, VIDEOS, is_in_drafts
 from hvd_detect.serving.videos import VIDEO_SUFFIXES
+from hvd_detect.system import console
+from hvd_detect.system.output_files import is_marked
 
 
 class Inputs(NamedTuple):

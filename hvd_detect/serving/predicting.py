@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from hvd_detect import console
 from hvd_detect.config.loading import Settings
 from hvd_detect.data.example import Split
 from hvd_detect.data.images import upright_pixels
@@ -24,8 +23,6 @@ from hvd_detect.evaluation.inference import batch_size, fixed_batches
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.evaluation.predictor import ModelPredictor, Predictor, Prepared
 from hvd_detect.evaluation.thresholds import USUAL_THRESHOLD
-from hvd_detect.own_files import scratch_folder
-from hvd_detect.progress_bar import progress_bar
 from hvd_detect.serving import draft_labels, prediction_files
 from hvd_detect.serving.drawing import draw, draw_classes
 from hvd_detect.serving.exported import Exported
@@ -41,6 +38,9 @@ from hvd_detect.serving.prediction_files import (
 from hvd_detect.serving.videos import Frame, Video, writing_video
 from hvd_detect.stored.checkpoints import State
 from hvd_detect.stored.trained import Trained
+from hvd_detect.system import console
+from hvd_detect.system.output_files import scratch_folder
+from hvd_detect.system.progress_bar import progress_bar
 
 LEAST_LISTED = 0.05
 _LARGEST_PICTURE, _LARGEST_TILED_PICTURE = 1600, 6000

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from hvd_detect import console
 from hvd_detect.data.formats.layouts import SHAPES, find_splits
 from hvd_detect.data.formats.reading import Reading
 from hvd_detect.data.images import load_picture
@@ -15,6 +14,7 @@ from hvd_detect.data.tiles import as_tiles
 from hvd_detect.errors import InputError
 from hvd_detect.serving.image_lists import list_inputs, skipped
 from hvd_detect.stored.checkpoints import State
+from hvd_detect.system import console
 
 
 class Samples:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 from pycocotools import mask as coco_mask
 
-from hvd_detect import console
 from hvd_detect.config.keys import updated
 from hvd_detect.config.loading import make_config
 from hvd_detect.config.model_schema import DetectionConfig
@@ -20,14 +19,15 @@ from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.evaluation.predictor import ModelPredictor, Predictor
 from hvd_detect.models.model import Model, build_model
 from hvd_detect.nn.context import ForwardContext
-from hvd_detect.own_files import scratch_folder
-from hvd_detect.quiet_tensorflow import held_stderr
 from hvd_detect.serving.calibration import calibrated
 from hvd_detect.serving.exported import Exported
 from hvd_detect.serving.metadata import Static
 from hvd_detect.serving.samples import Samples
 from hvd_detect.serving.signature import SignaturePredictor, checkpoint_runner
 from hvd_detect.stored.checkpoints import State
+from hvd_detect.system import console
+from hvd_detect.system.output_files import scratch_folder
+from hvd_detect.system.quiet_tensorflow import held_stderr
 
 _IMAGES_CHECKED = 4
 _DETECTIONS_COMPARED = 5

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from hvd_detect.own_files import MARK
+from hvd_detect.system.output_files import MARK
 
 VIDEO_SUFFIXES = {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".webm", ".wmv"}
 # A playlist under a video's name would have FFmpeg open other files and addresses.

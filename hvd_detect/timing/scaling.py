@@ -11,9 +11,9 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from hvd_detect import console
 from hvd_detect.errors import InputError, RunError
-from hvd_detect.own_files import MARK, refuse_to_replace
+from hvd_detect.system import console
+from hvd_detect.system.output_files import MARK, refuse_to_replace
 from hvd_detect.timing.tables import Timing
 
 _TAG = re.compile(r"^\[\d+\]<std\w+>:", re.M)

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from hvd_detect import console
 from hvd_detect.config.keys import updated
 from hvd_detect.config.loading import make_config, read_settings
 from hvd_detect.config.schema import Config
@@ -25,6 +24,7 @@ from hvd_detect.distributed.stalls import name_ranks
 from hvd_detect.distributed.world import World
 from hvd_detect.errors import RankError, RunError
 from hvd_detect.stored.checkpoints import Progress
+from hvd_detect.system import console
 from hvd_detect.training.local_batches import divide_batch
 from hvd_detect.training.plan import Plan
 from hvd_detect.training.replica import Replica

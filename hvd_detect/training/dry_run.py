@@ -1,7 +1,7 @@
 """`train --dry-run`: what a job would do, told before it waits in a queue."""
 
-from hvd_detect.console import counted
 from hvd_detect.distributed.world import World
+from hvd_detect.system.console import counted
 from hvd_detect.training import reporting
 from hvd_detect.training.plan import make_plan
 from hvd_detect.training.replica import Replica

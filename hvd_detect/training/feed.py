@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from hvd_detect import console
 from hvd_detect.data.example import Example
 from hvd_detect.data.loading.batching import Loaded, load_batches
 from hvd_detect.data.loading.canvas import Canvases, Size
@@ -13,6 +12,7 @@ from hvd_detect.data.loading.fetching import LoadRequest
 from hvd_detect.data.loading.stream import Stream, repeat_factors
 from hvd_detect.data.transforms.chain import Transforms
 from hvd_detect.models.registry import spec_of
+from hvd_detect.system import console
 from hvd_detect.training.plan import Plan
 
 # Slots for boxes grow fourfold from here, so that one crowded image does not slow every step.

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hvd_detect import console
 from hvd_detect.config.schema import Config, TrainConfig
 from hvd_detect.errors import InputError
 from hvd_detect.models.registry import ghost_group_size, has_norm
+from hvd_detect.system import console
 
 _FIRST_WINDOW, _LONGEST_WINDOW = 8, 128
 _STRAGGLING = 1.25

@@ -14,8 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from hvd_detect import console
 from hvd_detect.errors import InputError
+from hvd_detect.system import console
 
 LOCK_NAME = ".lock"
 

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hvd_detect import console
 from hvd_detect.config.fields import Auto
 from hvd_detect.data.loading.unreadable import Unreadable
 from hvd_detect.distributed.placement import describe
@@ -19,6 +18,7 @@ from hvd_detect.evaluation.inference import Inference
 from hvd_detect.models.registry import ghost_group_size, has_norm
 from hvd_detect.nn.scope import assign, values_of
 from hvd_detect.stored.checkpoints import State, Tensors
+from hvd_detect.system import console
 from hvd_detect.training import reporting
 from hvd_detect.training.local_batches import KeptBatch, StepTimes, balanced_batches, find_straggler
 from hvd_detect.training.lock import RunLock

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hvd_detect import console
 from hvd_detect.config import extensions
 from hvd_detect.config.keys import differences, flatten, updated
 from hvd_detect.config.loading import ConfigFile, Settings, make_config, read_config
@@ -22,6 +21,7 @@ from hvd_detect.models.registry import ghost_group_size, spec_of
 from hvd_detect.stored import checkpoints
 from hvd_detect.stored.checkpoints import PerRank, Progress, State
 from hvd_detect.stored.run_folder import stored_config
+from hvd_detect.system import console
 from hvd_detect.training import batch_recipe, fine_tuning, recipe, resuming
 from hvd_detect.training.default_config import default_config
 from hvd_detect.training.local_batches import KeptBatch, divide_into_passes, divide_step

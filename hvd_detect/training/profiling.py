@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import tensorflow as tf
 
-from hvd_detect import console
 from hvd_detect.distributed.world import World
+from hvd_detect.system import console
 from hvd_detect.training.plan import Plan
 
 _SKIPPED, _RECORDED = 5, 5

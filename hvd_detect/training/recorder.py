@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from PIL.Image import Image
 
-from hvd_detect import console
 from hvd_detect.config import extensions
 from hvd_detect.config.keys import flatten
 from hvd_detect.data.example import Split
@@ -37,6 +36,7 @@ from hvd_detect.stored.run_folder import (
     stops_early,
     writing_to,
 )
+from hvd_detect.system import console
 from hvd_detect.training import reporting
 from hvd_detect.training.background import Background
 from hvd_detect.training.feed import warn_of_crowded_images

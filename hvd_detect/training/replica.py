@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from hvd_detect import console
 from hvd_detect.data.batch import Batch
 from hvd_detect.distributed.devices import keep_float32_exact
 from hvd_detect.distributed.optimizer import connect
@@ -28,6 +27,7 @@ from hvd_detect.models.registry import ghost_group_size, has_norm
 from hvd_detect.stored import checkpoints
 from hvd_detect.stored.checkpoints import Progress
 from hvd_detect.stored.weights import restore, split_weights
+from hvd_detect.system import console
 from hvd_detect.training.buckets import Buckets
 from hvd_detect.training.direct_calls import DirectCall
 from hvd_detect.training.feed import Feed

@@ -11,7 +11,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hvd_detect import console
 from hvd_detect.config.extensions import is_extension
 from hvd_detect.config.keys import DATA_PATH_KEYS, FIELDS, PATH_KEYS, differences, flatten, updated
 from hvd_detect.config.loading import ConfigFile, Settings, edits, read_config
@@ -23,6 +22,7 @@ from hvd_detect.errors import InputError
 from hvd_detect.models.registry import spec_of
 from hvd_detect.stored.checkpoints import PerRank, State
 from hvd_detect.stored.run_folder import read_records, stops_early, stored_config
+from hvd_detect.system import console
 from hvd_detect.training.local_batches import KeptBatch
 from hvd_detect.training.request import Request, Translation
 

@@ -4,10 +4,10 @@ import shlex
 from contextlib import closing
 from pathlib import Path
 
-from hvd_detect import console
 from hvd_detect.errors import InputError
 from hvd_detect.stored import checkpoints
 from hvd_detect.stored.run_folder import read_records, writing_to
+from hvd_detect.system import console
 from hvd_detect.training.lock import RunLock
 
 # A loss that is so many times the least before it has blown up.

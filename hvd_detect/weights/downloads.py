@@ -17,12 +17,12 @@ from typing import Any
 import requests
 import tenacity
 
-from hvd_detect import console
-from hvd_detect.cache import cache_folder
 from hvd_detect.distributed.launch import read_launch
 from hvd_detect.errors import InputError, StoppedError
-from hvd_detect.own_files import scratch_folder
-from hvd_detect.progress_bar import progress_bar
+from hvd_detect.system import console
+from hvd_detect.system.cache import cache_folder
+from hvd_detect.system.output_files import scratch_folder
+from hvd_detect.system.progress_bar import progress_bar
 
 ARCHIVES = (".tar.gz", ".tgz", ".tar")
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from hvd_detect import console
 from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.errors import InputError
 from hvd_detect.models.backbones.hgnet_sizes import HGNETS
@@ -17,6 +16,7 @@ from hvd_detect.nn.scope import assign
 from hvd_detect.stored import checkpoints
 from hvd_detect.stored.trained import Trained
 from hvd_detect.stored.weights import find_misfit
+from hvd_detect.system import console
 from hvd_detect.weights.classes import carry_over, respelled
 from hvd_detect.weights.imported import Imported
 from hvd_detect.weights.keras import import_keras

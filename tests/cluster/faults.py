@@ -7,7 +7,7 @@ import time
 from itertools import count
 
 from hvd_detect import train
-from hvd_detect.command import run_command
+from hvd_detect.cli.command import run_command
 from hvd_detect.distributed.launch import read_launch
 from hvd_detect.errors import InputError
 from tests import jobs

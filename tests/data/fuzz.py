@@ -16,11 +16,10 @@ from pathlib import Path
 import atheris
 import numpy as np
 
-from hvd_detect.quiet_tensorflow import tensorflow
+from hvd_detect.system.quiet_tensorflow import tensorflow
 
 tensorflow()
 with atheris.instrument_imports(include=["hvd_detect"]):
-    from hvd_detect import console
     from hvd_detect.config.loading import make_config, read_settings
     from hvd_detect.data.formats import index_cache
     from hvd_detect.data.formats.label_map import read_label_map
@@ -29,6 +28,7 @@ with atheris.instrument_imports(include=["hvd_detect"]):
     from hvd_detect.data.record_files import features_of, framed, scan_records
     from hvd_detect.errors import InputError
     from hvd_detect.evaluation.results_file import score_results
+    from hvd_detect.system import console
     from tests.data import formats, tool_exports
     from tests.sample_data import write_json
 

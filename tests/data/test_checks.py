@@ -9,8 +9,8 @@ from hvd_detect.config.schema import DataConfig
 from hvd_detect.data.dataset import load_dataset
 from hvd_detect.data.loading.unreadable import Unreadable
 from hvd_detect.errors import InputError
-from hvd_detect.limits import MOST_BOXES
 from hvd_detect.serving.data_report import write_report
+from hvd_detect.system.limits import MOST_BOXES
 from tests.data import formats
 from tests.data.formats import OBJECTS, SIZE, assert_clean, look, replace_in
 from tests.launching import PYTHON, run

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from hvd_detect import limits
+from hvd_detect.system import limits
 from tests.data import tool_exports as tools
 from tests.data.formats import look, replace_in, written
 

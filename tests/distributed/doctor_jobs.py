@@ -3,7 +3,7 @@
 As tests/jobs.py, whose functions it adds to.
 """
 
-from hvd_detect.command import run_command
+from hvd_detect.cli.command import run_command
 from hvd_detect.errors import RunError
 from tests import jobs
 

@@ -18,7 +18,7 @@ DAMAGED = WEIGHTS[::-1]
 # The client reads its variables as it is imported, so each download has a process of its own.
 DOWNLOAD = """
 import shutil
-from hvd_detect.command import run_command
+from hvd_detect.cli.command import run_command
 from hvd_detect.weights.downloads import from_hub
 run_command(lambda: shutil.copy(from_hub("a/net", "model.safetensors", "a/net"), "received"))
 """

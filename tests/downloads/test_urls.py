@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import pytest
 
-from hvd_detect.cache import cache_folder
+from hvd_detect.system.cache import cache_folder
 from hvd_detect.weights.downloads import UnavailableError, from_url
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from hvd_detect import train as train_command
-from hvd_detect.command import run_command
-from hvd_detect.entry import request_for
+from hvd_detect.cli.command import run_command
+from hvd_detect.cli.entry import request_for
 from tests import jobs
 from tests.gpu import stand_in
 

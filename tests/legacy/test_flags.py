@@ -1,7 +1,7 @@
 import pytest
 
+from hvd_detect.cli.entry import request_for
 from hvd_detect.config.loading import make_config
-from hvd_detect.entry import request_for
 from hvd_detect.errors import InputError
 from hvd_detect.legacy.command_line import evaluation_arguments
 from hvd_detect.legacy.exporter import export_arguments

@@ -10,9 +10,9 @@ import tensorflow as tf
 from safetensors.numpy import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from hvd_detect.cli.entry import fit_to_ranks, request_for
 from hvd_detect.config.schema import DataConfig
 from hvd_detect.data.conversion import convert
-from hvd_detect.entry import fit_to_ranks, request_for
 from hvd_detect.errors import InputError
 from hvd_detect.train import read_arguments
 from hvd_detect.training.job import train

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hvd_detect.cli.entry import request_for
 from hvd_detect.config.loading import make_config, parse_overrides, read_settings
-from hvd_detect.entry import request_for
 from hvd_detect.errors import InputError
 from hvd_detect.legacy.conversion import convert_pipeline
 from hvd_detect.models.registry import ghost_group_size

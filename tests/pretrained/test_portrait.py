@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from hvd_detect.entry import request_for
+from hvd_detect.cli.entry import request_for
 from hvd_detect.legacy.zoo_model import read_architecture
 from hvd_detect.models.detections import Detections
 from hvd_detect.models.model import build_model

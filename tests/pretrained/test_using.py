@@ -12,8 +12,8 @@ import pytest
 from matplotlib.cbook import get_sample_data
 
 from hvd_detect import api
+from hvd_detect.cli.entry import model_at, request_for
 from hvd_detect.config.loading import read_settings
-from hvd_detect.entry import model_at, request_for
 from hvd_detect.errors import InputError
 from hvd_detect.evaluation.matching import overlaps
 from hvd_detect.evaluation.stored_run import score_run

@@ -19,7 +19,7 @@ from safetensors import safe_open
 
 from hvd_detect import api
 from hvd_detect.config.loading import read_settings, shipped_names
-from hvd_detect.quiet_tensorflow import tensorflow
+from hvd_detect.system.quiet_tensorflow import tensorflow
 from tests.sample_data import write_class_folders, write_coco
 
 PINS = Path(__file__).with_name("first_steps.json")

@@ -12,11 +12,11 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hvd_detect.cli.entry import fit_to_ranks, request_for
 from hvd_detect.config import loading
 from hvd_detect.config.keys import FIELDS, flatten
 from hvd_detect.config.schema import DataConfig
 from hvd_detect.data.conversion import convert
-from hvd_detect.entry import fit_to_ranks, request_for
 from hvd_detect.errors import InputError
 from hvd_detect.legacy import pipeline
 from hvd_detect.stored.checkpoints import Progress

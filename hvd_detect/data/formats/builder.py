@@ -16,7 +16,7 @@ from hvd_detect.data.outlines import TOO_LONG
 from hvd_detect.data.problems import DataError, Problem
 from hvd_detect.data.record_files import Record
 from hvd_detect.data.text_files import as_unicode
-from hvd_detect.limits import (
+from hvd_detect.system.limits import (
     MOST_BOXES,
     MOST_ERRORS,
     MOST_KEYPOINTS,

@@ -27,7 +27,7 @@ from hvd_detect.data.outline_store import NO_OUTLINE
 from hvd_detect.data.outlines import read_outline
 from hvd_detect.data.problems import DataError, Problem
 from hvd_detect.data.text_files import as_unicode, flag, number
-from hvd_detect.limits import MOST_KEYPOINTS
+from hvd_detect.system.limits import MOST_KEYPOINTS
 
 KEYPOINT_FILES = "person_keypoints_"
 BRUSHED = "mask marked as a crowd, which only data.crowds=learn learns"

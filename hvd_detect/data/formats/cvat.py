@@ -20,7 +20,7 @@ from hvd_detect.data.formats.xml_files import read_xml
 from hvd_detect.data.images import upright_size
 from hvd_detect.data.problems import DataError, at_place
 from hvd_detect.data.text_files import flag, number, read_bytes, side, start_of
-from hvd_detect.limits import MOST_XML_BYTES
+from hvd_detect.system.limits import MOST_XML_BYTES
 
 _ROOT = re.compile(r"<annotations[\s>]")
 

@@ -11,11 +11,11 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import IO
 
-from hvd_detect import console
-from hvd_detect.cache import cache_folder
 from hvd_detect.data.example import Split
 from hvd_detect.data.record_files import Record, file_stamp
-from hvd_detect.fingerprint import code_fingerprint
+from hvd_detect.system import console
+from hvd_detect.system.cache import cache_folder
+from hvd_detect.system.fingerprint import code_fingerprint
 
 _WORTH_KEEPING = 2000  # images
 _SEAL_BYTES = 4

@@ -12,7 +12,7 @@ from hvd_detect.data.formats.builder import check_count
 from hvd_detect.data.formats.figures import REGION, Boxless, Figure, Size, as_points
 from hvd_detect.data.formats.json_files import image_side, read_json
 from hvd_detect.data.formats.label_files import Format, Parsed, read_label_files
-from hvd_detect.limits import MOST_TEXT_BYTES
+from hvd_detect.system.limits import MOST_TEXT_BYTES
 
 
 def _recognises(_: Path, start: str) -> bool:

@@ -18,7 +18,7 @@ from hvd_detect.data.formats.tree import Tree
 from hvd_detect.data.images import upright_size
 from hvd_detect.data.problems import DataError, Problem, at_place
 from hvd_detect.data.text_files import first_words, is_number, lines_of, number, start_of
-from hvd_detect.limits import MOST_FRACTION
+from hvd_detect.system.limits import MOST_FRACTION
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _NEEDS = "needs a LabelName, and corners that are fractions from 0 to 1."

@@ -18,7 +18,7 @@ from hvd_detect.data.outline_store import NO_OUTLINE, count_masks, in_record
 from hvd_detect.data.problems import Problem, at_place
 from hvd_detect.data.record_files import NO_FILE, Record, features_of, file_stamp, scan_records
 from hvd_detect.errors import suggestion
-from hvd_detect.limits import MOST_FRACTION
+from hvd_detect.system.limits import MOST_FRACTION
 
 _CORNERS = ("bbox/xmin", "bbox/ymin", "bbox/xmax", "bbox/ymax")
 _OPTIONAL = ("area", "is_crowd", "group_of", "difficult", "class/text", "class/label")

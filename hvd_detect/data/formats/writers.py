@@ -12,7 +12,6 @@ import numpy as np
 from PIL import Image
 from pycocotools import mask as coco_mask
 
-from hvd_detect import console
 from hvd_detect.data.example import Example, Skeleton, Split
 from hvd_detect.data.formats.label_map import label_map_text
 from hvd_detect.data.images import (
@@ -26,7 +25,8 @@ from hvd_detect.data.images import (
 from hvd_detect.data.keypoints import mirrored_by_name
 from hvd_detect.data.outlines import Outline, to_rle
 from hvd_detect.data.record_files import Record, framed
-from hvd_detect.quiet_tensorflow import tensorflow
+from hvd_detect.system import console
+from hvd_detect.system.quiet_tensorflow import tensorflow
 
 _IMAGES_PER_SHARD = 1000
 

@@ -7,7 +7,7 @@ from defusedxml import DefusedXmlException, ElementTree
 
 from hvd_detect.data.problems import DataError
 from hvd_detect.data.text_files import read_bytes
-from hvd_detect.limits import MOST_NESTING, MOST_TAGS, MOST_TEXT_BYTES
+from hvd_detect.system.limits import MOST_NESTING, MOST_TAGS, MOST_TEXT_BYTES
 
 
 def read_xml(file: Path, limit: int = MOST_TEXT_BYTES) -> Element:

@@ -13,7 +13,7 @@ from hvd_detect.data.formats.builder import SplitBuilder, check_count
 from hvd_detect.data.images import upright_size
 from hvd_detect.data.problems import Problem, at_place
 from hvd_detect.data.text_files import number, read_lines
-from hvd_detect.limits import MOST_FRACTION
+from hvd_detect.system.limits import MOST_FRACTION
 
 _LANDMARKS = (
     "If landmarks follow the box, set data.yolo_points=landmarks, which leaves them out, or give "

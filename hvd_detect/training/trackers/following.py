@@ -11,9 +11,9 @@ from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
 
-from hvd_detect import console
 from hvd_detect.stored.checkpoints import write_durably
 from hvd_detect.stored.run_folder import LOG, Record
+from hvd_detect.system import console
 from hvd_detect.training.trackers.clients import CLIENTS, Client
 
 _POLL_SECONDS, _RETRY_SECONDS = 2.0, 30.0

@@ -8,8 +8,8 @@ import subprocess
 import sys
 from contextlib import suppress
 
-from hvd_detect import console
 from hvd_detect.errors import InputError
+from hvd_detect.system import console
 from hvd_detect.training.loggers import Logger, RunInfo
 
 TRACKERS = "mlflow", "wandb"

@@ -8,14 +8,14 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image
 
-from hvd_detect import console
-from hvd_detect.cache import cache_folder
 from hvd_detect.data.loading.canvas import fitted_size, serving_canvases
 from hvd_detect.data.transforms.augment import resize
 from hvd_detect.errors import InputError, RunError
-from hvd_detect.fingerprint import code_fingerprint
 from hvd_detect.geometry.boxes import iou
 from hvd_detect.models.detections import Detections
+from hvd_detect.system import console
+from hvd_detect.system.cache import cache_folder
+from hvd_detect.system.fingerprint import code_fingerprint
 from hvd_detect.weights.pretrained.catalogue import CATALOGUE, PREFIX, PortraitAnswer
 from hvd_detect.weights.pretrained.coco import COCO
 from hvd_detect.weights.pretrained.published import Published

@@ -7,5 +7,5 @@ from pathlib import Path
 
 @cache
 def code_fingerprint(subpackage: str = "") -> str:
-    files = sorted((Path(__file__).parent / subpackage).rglob("*.py"))
+    files = sorted((Path(__file__).parents[1] / subpackage).rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -5,7 +5,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from hvd_detect import console
+from hvd_detect.system import console
 
 _SECONDS_BETWEEN_LINES = 10
 

@@ -8,13 +8,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from hvd_detect import console
 from hvd_detect.config import extensions
 from hvd_detect.config.loading import parse_overrides
 from hvd_detect.config.schema import DataConfig
 from hvd_detect.data.formats.reading import READING_KEYS
 from hvd_detect.distributed.failure import fail
 from hvd_detect.errors import InputError, RunError
+from hvd_detect.system import console
 
 
 class _AllowImport(argparse.Action):

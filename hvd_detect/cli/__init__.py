@@ -1,0 +1,1 @@
+"""What the commands share: their parser, their requests and their exit status."""
