@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from hvd_detect.stored.checkpoints import saved_steps
+from hvd_detect.runs.checkpoints import saved_steps
 from tests.launching import JOBS, environment, mpirun, records, train_arguments, weights
 from tests.sample_data import write_coco
 

@@ -31,8 +31,8 @@ if TYPE_CHECKING:
     from hvd_detect.config.loading import Settings
     from hvd_detect.distributed.world import World
     from hvd_detect.evaluation.predictions import Prediction
+    from hvd_detect.runs.trained import Trained
     from hvd_detect.serving.exported import Exported
-    from hvd_detect.stored.trained import Trained
 
 __all__ = ["Detection", "InputError", "Predictor", "RunError"]
 __all__ += ["check_model", "evaluate", "export", "load", "train"]
@@ -127,8 +127,8 @@ def load(
     _allow(allow_import)
     overrides = parse_adjustments(_as_overrides(settings))
     tensorflow()
+    from hvd_detect.runs.trained import Trained
     from hvd_detect.serving.exported import Exported
-    from hvd_detect.stored.trained import Trained
 
     if exported := Exported.at(path := Path(run).expanduser()):
         exported.refuse_adjustments(overrides, best)
@@ -186,9 +186,9 @@ def export(
     """
     _allow(allow_import)
     overrides, world = parse_adjustments(_as_overrides(settings), ("model.",)), _world_for({})
+    from hvd_detect.runs.trained import Trained
     from hvd_detect.serving import exporting
     from hvd_detect.serving.exported import Exported
-    from hvd_detect.stored.trained import Trained
 
     target = Exported(format, Path(output).expanduser().absolute())
 

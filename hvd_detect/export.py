@@ -69,9 +69,9 @@ def main() -> None:
     if arguments.format == "saved_model":
         prepare_for_saved_models()
     start_world()
+    from hvd_detect.runs.trained import Trained
     from hvd_detect.serving.exported import Exported  # imports TensorFlow
     from hvd_detect.serving.exporting import export, static_shape
-    from hvd_detect.stored.trained import Trained
 
     trained = Trained.read(model_at(arguments.run), arguments.best, overrides)
     target = Exported(arguments.format, arguments.output.expanduser().absolute())

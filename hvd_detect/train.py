@@ -87,7 +87,7 @@ def _rewind(step: int, arguments: dict[str, Any]) -> None:
     if read_launch().rank == 0:
         output = request_for(**arguments).output
         tensorflow()
-        from hvd_detect.training.rewinding import rewind
+        from hvd_detect.runs.rewinding import rewind
 
         rewind(output, step)
 

@@ -13,7 +13,7 @@ from hvd_detect.data.tiles import tile_windows
 from hvd_detect.evaluation import coco_scores, detector_scores, elsewhere
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.evaluation.tables import limit_warning
-from hvd_detect.stored.checkpoints import State
+from hvd_detect.runs.checkpoints import State
 from hvd_detect.system import console
 
 

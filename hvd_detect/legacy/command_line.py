@@ -23,8 +23,8 @@ from hvd_detect.legacy.pipeline_file import pipeline_type, read_pipeline
 from hvd_detect.legacy.report import HONOURED, WITHOUT_EFFECT, Line
 from hvd_detect.legacy.slim import fit_slim, translate_slim
 from hvd_detect.models.registry import spec_of
-from hvd_detect.stored import checkpoints
-from hvd_detect.stored.checkpoints import State
+from hvd_detect.runs import checkpoints
+from hvd_detect.runs.checkpoints import State
 from hvd_detect.system import console
 from hvd_detect.training.request import Paths, Request, Translation, as_list, make_request
 from hvd_detect.weights.zoo.finding import latest_prefix

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from hvd_detect.stored.checkpoints import write_durably
-from hvd_detect.stored.run_folder import Record
-from hvd_detect.stored.summaries import Summaries
+from hvd_detect.runs.checkpoints import write_durably
+from hvd_detect.runs.run_folder import Record
+from hvd_detect.runs.summaries import Summaries
 from hvd_detect.training.loggers import Logger, RunInfo
 
 _BOX_HEAD, _RPN = "Loss/BoxClassifierLoss/", "Loss/RPNLoss/"

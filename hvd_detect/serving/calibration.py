@@ -10,8 +10,8 @@ from hvd_detect.config.model_schema import QuantisationConfig
 from hvd_detect.data.loading.canvas import serving_canvases
 from hvd_detect.models.model import Model, build_model
 from hvd_detect.nn.context import ForwardContext
+from hvd_detect.runs.checkpoints import State
 from hvd_detect.serving.signature import fitted, on_canvas
-from hvd_detect.stored.checkpoints import State
 
 # It never rounds while it measures, and every image counts alike.
 _MEASURING = QuantisationConfig(enabled=True, delay=2**24, momentum=1.0)

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from hvd_detect.config.loading import Settings, make_config
 from hvd_detect.errors import InputError
 from hvd_detect.evaluation.predictor import Predictor
+from hvd_detect.runs.checkpoints import State, read_state_file
 from hvd_detect.serving.metadata import Metadata, state_of, static_of
 from hvd_detect.serving.signature import SignaturePredictor
-from hvd_detect.stored.checkpoints import State, read_state_file
 from hvd_detect.system.quiet_tensorflow import held_stderr
 
 SUFFIXES = {"litert": ".tflite", "onnx": ".onnx"}

@@ -15,13 +15,13 @@ from hvd_detect.evaluation.thresholds import USUAL_THRESHOLD
 from hvd_detect.models.registry import spec_of
 from hvd_detect.models.spec import ModelSpec
 from hvd_detect.nn.context import ForwardContext
+from hvd_detect.runs.checkpoints import State, describe
+from hvd_detect.runs.trained import Trained
 from hvd_detect.serving import self_check
 from hvd_detect.serving.calibration import calibrated
 from hvd_detect.serving.exported import SUFFIXES, Exported
 from hvd_detect.serving.metadata import Static, describe_export, without_private
 from hvd_detect.serving.samples import Samples
-from hvd_detect.stored.checkpoints import State, describe
-from hvd_detect.stored.trained import Trained
 from hvd_detect.system import console
 from hvd_detect.system.limits import MOST_PIXELS
 from hvd_detect.system.output_files import refuse_to_replace, scratch_folder

@@ -9,7 +9,7 @@ from hvd_detect.config.keys import PATH_KEYS, flatten, updated
 from hvd_detect.config.loading import make_config
 from hvd_detect.data.formats.layouts import SHAPES
 from hvd_detect.data.loading.canvas import Size
-from hvd_detect.stored.checkpoints import Progress, State
+from hvd_detect.runs.checkpoints import Progress, State
 
 Metadata = dict[str, Any]
 

@@ -23,6 +23,8 @@ from hvd_detect.evaluation.inference import batch_size, fixed_batches
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.evaluation.predictor import ModelPredictor, Predictor, Prepared
 from hvd_detect.evaluation.thresholds import USUAL_THRESHOLD
+from hvd_detect.runs.checkpoints import State
+from hvd_detect.runs.trained import Trained
 from hvd_detect.serving import draft_labels, prediction_files
 from hvd_detect.serving.drawing import draw, draw_classes
 from hvd_detect.serving.exported import Exported
@@ -36,8 +38,6 @@ from hvd_detect.serving.prediction_files import (
     unique_names,
 )
 from hvd_detect.serving.videos import Frame, Video, writing_video
-from hvd_detect.stored.checkpoints import State
-from hvd_detect.stored.trained import Trained
 from hvd_detect.system import console
 from hvd_detect.system.output_files import scratch_folder
 from hvd_detect.system.progress_bar import progress_bar

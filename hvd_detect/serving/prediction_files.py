@@ -10,7 +10,7 @@ from PIL import Image
 
 from hvd_detect.data.text_files import start_of
 from hvd_detect.evaluation.predictions import Prediction
-from hvd_detect.stored.checkpoints import State
+from hvd_detect.runs.checkpoints import State
 from hvd_detect.system.output_files import MARK, is_marked, refuse_to_replace
 
 LISTING, PICTURES, VIDEOS, LABELS = "detections.json", "pictures", "videos", "labels"

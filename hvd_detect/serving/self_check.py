@@ -19,12 +19,12 @@ from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.evaluation.predictor import ModelPredictor, Predictor
 from hvd_detect.models.model import Model, build_model
 from hvd_detect.nn.context import ForwardContext
+from hvd_detect.runs.checkpoints import State
 from hvd_detect.serving.calibration import calibrated
 from hvd_detect.serving.exported import Exported
 from hvd_detect.serving.metadata import Static
 from hvd_detect.serving.samples import Samples
 from hvd_detect.serving.signature import SignaturePredictor, checkpoint_runner
-from hvd_detect.stored.checkpoints import State
 from hvd_detect.system import console
 from hvd_detect.system.output_files import scratch_folder
 from hvd_detect.system.quiet_tensorflow import held_stderr

@@ -20,7 +20,7 @@ from hvd_detect.evaluation.predictor import (
 from hvd_detect.models.detections import Detections
 from hvd_detect.models.model import Model
 from hvd_detect.nn.context import ForwardContext
-from hvd_detect.stored.checkpoints import State
+from hvd_detect.runs.checkpoints import State
 
 Outputs = dict[str, tf.Tensor]
 # From pixels to the signature's outputs. Only a static graph takes a batch.

@@ -22,7 +22,7 @@ from hvd_detect.errors import InputError
 from hvd_detect.models.model import Model, build_model
 from hvd_detect.models.registry import ghost_group_size, resolve_model, spec_of
 from hvd_detect.nn.scope import assign, values_of
-from hvd_detect.stored.checkpoints import Progress
+from hvd_detect.runs.checkpoints import Progress
 from hvd_detect.training.feed import Feed
 from hvd_detect.training.plan import Plan
 

@@ -23,7 +23,7 @@ from hvd_detect.distributed.replicas import ReplicaCheck
 from hvd_detect.distributed.stalls import name_ranks
 from hvd_detect.distributed.world import World
 from hvd_detect.errors import RankError, RunError
-from hvd_detect.stored.checkpoints import Progress
+from hvd_detect.runs.checkpoints import Progress
 from hvd_detect.system import console
 from hvd_detect.training.local_batches import divide_batch
 from hvd_detect.training.plan import Plan

@@ -7,8 +7,8 @@ from typing import Any
 
 from PIL.Image import Image
 
-from hvd_detect.stored.run_folder import Record, json_line
-from hvd_detect.stored.summaries import Summaries
+from hvd_detect.runs.run_folder import Record, json_line
+from hvd_detect.runs.summaries import Summaries
 
 
 @dataclass(frozen=True)

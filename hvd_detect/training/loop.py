@@ -17,11 +17,11 @@ from hvd_detect.errors import SavedAndStoppedError
 from hvd_detect.evaluation.inference import Inference
 from hvd_detect.models.registry import ghost_group_size, has_norm
 from hvd_detect.nn.scope import assign, values_of
-from hvd_detect.stored.checkpoints import State, Tensors
+from hvd_detect.runs.checkpoints import State, Tensors
+from hvd_detect.runs.lock import RunLock
 from hvd_detect.system import console
 from hvd_detect.training import reporting
 from hvd_detect.training.local_batches import KeptBatch, StepTimes, balanced_batches, find_straggler
-from hvd_detect.training.lock import RunLock
 from hvd_detect.training.plan import Plan
 from hvd_detect.training.preflight import check_shared_folder
 from hvd_detect.training.profiling import Profile

@@ -14,7 +14,7 @@ from hvd_detect.distributed.agreement import (
     warn_of_outdated_builds,
 )
 from hvd_detect.distributed.world import World
-from hvd_detect.training.lock import LOCK_NAME
+from hvd_detect.runs.lock import LOCK_NAME
 from hvd_detect.training.request import Request
 
 _IMAGES_COMPARED = 32

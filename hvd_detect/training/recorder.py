@@ -25,10 +25,9 @@ from hvd_detect.evaluation.tables import headline, score_table
 from hvd_detect.evaluation.thresholds import USUAL_THRESHOLD
 from hvd_detect.models.registry import spec_of
 from hvd_detect.nn.scope import Variables
-from hvd_detect.serving.drawing import sample_pictures
-from hvd_detect.stored import checkpoints
-from hvd_detect.stored.checkpoints import Progress, State, Tensors
-from hvd_detect.stored.run_folder import (
+from hvd_detect.runs import checkpoints
+from hvd_detect.runs.checkpoints import Progress, State, Tensors
+from hvd_detect.runs.run_folder import (
     Record,
     RunFolder,
     comparable,
@@ -36,6 +35,7 @@ from hvd_detect.stored.run_folder import (
     stops_early,
     writing_to,
 )
+from hvd_detect.serving.drawing import sample_pictures
 from hvd_detect.system import console
 from hvd_detect.training import reporting
 from hvd_detect.training.background import Background

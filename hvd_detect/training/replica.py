@@ -24,16 +24,16 @@ from hvd_detect.distributed.world import World
 from hvd_detect.errors import RankError, RunError
 from hvd_detect.models.model import build_model, require_layers
 from hvd_detect.models.registry import ghost_group_size, has_norm
-from hvd_detect.stored import checkpoints
-from hvd_detect.stored.checkpoints import Progress
-from hvd_detect.stored.weights import restore, split_weights
+from hvd_detect.runs import checkpoints
+from hvd_detect.runs.checkpoints import Progress
+from hvd_detect.runs.rewinding import way_back
+from hvd_detect.runs.weights import restore, split_weights
 from hvd_detect.system import console
 from hvd_detect.training.buckets import Buckets
 from hvd_detect.training.direct_calls import DirectCall
 from hvd_detect.training.feed import Feed
 from hvd_detect.training.optimizer import Ema, Optimizer
 from hvd_detect.training.plan import Plan
-from hvd_detect.training.rewinding import way_back
 from hvd_detect.training.schedule import learning_rate
 from hvd_detect.training.step import (
     ControlFlags,

@@ -9,7 +9,7 @@ from hvd_detect.config import extensions
 from hvd_detect.config.loading import ConfigFile, Settings, parse_overrides, read_config
 from hvd_detect.config.schema import TrainConfig
 from hvd_detect.errors import InputError
-from hvd_detect.training.run_names import default_output
+from hvd_detect.runs.names import default_output
 
 if TYPE_CHECKING:
     from hvd_detect.training.loggers import Logger

@@ -12,8 +12,8 @@ from hvd_detect.data.formats.layouts import SHAPES
 from hvd_detect.data.formats.record_sets import is_pattern, names_records
 from hvd_detect.distributed.placement import Placement, automatic_settings
 from hvd_detect.models.registry import resolve_model
-from hvd_detect.stored import checkpoints
-from hvd_detect.stored.checkpoints import State
+from hvd_detect.runs import checkpoints
+from hvd_detect.runs.checkpoints import State
 from hvd_detect.weights.pretrained.published import Published
 
 # These are no paths, whatever lies in the working folder.

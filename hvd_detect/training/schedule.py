@@ -4,7 +4,7 @@ import bisect
 import math
 
 from hvd_detect.config.schema import OptimizerConfig, TrainConfig
-from hvd_detect.stored.checkpoints import Progress
+from hvd_detect.runs.checkpoints import Progress
 
 
 def last_step(config: TrainConfig, images: int, global_batch: int, start: Progress) -> int:

@@ -67,7 +67,7 @@ def first_all_reduce_hangs(world):
 
 
 def slow_honest_work(_):
-    from hvd_detect.stored import checkpoints
+    from hvd_detect.runs import checkpoints
     from hvd_detect.training import plan, recorder, replica
 
     for owner, name in (
@@ -80,7 +80,7 @@ def slow_honest_work(_):
 
 
 def killed_while_saving(_):
-    from hvd_detect.stored import checkpoints
+    from hvd_detect.runs import checkpoints
 
     # Two calls a checkpoint: the third checkpoint has its weights, and no more.
     before(checkpoints, "save_file", lambda: os.kill(os.getpid(), signal.SIGKILL), rank=0, call=6)

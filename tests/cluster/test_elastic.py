@@ -5,7 +5,7 @@ from itertools import groupby
 
 import pytest
 
-from hvd_detect.stored.checkpoints import saved_steps
+from hvd_detect.runs.checkpoints import saved_steps
 from tests.cluster.hosts import wait_until
 from tests.cluster.launchers import SCRIPTS, UNDER_WAY
 from tests.launching import records

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from hvd_detect.stored import checkpoints
+from hvd_detect.runs import checkpoints
 from hvd_detect.training.job import train
 from hvd_detect.training.request import make_request
 from tests.cluster.hosts import wait_until

@@ -6,7 +6,7 @@ import signal
 import numpy as np
 import pytest
 
-from hvd_detect.stored import checkpoints
+from hvd_detect.runs import checkpoints
 from tests.cluster.launchers import FAULT, GLOO, MPI, SCRIPTS, UNDER_WAY
 from tests.launching import TRAIN, records
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from hvd_detect.stored import checkpoints
+from hvd_detect.runs import checkpoints
 from hvd_detect.training.plan import make_plan
 from hvd_detect.training.replica import Replica
 from tests.launching import SMALL_GRAPH, records, tiny_request, train_arguments, weights

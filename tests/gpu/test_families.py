@@ -2,7 +2,7 @@
 
 import pytest
 
-from hvd_detect.stored import checkpoints
+from hvd_detect.runs import checkpoints
 from tests.gpu.launching import on_gpus, run_jobs
 from tests.launching import SMALL_GRAPH, records, train_arguments
 from tests.sample_data import write_class_folders

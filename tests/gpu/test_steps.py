@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from hvd_detect.stored import checkpoints
+from hvd_detect.runs import checkpoints
 from tests.gpu.launching import on_gpus, run_jobs
 from tests.launching import PYTHON, TRAIN, mpirun, records, run, train_arguments
 

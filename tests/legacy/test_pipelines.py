@@ -10,7 +10,7 @@ from hvd_detect.config.loading import make_config, parse_overrides, read_setting
 from hvd_detect.errors import InputError
 from hvd_detect.legacy.conversion import convert_pipeline
 from hvd_detect.models.registry import ghost_group_size
-from hvd_detect.stored.checkpoints import Progress
+from hvd_detect.runs.checkpoints import Progress
 from hvd_detect.training.schedule import learning_rate
 from tests.legacy.pipelines import SSD, config_of, job_of, pipeline_text, saved
 

@@ -8,7 +8,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from hvd_detect.config.loading import from_yaml, to_yaml
-from hvd_detect.stored.checkpoints import Progress
+from hvd_detect.runs.checkpoints import Progress
 from hvd_detect.training.schedule import learning_rate
 from tests.legacy.pipelines import config_of, pipeline_text, saved
 

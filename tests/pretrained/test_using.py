@@ -20,7 +20,7 @@ from hvd_detect.evaluation.stored_run import score_run
 from hvd_detect.legacy.zoo_model import read_architecture
 from hvd_detect.models.model import build_model
 from hvd_detect.models.registry import resolve_model
-from hvd_detect.stored import checkpoints
+from hvd_detect.runs import checkpoints
 from hvd_detect.training import fine_tuning
 from hvd_detect.training.plan import make_plan, settle_recipe
 from hvd_detect.weights.downloads import UnavailableError

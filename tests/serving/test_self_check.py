@@ -10,13 +10,13 @@ from hvd_detect.errors import RunError
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.models.model import build_model
 from hvd_detect.nn.scope import values_of
+from hvd_detect.runs.checkpoints import Progress, State
+from hvd_detect.runs.trained import Trained
 from hvd_detect.serving.exported import Exported
 from hvd_detect.serving.exporting import export
 from hvd_detect.serving.formats import onnx
 from hvd_detect.serving.metadata import Static
 from hvd_detect.serving.self_check import _compare
-from hvd_detect.stored.checkpoints import Progress, State
-from hvd_detect.stored.trained import Trained
 from tests.launching import tiny_config
 
 

@@ -12,12 +12,12 @@ from hvd_detect import api
 from hvd_detect.models.model import build_model
 from hvd_detect.models.registry import SPECS
 from hvd_detect.nn.scope import values_of
+from hvd_detect.runs.checkpoints import Progress, State
+from hvd_detect.runs.trained import Trained
 from hvd_detect.serving.exported import Exported
 from hvd_detect.serving.exporting import export
 from hvd_detect.serving.formats.onnx import in_onnx_runtime
 from hvd_detect.serving.metadata import Static
-from hvd_detect.stored.checkpoints import Progress, State
-from hvd_detect.stored.trained import Trained
 from tests.launching import records, tiny_config
 
 OPEN, FOUR, RAW = Static((48, 64), None), Static((48, 64), 4), Static((64, 64), 2, nms=False)

@@ -7,10 +7,10 @@ import pytest
 
 from hvd_detect.models.model import build_model
 from hvd_detect.nn.scope import values_of
+from hvd_detect.runs.checkpoints import Progress, State
+from hvd_detect.runs.trained import Trained
 from hvd_detect.serving.exported import Exported
 from hvd_detect.serving.exporting import export
-from hvd_detect.stored.checkpoints import Progress, State
-from hvd_detect.stored.trained import Trained
 from tests.launching import tiny_config
 
 MODELS = {

@@ -12,7 +12,7 @@ import pytest
 from hvd_detect.evaluation.stored_run import score_run
 from hvd_detect.models.model import build_model
 from hvd_detect.nn.scope import values_of
-from hvd_detect.stored import checkpoints
+from hvd_detect.runs import checkpoints
 from hvd_detect.training.feed import Feed
 from hvd_detect.training.job import train
 from hvd_detect.training.plan import make_plan

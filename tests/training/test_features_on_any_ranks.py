@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from hvd_detect.evaluation.stored_run import score_run
-from hvd_detect.stored import checkpoints
+from hvd_detect.runs import checkpoints
 from hvd_detect.training.job import train
 from tests.launching import (
     JOBS,

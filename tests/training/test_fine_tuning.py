@@ -9,7 +9,7 @@ import tensorflow as tf
 from hvd_detect.config.schema import Config
 from hvd_detect.models.model import build_model
 from hvd_detect.nn.scope import values_of
-from hvd_detect.stored.checkpoints import Progress, State, write_checkpoint
+from hvd_detect.runs.checkpoints import Progress, State, write_checkpoint
 from hvd_detect.weights.loading import load_first_weights
 from tests.launching import tiny_config
 from tests.models.make_references import picture

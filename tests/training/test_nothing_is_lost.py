@@ -20,18 +20,18 @@ from hvd_detect.errors import InputError, RunError
 from hvd_detect.evaluation.extras import Extras
 from hvd_detect.evaluation.results_file import score_results
 from hvd_detect.evaluation.stored_run import score_run
+from hvd_detect.runs import checkpoints
+from hvd_detect.runs.rewinding import rewind, way_back
+from hvd_detect.runs.run_folder import best_record, stops_early, stored_config
+from hvd_detect.runs.trained import Trained
 from hvd_detect.serving.data_report import refuse_other_page, write_report
 from hvd_detect.serving.exported import Exported
 from hvd_detect.serving.exporting import export
 from hvd_detect.serving.predicting import Job, predict_all
-from hvd_detect.stored import checkpoints
-from hvd_detect.stored.run_folder import best_record, stops_early, stored_config
-from hvd_detect.stored.trained import Trained
 from hvd_detect.training.feed import Feed
 from hvd_detect.training.job import train
 from hvd_detect.training.plan import make_plan
 from hvd_detect.training.request import make_request
-from hvd_detect.training.rewinding import rewind, way_back
 from tests.data.formats import look, written
 from tests.launching import LEARN, PYTHON, SMALL_GRAPH, TINY, environment, records, tiny_request
 from tests.sample_data import make_split, write_class_folders, write_coco, write_image, write_json

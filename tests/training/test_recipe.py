@@ -13,7 +13,7 @@ from hvd_detect.config.loading import make_config, parse_overrides, read_setting
 from hvd_detect.data.formats.builder import SplitBuilder
 from hvd_detect.errors import InputError
 from hvd_detect.models.registry import spec_of
-from hvd_detect.stored import checkpoints
+from hvd_detect.runs import checkpoints
 from hvd_detect.training import recipe
 from hvd_detect.training.job import train
 from hvd_detect.training.plan import make_plan

@@ -19,8 +19,8 @@ from hvd_detect.config.schema import DataConfig
 from hvd_detect.data.conversion import convert
 from hvd_detect.errors import InputError
 from hvd_detect.legacy import pipeline
-from hvd_detect.stored.checkpoints import Progress
-from hvd_detect.stored.run_folder import RunFolder, save_checkpoint
+from hvd_detect.runs.checkpoints import Progress
+from hvd_detect.runs.run_folder import RunFolder, save_checkpoint
 from hvd_detect.train import read_arguments
 from hvd_detect.training.plan import make_plan
 from tests.data.test_classes import write_slim

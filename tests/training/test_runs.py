@@ -10,9 +10,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from hvd_detect.config.loading import make_config, read_settings
 from hvd_detect.errors import InputError
 from hvd_detect.nn.scope import values_of
-from hvd_detect.stored import checkpoints
-from hvd_detect.stored.checkpoints import Progress
-from hvd_detect.stored.run_folder import RunFolder, json_line, save_checkpoint
+from hvd_detect.runs import checkpoints
+from hvd_detect.runs.checkpoints import Progress
+from hvd_detect.runs.run_folder import RunFolder, json_line, save_checkpoint
 from hvd_detect.training.feed import Feed
 from hvd_detect.training.job import train
 from hvd_detect.training.plan import make_plan

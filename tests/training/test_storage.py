@@ -8,9 +8,9 @@ from contextlib import closing
 import pytest
 
 from hvd_detect.errors import InputError
-from hvd_detect.stored import checkpoints
+from hvd_detect.runs import checkpoints
+from hvd_detect.runs.lock import RunLock
 from hvd_detect.training.job import train
-from hvd_detect.training.lock import RunLock
 from hvd_detect.training.plan import make_plan
 from hvd_detect.training.recorder import Recorder
 from tests.launching import LEARN, PYTHON, records, tiny_request, weights
@@ -68,7 +68,7 @@ def test_a_checkpoint_without_checksums_or_the_newer_keys_resumes(copy, dataset,
 
 def test_a_second_job_is_refused_until_the_first_is_dead(dataset, world, tmp_path):
     hold = (
-        "import pathlib, sys; from hvd_detect.training.lock import RunLock;"
+        "import pathlib, sys; from hvd_detect.runs.lock import RunLock;"
         "lock = RunLock(pathlib.Path(sys.argv[1])); lock.take(); print(flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -10,9 +10,9 @@ from ai_edge_litert.tools import flatbuffer_utils
 
 from hvd_detect.data.loading.canvas import serving_canvases
 from hvd_detect.models.model import Model
+from hvd_detect.runs.checkpoints import State
 from hvd_detect.serving.metadata import Metadata, as_texts, from_texts
 from hvd_detect.serving.signature import Runner, fitted, on_canvas, outputs
-from hvd_detect.stored.checkpoints import State
 
 # In the order that mobile apps expect.
 _DETECTIONS = ("detection_boxes", "detection_classes", "detection_scores", "num_detections")

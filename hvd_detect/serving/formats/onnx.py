@@ -14,6 +14,7 @@ from onnx import helper
 
 from hvd_detect.data.loading.canvas import serving_canvases
 from hvd_detect.models.model import Model
+from hvd_detect.runs.checkpoints import State
 from hvd_detect.serving.formats.onnx_conversion import converted
 from hvd_detect.serving.metadata import Metadata, as_texts, from_texts
 from hvd_detect.serving.signature import (
@@ -25,7 +26,6 @@ from hvd_detect.serving.signature import (
     holds,
     outputs_on,
 )
-from hvd_detect.stored.checkpoints import State
 
 
 def write(model: Model, state: State, path: Path) -> None:

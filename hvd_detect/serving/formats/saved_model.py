@@ -7,9 +7,9 @@ import tensorflow as tf
 
 from hvd_detect.data.loading.fetching import decode
 from hvd_detect.models.model import Model
+from hvd_detect.runs.checkpoints import State
 from hvd_detect.serving.metadata import Metadata
 from hvd_detect.serving.signature import Outputs, Runner, serving_function
-from hvd_detect.stored.checkpoints import State
 
 _METADATA = "assets.extra/metadata.json"
 

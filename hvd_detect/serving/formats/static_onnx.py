@@ -15,6 +15,7 @@ from hvd_detect.geometry import native
 from hvd_detect.geometry.shapes import image_count
 from hvd_detect.models.detections import best_detections, select_detections
 from hvd_detect.models.model import Model
+from hvd_detect.runs.checkpoints import State
 from hvd_detect.serving.formats.onnx import in_onnx_runtime
 from hvd_detect.serving.formats.onnx_conversion import OnnxOps, converted
 from hvd_detect.serving.metadata import Static
@@ -28,7 +29,6 @@ from hvd_detect.serving.signature import (
     raw_outputs,
     size_within,
 )
-from hvd_detect.stored.checkpoints import State
 
 _BATCH_IF_OPEN = 4
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from hvd_detect.stored.run_folder import Record
-from hvd_detect.stored.summaries import scalars_of
+from hvd_detect.runs.run_folder import Record
+from hvd_detect.runs.summaries import scalars_of
 
 _PROJECT = "hvd_detect"
 

@@ -11,8 +11,8 @@ from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
 
-from hvd_detect.stored.checkpoints import write_durably
-from hvd_detect.stored.run_folder import LOG, Record
+from hvd_detect.runs.checkpoints import write_durably
+from hvd_detect.runs.run_folder import LOG, Record
 from hvd_detect.system import console
 from hvd_detect.training.trackers.clients import CLIENTS, Client
 

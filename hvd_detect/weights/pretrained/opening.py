@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from hvd_detect.errors import InputError
-from hvd_detect.stored import checkpoints
+from hvd_detect.runs import checkpoints
 from hvd_detect.system import console
 from hvd_detect.weights.downloads import ARCHIVES, unpacked
 from hvd_detect.weights.pretrained.catalogue import PREFIX, fetch, original_of

@@ -12,11 +12,11 @@ from hvd_detect.distributed.world import World
 from hvd_detect.errors import InputError
 from hvd_detect.models.model import Model
 from hvd_detect.nn.scope import assign, values_of
-from hvd_detect.stored import checkpoints
-from hvd_detect.stored.checkpoints import State, Tensors
-from hvd_detect.stored.run_folder import chosen_checkpoint
-from hvd_detect.stored.thresholds import stored_threshold
-from hvd_detect.stored.weights import build_stored_model, read_scored_weights, restore
+from hvd_detect.runs import checkpoints
+from hvd_detect.runs.checkpoints import State, Tensors
+from hvd_detect.runs.run_folder import chosen_checkpoint
+from hvd_detect.runs.thresholds import stored_threshold
+from hvd_detect.runs.weights import build_stored_model, read_scored_weights, restore
 
 # What suited the GPUs that trained it is slow or missing elsewhere.
 PORTABLE = {"train.precision": "float32", "train.xla": False}

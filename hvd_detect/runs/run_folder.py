@@ -10,8 +10,8 @@ from hvd_detect.config.loading import RUN_HEADER, to_yaml
 from hvd_detect.config.schema import Config
 from hvd_detect.errors import ExplainedError, InputError, RunError
 from hvd_detect.migrations import is_same_validation_data
-from hvd_detect.stored import checkpoints
-from hvd_detect.stored.checkpoints import State, Tensors, write_durably
+from hvd_detect.runs import checkpoints
+from hvd_detect.runs.checkpoints import State, Tensors, write_durably
 from hvd_detect.system import console
 
 Record = dict[str, Any]

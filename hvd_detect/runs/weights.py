@@ -9,8 +9,8 @@ from hvd_detect.errors import InputError
 from hvd_detect.models.model import Model, build_model
 from hvd_detect.models.registry import spec_of
 from hvd_detect.nn.scope import Variables, assign
-from hvd_detect.stored import checkpoints
-from hvd_detect.stored.checkpoints import State
+from hvd_detect.runs import checkpoints
+from hvd_detect.runs.checkpoints import State
 
 # What the names of averaged weights start with.
 AVERAGE = "average/"

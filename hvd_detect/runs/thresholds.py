@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from hvd_detect.errors import InputError
-from hvd_detect.stored.checkpoints import write_durably
-from hvd_detect.stored.run_folder import LOG, WATCH_LOG, read_records
+from hvd_detect.runs.checkpoints import write_durably
+from hvd_detect.runs.run_folder import LOG, WATCH_LOG, read_records
 
 _NAME = "threshold.json"
 

@@ -5,10 +5,10 @@ from contextlib import closing
 from pathlib import Path
 
 from hvd_detect.errors import InputError
-from hvd_detect.stored import checkpoints
-from hvd_detect.stored.run_folder import read_records, writing_to
+from hvd_detect.runs import checkpoints
+from hvd_detect.runs.run_folder import read_records, writing_to
 from hvd_detect.system import console
-from hvd_detect.training.lock import RunLock
+from hvd_detect.runs.lock import RunLock
 
 # A loss that is so many times the least before it has blown up.
 _BLOWN_UP = 2
