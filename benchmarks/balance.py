@@ -17,7 +17,7 @@ STEPS, WINDOW = 40, 10
 
 def main(folder: Path) -> None:
     world = start_world()
-    from hvd_detect.runs.run_folder import read_records
+    from hvd_detect.runs.folder import read_records
     from hvd_detect.training.job import train
     from hvd_detect.training.step import StepGraph
 

@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.in_turn import TRAIN, output_of
 from hvd_detect.distributed.startup import imagined_world
-from hvd_detect.runs.run_folder import read_records
+from hvd_detect.runs.folder import read_records
 from hvd_detect.train import read_arguments
 from hvd_detect.training.request import make_request
 

@@ -90,7 +90,7 @@ def write_eight_images(folder: Path) -> Path:
 
 def main(kind: str, names: list[str], scratch: Path) -> None:
     world = start_world()
-    from hvd_detect.runs.run_folder import read_records
+    from hvd_detect.runs.folder import read_records
     from hvd_detect.training.job import train
 
     folder, known = world.from_chief(lambda: write_eight_images(scratch)), trials(kind)

@@ -21,7 +21,7 @@ from benchmarks.against_pytorch import TORCH_VARIABLES, baseline_command
 from benchmarks.in_turn import HOROVODRUN, TRAIN, last_json, output_of
 from hvd_detect.config.schema import DataConfig
 from hvd_detect.data.conversion import convert
-from hvd_detect.runs.run_folder import read_records
+from hvd_detect.runs.folder import read_records
 
 TWINS = ("faster_rcnn", "retinanet")
 # The lengths at which auto_small tries to reach the baseline, as fractions of its own.

@@ -54,7 +54,7 @@ def write_pasted(split, folder, across=4):
 def main(run):
     alone = api.evaluate(run)
     from hvd_detect.data.dataset import load_for_scoring
-    from hvd_detect.runs.trained import Trained
+    from hvd_detect.runs.stored_model import Trained
 
     state = Trained.of(Path(run)).state
     split = load_for_scoring(state.config.data, None, state.past, state.targets)

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from hvd_detect.config.loading import Settings
     from hvd_detect.distributed.world import World
     from hvd_detect.evaluation.predictions import Prediction
-    from hvd_detect.runs.trained import Trained
+    from hvd_detect.runs.stored_model import Trained
     from hvd_detect.serving.exported import Exported
 
 __all__ = ["Detection", "InputError", "Predictor", "RunError"]
@@ -127,7 +127,7 @@ def load(
     _allow(allow_import)
     overrides = parse_adjustments(_as_overrides(settings))
     tensorflow()
-    from hvd_detect.runs.trained import Trained
+    from hvd_detect.runs.stored_model import Trained
     from hvd_detect.serving.exported import Exported
 
     if exported := Exported.at(path := Path(run).expanduser()):
@@ -186,7 +186,7 @@ def export(
     """
     _allow(allow_import)
     overrides, world = parse_adjustments(_as_overrides(settings), ("model.",)), _world_for({})
-    from hvd_detect.runs.trained import Trained
+    from hvd_detect.runs.stored_model import Trained
     from hvd_detect.serving import exporting
     from hvd_detect.serving.exported import Exported
 

@@ -69,7 +69,7 @@ def main() -> None:
     if arguments.format == "saved_model":
         prepare_for_saved_models()
     start_world()
-    from hvd_detect.runs.trained import Trained
+    from hvd_detect.runs.stored_model import Trained
     from hvd_detect.serving.exported import Exported  # imports TensorFlow
     from hvd_detect.serving.exporting import export, static_shape
 

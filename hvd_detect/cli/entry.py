@@ -10,7 +10,7 @@ from hvd_detect.training.request import Paths, Request, make_request
 
 if TYPE_CHECKING:
     from hvd_detect.distributed.world import World
-    from hvd_detect.runs.trained import Trained
+    from hvd_detect.runs.stored_model import Trained
     from hvd_detect.weights.pretrained.zoo import Architecture
 
 

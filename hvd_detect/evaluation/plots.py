@@ -14,7 +14,7 @@ from hvd_detect.errors import InputError
 from hvd_detect.evaluation.matching import overlaps
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.evaluation.voc_scores import LEAST_IOU, curves
-from hvd_detect.runs.run_folder import Record, main_score
+from hvd_detect.runs.folder import Record, main_score
 from hvd_detect.system.output_files import MARK, refuse_to_replace
 
 _MOST_CURVES, _MOST_CLASSES = 20, 40

@@ -16,7 +16,7 @@ from hvd_detect.errors import InputError
 from hvd_detect.evaluation import gallery, plots, tables
 from hvd_detect.evaluation.advice import WORDS
 from hvd_detect.evaluation.extras import Scored
-from hvd_detect.runs.run_folder import Record
+from hvd_detect.runs.folder import Record
 from hvd_detect.system.output_files import MARK, refuse_to_replace, scratch_folder
 from hvd_detect.system.private_paths import short_names, without_folders
 

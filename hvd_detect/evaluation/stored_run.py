@@ -18,8 +18,8 @@ from hvd_detect.evaluation.inference import Inference
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.evaluation.scores import score_model, warn_of_limits
 from hvd_detect.runs.checkpoints import State
+from hvd_detect.runs.stored_model import Trained
 from hvd_detect.runs.thresholds import keep_threshold
-from hvd_detect.runs.trained import Trained
 from hvd_detect.runs.weights import build_stored_model
 from hvd_detect.system import console
 

@@ -13,9 +13,9 @@ from hvd_detect.errors import RunError
 from hvd_detect.evaluation.extras import Extras
 from hvd_detect.evaluation.stored_run import Scorer
 from hvd_detect.runs import checkpoints
-from hvd_detect.runs.run_folder import WATCH_LOG, read_records, stops_early
+from hvd_detect.runs.folder import WATCH_LOG, read_records, stops_early
+from hvd_detect.runs.stored_model import Trained
 from hvd_detect.runs.summaries import Summaries
-from hvd_detect.runs.trained import Trained
 from hvd_detect.system import console
 
 _POLL_SECONDS = 2.0

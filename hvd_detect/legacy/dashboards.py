@@ -3,7 +3,7 @@
 import numpy as np
 
 from hvd_detect.runs.checkpoints import write_durably
-from hvd_detect.runs.run_folder import Record
+from hvd_detect.runs.folder import Record
 from hvd_detect.runs.summaries import Summaries
 from hvd_detect.training.loggers import Logger, RunInfo
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hvd_detect.errors import InputError
 from hvd_detect.runs import checkpoints
-from hvd_detect.runs.run_folder import read_records, writing_to
+from hvd_detect.runs.folder import read_records, writing_to
 from hvd_detect.system import console
 from hvd_detect.runs.lock import RunLock
 

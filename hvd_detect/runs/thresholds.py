@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hvd_detect.errors import InputError
 from hvd_detect.runs.checkpoints import write_durably
-from hvd_detect.runs.run_folder import LOG, WATCH_LOG, read_records
+from hvd_detect.runs.folder import LOG, WATCH_LOG, read_records
 
 _NAME = "threshold.json"
 

@@ -24,7 +24,7 @@ from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.evaluation.predictor import ModelPredictor, Predictor, Prepared
 from hvd_detect.evaluation.thresholds import USUAL_THRESHOLD
 from hvd_detect.runs.checkpoints import State
-from hvd_detect.runs.trained import Trained
+from hvd_detect.runs.stored_model import Trained
 from hvd_detect.serving import draft_labels, prediction_files
 from hvd_detect.serving.drawing import draw, draw_classes
 from hvd_detect.serving.exported import Exported

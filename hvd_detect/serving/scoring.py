@@ -12,8 +12,8 @@ from hvd_detect.evaluation.extras import Extras
 from hvd_detect.evaluation.inference import predict_each
 from hvd_detect.evaluation.scores import warn_of_limits
 from hvd_detect.evaluation.stored_run import score_run, val_record
-from hvd_detect.runs.run_folder import Record, read_records
-from hvd_detect.runs.trained import Trained
+from hvd_detect.runs.folder import Record, read_records
+from hvd_detect.runs.stored_model import Trained
 from hvd_detect.serving.exported import Exported
 
 

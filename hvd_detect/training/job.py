@@ -11,8 +11,8 @@ from hvd_detect.config.keys import flatten
 from hvd_detect.distributed.world import World
 from hvd_detect.errors import RunError
 from hvd_detect.runs import checkpoints
+from hvd_detect.runs.folder import save_checkpoint
 from hvd_detect.runs.lock import RunLock
-from hvd_detect.runs.run_folder import save_checkpoint
 from hvd_detect.training.local_batches import KeptBatch
 from hvd_detect.training.loop import Run, Snapshot
 from hvd_detect.training.plan import Plan, make_plan

@@ -7,7 +7,7 @@ from typing import Any
 
 from PIL.Image import Image
 
-from hvd_detect.runs.run_folder import Record, json_line
+from hvd_detect.runs.folder import Record, json_line
 from hvd_detect.runs.summaries import Summaries
 
 

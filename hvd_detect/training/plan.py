@@ -20,7 +20,7 @@ from hvd_detect.errors import InputError
 from hvd_detect.models.registry import ghost_group_size, spec_of
 from hvd_detect.runs import checkpoints
 from hvd_detect.runs.checkpoints import PerRank, Progress, State
-from hvd_detect.runs.run_folder import stored_config
+from hvd_detect.runs.folder import stored_config
 from hvd_detect.system import console
 from hvd_detect.training import batch_recipe, fine_tuning, recipe, resuming
 from hvd_detect.training.default_config import default_config

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from hvd_detect.config.schema import Config
-from hvd_detect.runs.run_folder import Record, main_score
+from hvd_detect.runs.folder import Record, main_score
 
 _EVALUATIONS, _LEAST_STEPS_BETWEEN = 10, 20
 # Below this AP50 or top-1, a model is of no use.

@@ -27,7 +27,7 @@ from hvd_detect.models.registry import spec_of
 from hvd_detect.nn.scope import Variables
 from hvd_detect.runs import checkpoints
 from hvd_detect.runs.checkpoints import Progress, State, Tensors
-from hvd_detect.runs.run_folder import (
+from hvd_detect.runs.folder import (
     Record,
     RunFolder,
     comparable,

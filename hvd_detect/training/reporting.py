@@ -6,7 +6,7 @@ from datetime import timedelta
 from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.config.schema import Config
 from hvd_detect.models.registry import has_norm, spec_of
-from hvd_detect.runs.run_folder import Record
+from hvd_detect.runs.folder import Record
 from hvd_detect.system.console import counted
 from hvd_detect.training.plan import Plan
 from hvd_detect.training.replica import Step

@@ -21,7 +21,7 @@ from hvd_detect.distributed.placement import Placement, automatic_settings
 from hvd_detect.errors import InputError
 from hvd_detect.models.registry import spec_of
 from hvd_detect.runs.checkpoints import PerRank, State
-from hvd_detect.runs.run_folder import read_records, stops_early, stored_config
+from hvd_detect.runs.folder import read_records, stops_early, stored_config
 from hvd_detect.system import console
 from hvd_detect.training.local_batches import KeptBatch
 from hvd_detect.training.request import Request, Translation

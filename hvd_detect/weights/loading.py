@@ -14,7 +14,7 @@ from hvd_detect.models.model import Model, require_layers
 from hvd_detect.nn.quantisation import QUANTISATION_STATE
 from hvd_detect.nn.scope import assign
 from hvd_detect.runs import checkpoints
-from hvd_detect.runs.trained import Trained
+from hvd_detect.runs.stored_model import Trained
 from hvd_detect.runs.weights import find_misfit
 from hvd_detect.system import console
 from hvd_detect.weights.classes import carry_over, respelled

@@ -13,7 +13,7 @@ from hvd_detect.evaluation.plots import confusion
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.evaluation.results_file import score_results
 from hvd_detect.evaluation.stored_run import score_run
-from hvd_detect.runs.trained import Trained
+from hvd_detect.runs.stored_model import Trained
 from tests.launching import records
 from tests.sample_data import SHARED, make_split, needs_shared
 

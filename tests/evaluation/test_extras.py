@@ -10,7 +10,7 @@ from hvd_detect.evaluation.extras import NO_EXTRAS, Extras, Scored
 from hvd_detect.evaluation.plots import confusion
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.evaluation.watching import watch
-from hvd_detect.runs.run_folder import read_records
+from hvd_detect.runs.folder import read_records
 from tests.launching import records
 from tests.sample_data import make_split
 

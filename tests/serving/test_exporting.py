@@ -14,7 +14,7 @@ from hvd_detect.evaluation.extras import NO_EXTRAS
 from hvd_detect.evaluation.matching import overlaps
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.models.registry import SPECS
-from hvd_detect.runs.trained import Trained
+from hvd_detect.runs.stored_model import Trained
 from hvd_detect.serving import exporting
 from hvd_detect.serving.exported import Exported
 from hvd_detect.serving.scoring import score_exported

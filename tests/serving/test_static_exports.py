@@ -13,7 +13,7 @@ from hvd_detect.models.model import build_model
 from hvd_detect.models.registry import SPECS
 from hvd_detect.nn.scope import values_of
 from hvd_detect.runs.checkpoints import Progress, State
-from hvd_detect.runs.trained import Trained
+from hvd_detect.runs.stored_model import Trained
 from hvd_detect.serving.exported import Exported
 from hvd_detect.serving.exporting import export
 from hvd_detect.serving.formats.onnx import in_onnx_runtime

@@ -8,7 +8,7 @@ import pytest
 from hvd_detect.models.model import build_model
 from hvd_detect.nn.scope import values_of
 from hvd_detect.runs.checkpoints import Progress, State
-from hvd_detect.runs.trained import Trained
+from hvd_detect.runs.stored_model import Trained
 from hvd_detect.serving.exported import Exported
 from hvd_detect.serving.exporting import export
 from tests.launching import tiny_config

@@ -21,9 +21,9 @@ from hvd_detect.evaluation.extras import Extras
 from hvd_detect.evaluation.results_file import score_results
 from hvd_detect.evaluation.stored_run import score_run
 from hvd_detect.runs import checkpoints
+from hvd_detect.runs.folder import best_record, stops_early, stored_config
 from hvd_detect.runs.rewinding import rewind, way_back
-from hvd_detect.runs.run_folder import best_record, stops_early, stored_config
-from hvd_detect.runs.trained import Trained
+from hvd_detect.runs.stored_model import Trained
 from hvd_detect.serving.data_report import refuse_other_page, write_report
 from hvd_detect.serving.exported import Exported
 from hvd_detect.serving.exporting import export

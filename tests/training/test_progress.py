@@ -11,7 +11,7 @@ from hvd_detect.config.schema import Config
 from hvd_detect.errors import InputError
 from hvd_detect.evaluation.extras import NO_EXTRAS
 from hvd_detect.evaluation.watching import watch
-from hvd_detect.runs.run_folder import stops_early
+from hvd_detect.runs.folder import stops_early
 from hvd_detect.training.job import train
 from hvd_detect.training.plan import make_plan
 from hvd_detect.training.progress import advice, evaluation_interval

@@ -20,7 +20,7 @@ from hvd_detect.data.conversion import convert
 from hvd_detect.errors import InputError
 from hvd_detect.legacy import pipeline
 from hvd_detect.runs.checkpoints import Progress
-from hvd_detect.runs.run_folder import RunFolder, save_checkpoint
+from hvd_detect.runs.folder import RunFolder, save_checkpoint
 from hvd_detect.train import read_arguments
 from hvd_detect.training.plan import make_plan
 from tests.data.test_classes import write_slim

@@ -12,7 +12,7 @@ from hvd_detect.errors import InputError
 from hvd_detect.nn.scope import values_of
 from hvd_detect.runs import checkpoints
 from hvd_detect.runs.checkpoints import Progress
-from hvd_detect.runs.run_folder import RunFolder, json_line, save_checkpoint
+from hvd_detect.runs.folder import RunFolder, json_line, save_checkpoint
 from hvd_detect.training.feed import Feed
 from hvd_detect.training.job import train
 from hvd_detect.training.plan import make_plan

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from hvd_detect.runs.run_folder import Record
+from hvd_detect.runs.folder import Record
 from hvd_detect.runs.summaries import scalars_of
 
 _PROJECT = "hvd_detect"

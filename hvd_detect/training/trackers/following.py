@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from hvd_detect.runs.checkpoints import write_durably
-from hvd_detect.runs.run_folder import LOG, Record
+from hvd_detect.runs.folder import LOG, Record
 from hvd_detect.system import console
 from hvd_detect.training.trackers.clients import CLIENTS, Client
 

@@ -8,7 +8,7 @@ from hvd_detect.config.loading import Settings, make_config, settings_from
 from hvd_detect.config.schema import Config
 from hvd_detect.models.registry import resolve_model, spec_of
 from hvd_detect.runs.checkpoints import Progress, State
-from hvd_detect.runs.trained import PORTABLE, Trained
+from hvd_detect.runs.stored_model import PORTABLE, Trained
 from hvd_detect.weights.torch_files import Arrays
 
 # Its statistics come with it, and its backbone needs no weights of its own.

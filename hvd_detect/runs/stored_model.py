@@ -14,7 +14,7 @@ from hvd_detect.models.model import Model
 from hvd_detect.nn.scope import assign, values_of
 from hvd_detect.runs import checkpoints
 from hvd_detect.runs.checkpoints import State, Tensors
-from hvd_detect.runs.run_folder import chosen_checkpoint
+from hvd_detect.runs.folder import chosen_checkpoint
 from hvd_detect.runs.thresholds import stored_threshold
 from hvd_detect.runs.weights import build_stored_model, read_scored_weights, restore
 
