@@ -38,7 +38,7 @@ setup(
         "hvd_detect.configs": ["*.yaml"],
         "hvd_detect.evaluation": ["*.html", "*.js"],
         "hvd_detect.horovod_build": ["*.cmake", "*.cc"],
-        "hvd_detect.legacy": ["*.textproto"],
+        "hvd_detect.od_api": ["*.textproto"],
         "hvd_detect.serving": ["*.html"],
     },
     install_requires=[

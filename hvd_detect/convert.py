@@ -13,7 +13,7 @@ from pathlib import Path
 from hvd_detect.cli.command import Parser, run_command
 from hvd_detect.config.loading import parse_overrides
 from hvd_detect.data.formats.reading import READING_KEYS
-from hvd_detect.legacy.flags import is_pipeline
+from hvd_detect.od_api.flags import is_pipeline
 
 
 def parser() -> Parser:
@@ -41,8 +41,8 @@ def main() -> None:
     if others := sorted(parse_overrides(arguments.overrides).keys() - READING_KEYS):
         parser().error(f"{others[0]} has no effect here. These have: {', '.join(READING_KEYS)}")
     # Late, so that --help is quick.
+    from hvd_detect.cli.old_jobs.conversion import convert_pipeline
     from hvd_detect.data.conversion import convert
-    from hvd_detect.legacy.conversion import convert_pipeline
 
     data, output = Parser.dataset(arguments), arguments.output.expanduser()
     if arguments.to == "yaml":

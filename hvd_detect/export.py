@@ -17,11 +17,11 @@ from pathlib import Path
 
 from hvd_detect.cli.command import Parser, run_command
 from hvd_detect.cli.entry import model_at
+from hvd_detect.cli.old_jobs.exporter import export_arguments
 from hvd_detect.config.loading import parse_adjustments
 from hvd_detect.distributed.launch import read_launch
 from hvd_detect.distributed.startup import start_world
 from hvd_detect.errors import InputError
-from hvd_detect.legacy.exporter import export_arguments
 from hvd_detect.system.quiet_tensorflow import prepare_for_saved_models
 
 

@@ -23,7 +23,7 @@ from hvd_detect.distributed.launch import read_launch
 from hvd_detect.distributed.preemption import listen
 from hvd_detect.distributed.startup import imagined_world, start_world_for
 from hvd_detect.errors import InputError
-from hvd_detect.legacy.flags import TRAINING, split_flags
+from hvd_detect.od_api.flags import TRAINING, split_flags
 from hvd_detect.system import console
 from hvd_detect.system.quiet_tensorflow import tensorflow
 
@@ -64,7 +64,7 @@ def main() -> None:
     if "dry_run" in arguments:
         return _dry_run(arguments.pop("dry_run"), arguments)
     if flags := arguments["flags"]:
-        from hvd_detect.legacy.command_line import check_launch, evaluation_arguments
+        from hvd_detect.cli.old_jobs.training import check_launch, evaluation_arguments
 
         if flags.get("checkpoint_dir"):
             data, overrides = arguments["val"] or arguments["data"], arguments["overrides"]

@@ -16,7 +16,7 @@ from tests.durations import key_of, recorded
 ALWAYS = (
     "tests/training/test_recipes_on_any_ranks.py",
     "tests/serving/test_exporting.py::test_onnx_scores_as_a_mask_rcnns_checkpoint_does",
-    "tests/legacy/test_jobs.py::test_a_pipeline_learns_on_two_ranks_what_it_learns_on_one",
+    "tests/od_api/test_jobs.py::test_a_pipeline_learns_on_two_ranks_what_it_learns_on_one",
 )
 # The code that the slow tests under a path try, besides the package that their folder is named for.
 COVERS = {
@@ -24,7 +24,7 @@ COVERS = {
     "tests/distributed/": ["hvd_detect/horovod_build/", "hvd_detect/training/doctor_checks.py"],
     "tests/extending/": ["examples/", "hvd_detect/api.py", "hvd_detect/extend.py"],
     "tests/gpu/": ["hvd_detect/models/", "hvd_detect/nn/", "hvd_detect/training/"],
-    "tests/legacy/": ["hvd_detect/weights/zoo/"],
+    "tests/od_api/": ["hvd_detect/weights/zoo/"],
     "tests/models/": ["hvd_detect/geometry/", "hvd_detect/nn/"],
     "tests/pretrained/": ["hvd_detect/weights/"],
     "tests/released/": [

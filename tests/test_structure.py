@@ -9,7 +9,7 @@ TRAIN_AND_LIST_MODULES = """
 import sys
 from hvd_detect import train
 train.main()
-print(sorted(name for name in sys.modules if name.startswith("hvd_detect.legacy")))
+print(sorted(name for name in sys.modules if name.startswith("hvd_detect.od_api")))
 """
 
 
@@ -30,4 +30,4 @@ def test_only_models_and_legacy_ask_for_a_models_type():
 def test_a_yaml_config_trains_without_legacy_but_for_its_flags(dataset, tmp_path):
     arguments = train_arguments(dataset, tmp_path, "train.steps=1", *SMALL_GRAPH)
     printed = run([PYTHON, "-c", TRAIN_AND_LIST_MODULES, *arguments])
-    assert printed.splitlines()[-1] == "['hvd_detect.legacy', 'hvd_detect.legacy.flags']"
+    assert printed.splitlines()[-1] == "['hvd_detect.od_api', 'hvd_detect.od_api.flags']"

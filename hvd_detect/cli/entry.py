@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hvd_detect.legacy.flags import Flags, is_pipeline
+from hvd_detect.od_api.flags import Flags, is_pipeline
 from hvd_detect.training.request import Paths, Request, make_request
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ def request_for(
     if not (flags or (config and is_pipeline(config))):
         request = make_request(config, data, val, output, overrides, profile)
         return replace(request, read_pipeline=_read_pipeline)
-    from hvd_detect.legacy.command_line import translate_request
+    from hvd_detect.cli.old_jobs.training import translate_request
 
     request = translate_request(config, data, val, output, overrides, profile, flags or {})
     return replace(request, read_pipeline=_read_pipeline)
@@ -40,7 +40,7 @@ def model_at(run: Path) -> "Path | Trained":
 
 
 def _read_pipeline(path: Path) -> "Architecture":
-    from hvd_detect.legacy.zoo_model import read_architecture
+    from hvd_detect.od_api.zoo_model import read_architecture
 
     return read_architecture(path)
 
@@ -49,7 +49,7 @@ def fit_to_ranks(request: Request, world: "World") -> Request:
     """Fits an old job's batch and schedule to the ranks. Ours are the plan's to settle."""
     if type(request) is Request:
         return request
-    from hvd_detect.legacy.command_line import TranslatedRequest
+    from hvd_detect.cli.old_jobs.training import TranslatedRequest
 
     assert isinstance(request, TranslatedRequest)
     if world.elastic_job:

@@ -9,9 +9,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from hvd_detect.cli.entry import request_for
-from hvd_detect.legacy.zoo_model import read_architecture
 from hvd_detect.models.detections import Detections
 from hvd_detect.models.model import build_model
+from hvd_detect.od_api.zoo_model import read_architecture
 from hvd_detect.training.plan import make_plan
 from hvd_detect.weights.loading import load_first_weights
 from hvd_detect.weights.pretrained import opening, portrait
@@ -21,7 +21,7 @@ from hvd_detect.weights.pretrained.opening import open_published
 from hvd_detect.weights.pretrained.portrait import ImporterError, check_once
 from hvd_detect.weights.pretrained.published import Published
 from tests.launching import JOBS, launcher, run, tiny_config
-from tests.legacy.shared_files import OD_API, needs_od_api, write_zoo_checkpoint
+from tests.od_api.shared_files import OD_API, needs_od_api, write_zoo_checkpoint
 from tests.pretrained.generated import write_model
 from tests.pretrained.hub import or_skip
 

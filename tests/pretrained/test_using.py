@@ -17,9 +17,9 @@ from hvd_detect.config.loading import read_settings
 from hvd_detect.errors import InputError
 from hvd_detect.evaluation.matching import overlaps
 from hvd_detect.evaluation.stored_run import score_run
-from hvd_detect.legacy.zoo_model import read_architecture
 from hvd_detect.models.model import build_model
 from hvd_detect.models.registry import resolve_model
+from hvd_detect.od_api.zoo_model import read_architecture
 from hvd_detect.runs import checkpoints
 from hvd_detect.training import fine_tuning
 from hvd_detect.training.plan import make_plan, settle_recipe
@@ -30,7 +30,7 @@ from hvd_detect.weights.pretrained.coco import COCO
 from hvd_detect.weights.pretrained.opening import open_published
 from hvd_detect.weights.pretrained.published import Converted, Published
 from tests.launching import JOBS, launcher, records, run, tiny_config
-from tests.legacy.shared_files import OD_API, needs_od_api, write_zoo_checkpoint
+from tests.od_api.shared_files import OD_API, needs_od_api, write_zoo_checkpoint
 from tests.pretrained.generated import write_model
 from tests.pretrained.hub import or_skip
 from tests.released.first_steps import eagerly

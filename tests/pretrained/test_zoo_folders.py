@@ -6,10 +6,10 @@ import pytest
 
 from hvd_detect.data.formats.record_sets import label_map_near
 from hvd_detect.errors import InputError
-from hvd_detect.legacy.zoo_model import read_architecture
+from hvd_detect.od_api.zoo_model import read_architecture
 from hvd_detect.weights.pretrained.coco import COCO
 from hvd_detect.weights.pretrained.zoo import Architecture, _classes
-from tests.legacy.shared_files import OD_API, needs_od_api
+from tests.od_api.shared_files import OD_API, needs_od_api
 
 GRAPH = 'node {\n  name: "item"\n  op: "Placeholder"\n}\n'
 OTHER_FILES = {

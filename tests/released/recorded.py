@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from hvd_detect.config.schema import DataConfig
 from hvd_detect.data.conversion import convert
-from tests.legacy.pipelines import pipeline_text, saved
+from tests.od_api.pipelines import pipeline_text, saved
 from tests.sample_data import write_class_folders, write_coco, write_json
 
 HERE = Path(__file__).parent

@@ -18,14 +18,14 @@ from hvd_detect.config.keys import FIELDS, flatten
 from hvd_detect.config.schema import DataConfig
 from hvd_detect.data.conversion import convert
 from hvd_detect.errors import InputError
-from hvd_detect.legacy import pipeline
+from hvd_detect.od_api import pipeline
 from hvd_detect.runs.checkpoints import Progress
 from hvd_detect.runs.folder import RunFolder, save_checkpoint
 from hvd_detect.train import read_arguments
 from hvd_detect.training.plan import make_plan
 from tests.data.test_classes import write_slim
 from tests.launching import TINY
-from tests.legacy.pipelines import pipeline_text, saved
+from tests.od_api.pipelines import pipeline_text, saved
 from tests.sample_data import write_class_folders, write_coco
 
 # `auto` needs published weights.

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from hvd_detect.errors import InputError
-from hvd_detect.legacy.report import APPROXIMATED, HONOURED, WITHOUT_EFFECT, Line
-from hvd_detect.legacy.unused_fields import UNUSED
+from hvd_detect.od_api.report import APPROXIMATED, HONOURED, WITHOUT_EFFECT, Line
+from hvd_detect.od_api.unused_fields import UNUSED
 
 _Verdict = tuple[str, str]
 # The paths that were read, the verdicts by path, and the defaults that were approximated.

@@ -4,8 +4,8 @@ import math
 import re
 
 from hvd_detect.config.loading import Settings
-from hvd_detect.legacy.fields import Fields
-from hvd_detect.legacy.pipeline_file import lacking_model
+from hvd_detect.od_api.fields import Fields
+from hvd_detect.od_api.pipeline_file import lacking_model
 
 _BACKBONES = {"mobilenet_v3_large": "mobilenet_v3", "nas": "nasnet_large"}
 _BACKBONES |= {f"resnet{n}{v}": f"resnet{n}" for n in (50, 101, 152) for v in ("", "_v1")}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hvd_detect.errors import InputError
-from hvd_detect.legacy.flags import LOGGING, split_flags
+from hvd_detect.od_api.flags import LOGGING, split_flags
 
 _TEXTS = (
     *("pipeline_config_path", "trained_checkpoint_dir", "output_directory", "input_type"),
@@ -50,8 +50,8 @@ def _post_processing(pipeline: str | None) -> list[str]:
     if not pipeline:
         return []
     # These load protobuf and NumPy, which --help need not wait for.
-    from hvd_detect.legacy.pipeline import translate_pipeline
-    from hvd_detect.legacy.pipeline_file import read_pipeline
+    from hvd_detect.od_api.pipeline import translate_pipeline
+    from hvd_detect.od_api.pipeline_file import read_pipeline
 
     settings = translate_pipeline(read_pipeline(Path(pipeline).expanduser()), pipeline, {}).settings
     keys = (f"model.detections.{name}" for name in ("limit", "min_score", "nms_iou"))

@@ -1,6 +1,6 @@
 """The verdict on a field that no translation reads, wherever it stands."""
 
-from hvd_detect.legacy.report import APPROXIMATED, WITHOUT_EFFECT
+from hvd_detect.od_api.report import APPROXIMATED, WITHOUT_EFFECT
 
 _WITHOUT_EFFECT = {
     "the ranks always take each step together": (

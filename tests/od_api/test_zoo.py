@@ -14,8 +14,8 @@ from hvd_detect.geometry.matching import match
 from hvd_detect.models.model import build_model
 from hvd_detect.models.registry import resolve_model
 from hvd_detect.serving.signature import serving_function
-from tests.legacy.pipelines import config_of, load, model_of
-from tests.legacy.shared_files import OD_API, needs_od_api, write_zoo_checkpoint
+from tests.od_api.pipelines import config_of, load, model_of
+from tests.od_api.shared_files import OD_API, needs_od_api, write_zoo_checkpoint
 from tests.sample_data import make_split
 
 pytestmark = [needs_od_api, pytest.mark.lengthy]

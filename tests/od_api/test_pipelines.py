@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hvd_detect.cli.entry import request_for
+from hvd_detect.cli.old_jobs.conversion import convert_pipeline
 from hvd_detect.config.loading import make_config, parse_overrides, read_settings
 from hvd_detect.errors import InputError
-from hvd_detect.legacy.conversion import convert_pipeline
 from hvd_detect.models.registry import ghost_group_size
 from hvd_detect.runs.checkpoints import Progress
 from hvd_detect.training.schedule import learning_rate
-from tests.legacy.pipelines import SSD, config_of, job_of, pipeline_text, saved
+from tests.od_api.pipelines import SSD, config_of, job_of, pipeline_text, saved
 
 CLEAN = pipeline_text()
 AS_SAVED = {

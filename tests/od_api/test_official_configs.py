@@ -6,12 +6,12 @@ import pytest
 
 from hvd_detect.config.loading import make_config, read_settings
 from hvd_detect.errors import InputError
-from hvd_detect.legacy.fields import LEFT_OUT
-from hvd_detect.legacy.pipeline_file import pipeline_type
 from hvd_detect.models.model import build_model
+from hvd_detect.od_api.fields import LEFT_OUT
+from hvd_detect.od_api.pipeline_file import pipeline_type
 from tests.launching import ROOT
-from tests.legacy.pipelines import config_of, job_of, model_of
-from tests.legacy.shared_files import OD_API, needs_od_api
+from tests.od_api.pipelines import config_of, job_of, model_of
+from tests.od_api.shared_files import OD_API, needs_od_api
 
 pytestmark = needs_od_api
 CONFIGS = sorted(OD_API.glob("pipelines/*/*.config"))

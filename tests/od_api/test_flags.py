@@ -1,13 +1,13 @@
 import pytest
 
 from hvd_detect.cli.entry import request_for
+from hvd_detect.cli.old_jobs.exporter import export_arguments
+from hvd_detect.cli.old_jobs.training import evaluation_arguments
 from hvd_detect.config.loading import make_config
 from hvd_detect.errors import InputError
-from hvd_detect.legacy.command_line import evaluation_arguments
-from hvd_detect.legacy.exporter import export_arguments
-from hvd_detect.legacy.flags import TRAINING, check_launch, split_flags
+from hvd_detect.od_api.flags import TRAINING, check_launch, split_flags
 from hvd_detect.train import read_arguments
-from tests.legacy.pipelines import SSD, pipeline_text, saved
+from tests.od_api.pipelines import SSD, pipeline_text, saved
 
 
 def test_flags_are_read_as_absl_reads_them():

@@ -19,9 +19,9 @@ from hvd_detect.training.job import train
 from hvd_detect.training.plan import make_plan
 from tests.data.test_classes import write_slim
 from tests.launching import JOBS, launcher, records, run
-from tests.legacy.pipelines import pipeline_text, saved
-from tests.legacy.shared_files import OD_API, needs_od_api
-from tests.legacy.slim_networks import inception_v3
+from tests.od_api.pipelines import pipeline_text, saved
+from tests.od_api.shared_files import OD_API, needs_od_api
+from tests.od_api.slim_networks import inception_v3
 
 SLIM = """--train_dir={folder}/slim --dataset_dir={folder} --dataset_name=flowers
 --dataset_split_name=train --model_name=inception_v3 --checkpoint_path={folder}/inception_v3.ckpt

@@ -15,14 +15,14 @@ from hvd_detect.config.loading import Settings, as_texts, edits, make_config, se
 from hvd_detect.config.schema import Config
 from hvd_detect.distributed.launch import read_launch
 from hvd_detect.errors import InputError
-from hvd_detect.legacy import flags as known
-from hvd_detect.legacy.flags import Flags, is_pipeline
-from hvd_detect.legacy.job import Job, fit_batch, has_imagenet_weights
-from hvd_detect.legacy.pipeline import translate_pipeline
-from hvd_detect.legacy.pipeline_file import pipeline_type, read_pipeline
-from hvd_detect.legacy.report import HONOURED, WITHOUT_EFFECT, Line
-from hvd_detect.legacy.slim import fit_slim, translate_slim
 from hvd_detect.models.registry import spec_of
+from hvd_detect.od_api import flags as known
+from hvd_detect.od_api.flags import Flags, is_pipeline
+from hvd_detect.od_api.job import Job, fit_batch, has_imagenet_weights
+from hvd_detect.od_api.pipeline import translate_pipeline
+from hvd_detect.od_api.pipeline_file import pipeline_type, read_pipeline
+from hvd_detect.od_api.report import HONOURED, WITHOUT_EFFECT, Line
+from hvd_detect.od_api.slim import fit_slim, translate_slim
 from hvd_detect.runs import checkpoints
 from hvd_detect.runs.checkpoints import State
 from hvd_detect.system import console
@@ -119,7 +119,7 @@ class TranslatedRequest(Request):
 
     def fitted_by(self, translation: Translation) -> Request:
         """The plain request that training takes."""
-        from hvd_detect.legacy.dashboards import Dashboards  # imports TensorBoard
+        from hvd_detect.cli.old_jobs.dashboards import Dashboards  # imports TensorBoard
 
         return Request(
             file=translation,

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from hvd_detect.data.keypoints import COCO_SIGMAS
-from hvd_detect.legacy.pipeline import translate_pipeline
-from hvd_detect.legacy.pipeline_file import read_pipeline
+from hvd_detect.od_api.pipeline import translate_pipeline
+from hvd_detect.od_api.pipeline_file import read_pipeline
 from hvd_detect.weights.pretrained.zoo import Architecture
 
 _KEPT = ("model.", "data.size", "data.short_side", "data.stretch", "data.resize.")

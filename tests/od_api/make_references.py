@@ -1,6 +1,6 @@
 """Writes references/: checkpoints' names and shapes, and what the Object Detection API computes.
 
-python -m tests.legacy.make_references MODELS PUBLISHED CASE...
+python -m tests.od_api.make_references MODELS PUBLISHED CASE...
 
 MODELS is a checkout of tensorflow/models with its protos compiled, and PUBLISHED holds the folders
 that `Case.graph` names. It needs tf_keras, tf-slim and gin-config. TensorFlow 1 and 2 cases cannot
@@ -19,7 +19,7 @@ from unittest.mock import MagicMock, patch
 
 import numpy as np
 
-from tests.legacy.generated import (
+from tests.od_api.generated import (
     CASES,
     REFERENCES,
     REGIONS,

@@ -5,15 +5,15 @@ from typing import Any
 
 from hvd_detect.config.loading import Settings
 from hvd_detect.errors import InputError
-from hvd_detect.legacy.augmentation import translate_augmentation
-from hvd_detect.legacy.centernet import keypoints_elsewhere, translate_centernet
-from hvd_detect.legacy.faster_rcnn import translate_faster_rcnn
-from hvd_detect.legacy.fields import Fields
-from hvd_detect.legacy.job import NO_LIMIT, Job, settle_weights
-from hvd_detect.legacy.lint import lint_pipeline
-from hvd_detect.legacy.optimizer import translate_optimizer
-from hvd_detect.legacy.report import Report
-from hvd_detect.legacy.ssd import translate_ssd
+from hvd_detect.od_api.augmentation import translate_augmentation
+from hvd_detect.od_api.centernet import keypoints_elsewhere, translate_centernet
+from hvd_detect.od_api.faster_rcnn import translate_faster_rcnn
+from hvd_detect.od_api.fields import Fields
+from hvd_detect.od_api.job import NO_LIMIT, Job, settle_weights
+from hvd_detect.od_api.lint import lint_pipeline
+from hvd_detect.od_api.optimizer import translate_optimizer
+from hvd_detect.od_api.report import Report
+from hvd_detect.od_api.ssd import translate_ssd
 
 _MODELS = {
     "ssd": translate_ssd,

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hvd_detect.config.loading import from_yaml, to_yaml
 from hvd_detect.runs.checkpoints import Progress
 from hvd_detect.training.schedule import learning_rate
-from tests.legacy.pipelines import config_of, pipeline_text, saved
+from tests.od_api.pipelines import config_of, pipeline_text, saved
 
 STEPS = 14
 rates, steps = st.sampled_from([0.0, 0.125, 0.25, 0.5]), st.integers(0, 6)

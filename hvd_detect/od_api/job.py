@@ -8,7 +8,7 @@ from hvd_detect.config.loading import Settings, settings_from
 from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.config.schema import Config
 from hvd_detect.errors import InputError
-from hvd_detect.legacy.report import Report
+from hvd_detect.od_api.report import Report
 
 NO_LIMIT = 10**9  # steps
 

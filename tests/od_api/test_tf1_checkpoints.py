@@ -8,8 +8,8 @@ from hvd_detect.models.model import build_model
 from hvd_detect.models.registry import resolve_model
 from hvd_detect.weights.zoo.finding import locate
 from hvd_detect.weights.zoo.slim_scopes import backbone_names, prefixes_of, scope_of
-from tests.legacy.pipelines import load
-from tests.legacy.slim_networks import inception_v3, resnet_v1_50
+from tests.od_api.pipelines import load
+from tests.od_api.slim_networks import inception_v3, resnet_v1_50
 
 PIXELS = tf.constant(np.random.default_rng(0).uniform(0, 255, (2, 96, 96, 3)), tf.float32)
 

@@ -12,12 +12,12 @@ from google.protobuf import text_format
 
 from hvd_detect.config.keys import updated
 from hvd_detect.config.loading import make_config
-from hvd_detect.legacy.pipeline import translate_pipeline
-from hvd_detect.legacy.pipeline_file import read_pipeline
 from hvd_detect.models.model import build_model
 from hvd_detect.models.registry import resolve_model
+from hvd_detect.od_api.pipeline import translate_pipeline
+from hvd_detect.od_api.pipeline_file import read_pipeline
 from hvd_detect.weights.zoo.importing import import_zoo
-from tests.legacy.generated import (
+from tests.od_api.generated import (
     CASES,
     CLASSES,
     REFERENCES,
@@ -27,9 +27,9 @@ from tests.legacy.generated import (
     thinned,
     value_of,
 )
-from tests.legacy.pipelines import load
-from tests.legacy.shared_files import OD_API, needs_od_api
-from tests.legacy.test_zoo import Y_FIRST, in_their_order
+from tests.od_api.pipelines import load
+from tests.od_api.shared_files import OD_API, needs_od_api
+from tests.od_api.test_zoo import Y_FIRST, in_their_order
 
 pytestmark = [needs_od_api, pytest.mark.lengthy]
 
