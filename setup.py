@@ -39,7 +39,7 @@ setup(
         "hvd_detect.evaluation": ["*.html", "*.js"],
         "hvd_detect.horovod_build": ["*.cmake", "*.cc"],
         "hvd_detect.od_api": ["*.textproto"],
-        "hvd_detect.serving": ["*.html"],
+        "hvd_detect.diagnostics": ["*.html"],
     },
     install_requires=[
         f"tensorflow{TENSORFLOW}",

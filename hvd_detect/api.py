@@ -236,7 +236,7 @@ def check_model(config: _Path, settings: Mapping[str, object] | None = None) -> 
     request = request_for(str(config), None, None, None, _as_overrides(settings))
     # The devices can be chosen only before the first op, and a training may follow.
     _world_for(request.settings)
-    from hvd_detect.training.contract import check_contract
+    from hvd_detect.diagnostics.check_model import check_contract
 
     check_contract(make_config(request.settings))
 

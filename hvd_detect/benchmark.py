@@ -14,10 +14,10 @@ from pathlib import Path
 
 from hvd_detect.cli.command import Parser, run_command
 from hvd_detect.cli.entry import fit_to_ranks, request_for
+from hvd_detect.diagnostics.benchmarking.tables import scaling_table, step_table
 from hvd_detect.distributed.launch import read_launch
 from hvd_detect.distributed.startup import start_world_for
 from hvd_detect.system import console
-from hvd_detect.timing.tables import scaling_table, step_table
 
 
 def parser() -> Parser:
@@ -46,7 +46,7 @@ def main() -> None:
         request = request_for(arguments.config, arguments.data, None, unused, arguments.overrides)
         if arguments.ranks is None:
             world = start_world_for(request.settings)
-            from hvd_detect.timing.steps import time_steps  # imports TensorFlow
+            from hvd_detect.diagnostics.benchmarking.steps import time_steps  # imports TensorFlow
 
             timing = time_steps(
                 fit_to_ranks(request, world), world, arguments.steps, synthetic=not arguments.data
@@ -56,7 +56,7 @@ def main() -> None:
             return
     if read_launch().size > 1:
         parser().error("--ranks launches the ranks itself. Start it without a launcher.")
-    from hvd_detect.timing import scaling
+    from hvd_detect.diagnostics.benchmarking import scaling
 
     flags = [f"--config={arguments.config}"] if arguments.config else []
     flags += [f"--data={path}" for path in arguments.data or ()]

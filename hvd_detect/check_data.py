@@ -47,7 +47,7 @@ def main() -> None:
     settings = _training_settings(arguments)
     # The imports are late so that --help is quick.
     from hvd_detect.data.checks.survey import survey
-    from hvd_detect.serving.data_report import refuse_other_page, write_report
+    from hvd_detect.diagnostics.data_report import refuse_other_page, write_report
 
     if arguments.report:
         refuse_other_page(arguments.report)
@@ -87,8 +87,8 @@ def _training_settings(arguments: argparse.Namespace) -> Settings | None:
 
 def _previews(settings: Settings, has_config: bool) -> Sequence[tuple[str, "Image"]]:
     tensorflow()
+    from hvd_detect.diagnostics.preview import preview
     from hvd_detect.training.default_config import default_config
-    from hvd_detect.training.preview import preview
 
     if not has_config:
         settings = default_config(settings).settings | settings

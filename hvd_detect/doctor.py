@@ -18,7 +18,7 @@ def parser() -> Parser:
 def main() -> None:
     parser().parse_args()
     world = start_world(stall_seconds=60)
-    from hvd_detect.training.doctor_checks import run_checks  # imports TensorFlow
+    from hvd_detect.diagnostics.doctor_checks import run_checks  # imports TensorFlow
 
     run_checks(world)
 

@@ -98,7 +98,7 @@ def _dry_run(ranks: int, arguments: dict[str, Any]) -> None:
     if read_launch().rank:
         return
     request, world = request_for(**arguments), imagined_world(ranks)
-    from hvd_detect.training.dry_run import describe_run  # imports TensorFlow
+    from hvd_detect.diagnostics.dry_run import describe_run  # imports TensorFlow
 
     console.say(describe_run(fit_to_ranks(request, world), world))
 

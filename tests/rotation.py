@@ -21,7 +21,7 @@ ALWAYS = (
 # The code that the slow tests under a path try, besides the package that their folder is named for.
 COVERS = {
     "tests/cluster/": ["launch/", "hvd_detect/distributed/", "hvd_detect/training/"],
-    "tests/distributed/": ["hvd_detect/horovod_build/", "hvd_detect/training/doctor_checks.py"],
+    "tests/distributed/": ["hvd_detect/horovod_build/", "hvd_detect/diagnostics/doctor_checks.py"],
     "tests/extending/": ["examples/", "hvd_detect/api.py", "hvd_detect/extend.py"],
     "tests/gpu/": ["hvd_detect/models/", "hvd_detect/nn/", "hvd_detect/training/"],
     "tests/od_api/": ["hvd_detect/weights/zoo/"],

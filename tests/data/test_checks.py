@@ -8,8 +8,8 @@ import pytest
 from hvd_detect.config.schema import DataConfig
 from hvd_detect.data.dataset import load_dataset
 from hvd_detect.data.loading.unreadable import Unreadable
+from hvd_detect.diagnostics.data_report import write_report
 from hvd_detect.errors import InputError
-from hvd_detect.serving.data_report import write_report
 from hvd_detect.system.limits import MOST_BOXES
 from tests.data import formats
 from tests.data.formats import OBJECTS, SIZE, assert_clean, look, replace_in

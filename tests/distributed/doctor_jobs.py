@@ -10,7 +10,7 @@ from tests import jobs
 
 def doctor(world):
     """Prints the error that doctor ends with. Its model is one whose graph is quick to build."""
-    from hvd_detect.training import doctor_checks
+    from hvd_detect.diagnostics import doctor_checks
 
     doctor_checks._SETTINGS |= {"model.norm": "frozen", "model.frozen_stages": 4}
     try:

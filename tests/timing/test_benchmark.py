@@ -3,10 +3,10 @@ import json
 import pytest
 from PIL import Image
 
+from hvd_detect.diagnostics.benchmarking.scaling import measure
+from hvd_detect.diagnostics.benchmarking.steps import time_steps
+from hvd_detect.diagnostics.benchmarking.tables import PARTS, scaling_table, step_table
 from hvd_detect.errors import InputError
-from hvd_detect.timing.scaling import measure
-from hvd_detect.timing.steps import time_steps
-from hvd_detect.timing.tables import PARTS, scaling_table, step_table
 from tests.launching import PYTHON, SMALL_GRAPH, TINY, run, tiny_request
 
 BENCHMARK = [PYTHON, "-m", "hvd_detect.benchmark", f"--config={TINY}", "--steps=3"]

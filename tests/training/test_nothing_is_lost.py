@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from hvd_detect.config.schema import DataConfig
 from hvd_detect.data.dataset import Past, load_dataset, load_for_scoring
 from hvd_detect.data.loading.crowded import thinned
+from hvd_detect.diagnostics.data_report import refuse_other_page, write_report
 from hvd_detect.errors import InputError, RunError
 from hvd_detect.evaluation.extras import Extras
 from hvd_detect.evaluation.results_file import score_results
@@ -24,7 +25,6 @@ from hvd_detect.runs import checkpoints
 from hvd_detect.runs.folder import best_record, stops_early, stored_config
 from hvd_detect.runs.rewinding import rewind, way_back
 from hvd_detect.runs.stored_model import Trained
-from hvd_detect.serving.data_report import refuse_other_page, write_report
 from hvd_detect.serving.exported import Exported
 from hvd_detect.serving.exporting import export
 from hvd_detect.serving.predicting import Job, predict_all

@@ -11,10 +11,10 @@ import tensorflow as tf
 from hvd_detect.data.dataset import Dataset
 from hvd_detect.data.formats.layouts import SHAPES
 from hvd_detect.data.formats.shapes import generate_shapes
+from hvd_detect.diagnostics.benchmarking.tables import Timing
 from hvd_detect.distributed.placement import describe
 from hvd_detect.distributed.world import World
 from hvd_detect.nn.scope import assign, values_of
-from hvd_detect.timing.tables import Timing
 from hvd_detect.training import reporting
 from hvd_detect.training.feed import Feed
 from hvd_detect.training.plan import Plan, make_plan

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from hvd_detect.diagnostics.benchmarking.tables import Timing
 from hvd_detect.errors import InputError, RunError
 from hvd_detect.system import console
 from hvd_detect.system.output_files import MARK, refuse_to_replace
-from hvd_detect.timing.tables import Timing
 
 _TAG = re.compile(r"^\[\d+\]<std\w+>:", re.M)
 
