@@ -36,7 +36,7 @@ setup(
     package_dir={"hvd_detect.configs": "configs"},
     package_data={
         "hvd_detect.configs": ["*.yaml"],
-        "hvd_detect.evaluation": ["*.html", "*.js"],
+        "hvd_detect.evaluation.report": ["*.html", "*.js"],
         "hvd_detect.horovod_build": ["*.cmake", "*.cc"],
         "hvd_detect.od_api": ["*.textproto"],
         "hvd_detect.diagnostics": ["*.html"],

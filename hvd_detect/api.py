@@ -62,8 +62,8 @@ class Predictor:
     """
 
     def __init__(self, model: "Trained | Exported", overrides: "Settings | None" = None) -> None:
-        from hvd_detect.evaluation.predictor import ModelPredictor
         from hvd_detect.evaluation.thresholds import USUAL_THRESHOLD
+        from hvd_detect.inference.predictor import ModelPredictor
         from hvd_detect.serving.exported import Exported
 
         if isinstance(model, Exported):
@@ -155,7 +155,7 @@ def evaluate(
     _allow(allow_import)
     overrides, world = parse_adjustments(_as_overrides(settings)), _world_for({})
     from hvd_detect.evaluation.extras import Extras
-    from hvd_detect.serving.scoring import Scoring, score_all
+    from hvd_detect.evaluation.scoring import Scoring, score_all
 
     extras = Extras(voc, Path(plots).expanduser() if plots else None, threshold)
     page = Path(report).expanduser() if report else None

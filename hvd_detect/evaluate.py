@@ -110,12 +110,12 @@ def _show(arguments: argparse.Namespace, run: Path | None, record: dict[str, Any
 
 
 def _score_results(arguments: argparse.Namespace, overrides: Settings, extras: "Extras") -> None:
-    from hvd_detect.evaluation.coco_scores import COCO_LIMIT
+    from hvd_detect.evaluation.metrics.coco import COCO_LIMIT
     from hvd_detect.evaluation.results_file import score_results
 
     report = None
     if arguments.report:
-        from hvd_detect.evaluation.report import Report
+        from hvd_detect.evaluation.report.page import Report
 
         report = Report(arguments.report)
         extras = extras._replace(add_to_report=partial(report.add, str(arguments.results), []))
@@ -133,10 +133,10 @@ def _score_models(arguments: argparse.Namespace, overrides: Settings, extras: "E
     if any((run / "saved_model.pb").exists() for run in runs):
         prepare_for_saved_models()
     world = start_world()
+    from hvd_detect.evaluation.scoring import Scoring, score_all
     from hvd_detect.evaluation.tables import comparison
     from hvd_detect.evaluation.watching import watch
     from hvd_detect.serving.exported import Exported
-    from hvd_detect.serving.scoring import Scoring, score_all
 
     if arguments.watch:
         if world.from_chief(lambda: Exported.at(runs[0])):

@@ -40,8 +40,8 @@ def main() -> None:
     if (arguments.run / "saved_model.pb").exists():
         prepare_for_saved_models()
     world = start_world()
+    from hvd_detect.inference.predicting import Job, predict_all
     from hvd_detect.serving.exported import Exported  # imports TensorFlow
-    from hvd_detect.serving.predicting import Job, predict_all
 
     run = world.from_chief(
         lambda: arguments.run if Exported.at(arguments.run) else model_at(arguments.run),

@@ -11,10 +11,10 @@ from hvd_detect import api
 from hvd_detect.diagnostics.data_report import write_report
 from hvd_detect.errors import InputError
 from hvd_detect.evaluation.extras import NO_EXTRAS
+from hvd_detect.evaluation.scoring import Scoring, score_all
 from hvd_detect.runs.checkpoints import describe
 from hvd_detect.runs.stored_model import Trained
 from hvd_detect.serving.metadata import without_private
-from hvd_detect.serving.scoring import Scoring, score_all
 from hvd_detect.system.private_paths import short_names, without_folders
 from tests.data.formats import look
 from tests.launching import ROOT, SMALL_GRAPH, TINY

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from hvd_detect.data.example import Split
-from hvd_detect.evaluation import coco_scores
 from hvd_detect.evaluation.advice import advice
 from hvd_detect.evaluation.diagnosis import diagnose, lost_ap
+from hvd_detect.evaluation.metrics import coco as coco_scores
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.evaluation.thresholds import best_thresholds
 

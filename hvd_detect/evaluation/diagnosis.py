@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from hvd_detect.data.example import Split
-from hvd_detect.evaluation import matching
-from hvd_detect.evaluation.coco_scores import precisions
-from hvd_detect.evaluation.matching import Found
+from hvd_detect.evaluation.metrics import matching
+from hvd_detect.evaluation.metrics.coco import precisions
+from hvd_detect.evaluation.metrics.matching import Found
 from hvd_detect.evaluation.predictions import Prediction
 
 _OBJECT_IOU, _BACKGROUND_IOU = 0.5, 0.1

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from hvd_detect.config.schema import Config
 from hvd_detect.data.example import Split
 from hvd_detect.errors import InputError
+from hvd_detect.evaluation.metrics.voc import voc_scores
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.evaluation.thresholds import USUAL_THRESHOLD
-from hvd_detect.evaluation.voc_scores import voc_scores
 
 
 class Scored(NamedTuple):
@@ -33,7 +33,7 @@ class Extras(NamedTuple):
         best = scores.get("threshold", USUAL_THRESHOLD)
         threshold = best if self.threshold is None else self.threshold
         if self.plots:
-            from hvd_detect.evaluation.plots import write_plots  # matplotlib takes a second
+            from hvd_detect.evaluation.report.plots import write_plots  # matplotlib takes a second
 
             write_plots(split, predictions, threshold, self.plots)
         if self.add_to_report:

@@ -12,9 +12,9 @@ from hvd_detect.data.keypoints import sigmas_of
 from hvd_detect.data.problems import stop_at_errors, warn_briefly
 from hvd_detect.data.text_files import start_of
 from hvd_detect.errors import InputError
-from hvd_detect.evaluation.coco_scores import COCO_LIMIT
 from hvd_detect.evaluation.detector_scores import score
 from hvd_detect.evaluation.extras import NO_EXTRAS, Extras, Scored
+from hvd_detect.evaluation.metrics.coco import COCO_LIMIT
 from hvd_detect.evaluation.predictions import read_results
 from hvd_detect.evaluation.tables import limit_warning
 from hvd_detect.system import console

@@ -10,7 +10,8 @@ from hvd_detect.config.schema import Config
 from hvd_detect.data.example import Split
 from hvd_detect.data.keypoints import sigmas_of
 from hvd_detect.data.tiles import tile_windows
-from hvd_detect.evaluation import coco_scores, detector_scores, elsewhere
+from hvd_detect.evaluation import detector_scores, elsewhere
+from hvd_detect.evaluation.metrics import coco as coco_scores
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.evaluation.tables import limit_warning
 from hvd_detect.runs.checkpoints import State

@@ -14,9 +14,9 @@ from hvd_detect.distributed.devices import keep_float32_exact
 from hvd_detect.distributed.placement import automatic_settings
 from hvd_detect.distributed.world import World
 from hvd_detect.evaluation.extras import NO_EXTRAS, Extras, Scored
-from hvd_detect.evaluation.inference import Inference
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.evaluation.scores import score_model, warn_of_limits
+from hvd_detect.inference.splits import Inference
 from hvd_detect.runs.checkpoints import State
 from hvd_detect.runs.stored_model import Trained
 from hvd_detect.runs.thresholds import keep_threshold

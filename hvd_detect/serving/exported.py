@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from hvd_detect.config.loading import Settings, make_config
 from hvd_detect.errors import InputError
-from hvd_detect.evaluation.predictor import Predictor
+from hvd_detect.inference.predictor import Predictor
 from hvd_detect.runs.checkpoints import State, read_state_file
 from hvd_detect.serving.metadata import Metadata, state_of, static_of
 from hvd_detect.serving.signature import SignaturePredictor

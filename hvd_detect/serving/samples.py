@@ -12,8 +12,8 @@ from hvd_detect.data.loading.canvas import Size
 from hvd_detect.data.problems import DataError
 from hvd_detect.data.tiles import as_tiles
 from hvd_detect.errors import InputError
+from hvd_detect.inference.image_lists import list_inputs, skipped
 from hvd_detect.runs.checkpoints import State
-from hvd_detect.serving.image_lists import list_inputs, skipped
 from hvd_detect.system import console
 
 

@@ -14,9 +14,9 @@ from hvd_detect.config.loading import make_config
 from hvd_detect.config.model_schema import DetectionConfig
 from hvd_detect.data.loading.canvas import fitted_size, serving_canvases
 from hvd_detect.errors import RunError
-from hvd_detect.evaluation.matching import overlaps
+from hvd_detect.evaluation.metrics.matching import overlaps
 from hvd_detect.evaluation.predictions import Prediction
-from hvd_detect.evaluation.predictor import ModelPredictor, Predictor
+from hvd_detect.inference.predictor import ModelPredictor, Predictor
 from hvd_detect.models.model import Model, build_model
 from hvd_detect.nn.context import ForwardContext
 from hvd_detect.runs.checkpoints import State

@@ -11,7 +11,7 @@ from hvd_detect.data.loading.canvas import Size, serving_canvases
 from hvd_detect.data.transforms.augment import resized_from_corner
 from hvd_detect.errors import InputError
 from hvd_detect.evaluation.predictions import Prediction
-from hvd_detect.evaluation.predictor import (
+from hvd_detect.inference.predictor import (
     Fitted,
     Predictor,
     from_probabilities,

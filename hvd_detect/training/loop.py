@@ -14,7 +14,7 @@ from hvd_detect.distributed.replicas import ReplicaCheck
 from hvd_detect.distributed.stalls import name_ranks
 from hvd_detect.distributed.world import World
 from hvd_detect.errors import SavedAndStoppedError
-from hvd_detect.evaluation.inference import Inference
+from hvd_detect.inference.splits import Inference
 from hvd_detect.models.registry import ghost_group_size, has_norm
 from hvd_detect.nn.scope import assign, values_of
 from hvd_detect.runs.checkpoints import State, Tensors

@@ -23,6 +23,7 @@ from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.evaluation.scores import score_model, warn_of_limits
 from hvd_detect.evaluation.tables import headline, score_table
 from hvd_detect.evaluation.thresholds import USUAL_THRESHOLD
+from hvd_detect.inference.drawing import sample_pictures
 from hvd_detect.models.registry import spec_of
 from hvd_detect.nn.scope import Variables
 from hvd_detect.runs import checkpoints
@@ -35,7 +36,6 @@ from hvd_detect.runs.folder import (
     stops_early,
     writing_to,
 )
-from hvd_detect.serving.drawing import sample_pictures
 from hvd_detect.system import console
 from hvd_detect.training import reporting
 from hvd_detect.training.background import Background

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from hvd_detect import evaluate
 from hvd_detect.evaluation.detector_scores import score
-from hvd_detect.evaluation.plots import confusion
 from hvd_detect.evaluation.predictions import Prediction
+from hvd_detect.evaluation.report.plots import confusion
 from hvd_detect.evaluation.results_file import score_results
 from hvd_detect.evaluation.stored_run import score_run
 from hvd_detect.runs.stored_model import Trained

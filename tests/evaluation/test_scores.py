@@ -7,7 +7,7 @@ import pytest
 
 from hvd_detect.config.loading import make_config, parse_overrides
 from hvd_detect.errors import InputError
-from hvd_detect.evaluation.coco_scores import score
+from hvd_detect.evaluation.metrics.coco import score
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.evaluation.results_file import score_results
 from hvd_detect.evaluation.scores import score_model

@@ -15,7 +15,7 @@ from hvd_detect import api
 from hvd_detect.cli.entry import model_at, request_for
 from hvd_detect.config.loading import read_settings
 from hvd_detect.errors import InputError
-from hvd_detect.evaluation.matching import overlaps
+from hvd_detect.evaluation.metrics.matching import overlaps
 from hvd_detect.evaluation.stored_run import score_run
 from hvd_detect.models.model import build_model
 from hvd_detect.models.registry import resolve_model

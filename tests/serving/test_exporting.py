@@ -11,13 +11,13 @@ from tensorflow.core.protobuf import saved_model_pb2
 from hvd_detect.data.images import upright_pixels
 from hvd_detect.errors import InputError, RunError
 from hvd_detect.evaluation.extras import NO_EXTRAS
-from hvd_detect.evaluation.matching import overlaps
+from hvd_detect.evaluation.metrics.matching import overlaps
 from hvd_detect.evaluation.predictions import Prediction
+from hvd_detect.evaluation.scoring import score_exported
 from hvd_detect.models.registry import SPECS
 from hvd_detect.runs.stored_model import Trained
 from hvd_detect.serving import exporting
 from hvd_detect.serving.exported import Exported
-from hvd_detect.serving.scoring import score_exported
 from hvd_detect.serving.self_check import difference
 from hvd_detect.training.job import train
 from tests.launching import PYTHON, records, run, tiny_request

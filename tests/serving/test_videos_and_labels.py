@@ -11,8 +11,8 @@ from PIL import Image
 from hvd_detect import api
 from hvd_detect.data.formats.layouts import find_splits, scored_source
 from hvd_detect.evaluation.results_file import score_results
-from hvd_detect.serving.predicting import Job, predict_all
-from hvd_detect.serving.videos import Video
+from hvd_detect.inference.predicting import Job, predict_all
+from hvd_detect.inference.videos import Video
 from tests.launching import PYTHON, launcher, records, run
 from tests.sample_data import COLOURS, write_json
 

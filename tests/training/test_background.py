@@ -10,7 +10,7 @@ import pytest
 
 from hvd_detect.distributed import preemption
 from hvd_detect.errors import RunError
-from hvd_detect.evaluation.inference import Inference
+from hvd_detect.inference.splits import Inference
 from hvd_detect.runs import checkpoints
 from hvd_detect.training import recorder
 from hvd_detect.training.job import train

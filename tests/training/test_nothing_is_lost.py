@@ -21,13 +21,13 @@ from hvd_detect.errors import InputError, RunError
 from hvd_detect.evaluation.extras import Extras
 from hvd_detect.evaluation.results_file import score_results
 from hvd_detect.evaluation.stored_run import score_run
+from hvd_detect.inference.predicting import Job, predict_all
 from hvd_detect.runs import checkpoints
 from hvd_detect.runs.folder import best_record, stops_early, stored_config
 from hvd_detect.runs.rewinding import rewind, way_back
 from hvd_detect.runs.stored_model import Trained
 from hvd_detect.serving.exported import Exported
 from hvd_detect.serving.exporting import export
-from hvd_detect.serving.predicting import Job, predict_all
 from hvd_detect.training.feed import Feed
 from hvd_detect.training.job import train
 from hvd_detect.training.plan import make_plan

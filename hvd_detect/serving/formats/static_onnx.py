@@ -10,9 +10,9 @@ import onnx
 import tensorflow as tf
 
 from hvd_detect.evaluation.predictions import Prediction
-from hvd_detect.evaluation.predictor import Fitted, Predictor
 from hvd_detect.geometry import native
 from hvd_detect.geometry.shapes import image_count
+from hvd_detect.inference.predictor import Fitted, Predictor
 from hvd_detect.models.detections import best_detections, select_detections
 from hvd_detect.models.model import Model
 from hvd_detect.runs.checkpoints import State

@@ -13,9 +13,10 @@ from matplotlib.figure import Figure
 
 from hvd_detect.config.keys import flatten
 from hvd_detect.errors import InputError
-from hvd_detect.evaluation import gallery, plots, tables
+from hvd_detect.evaluation import tables
 from hvd_detect.evaluation.advice import WORDS
 from hvd_detect.evaluation.extras import Scored
+from hvd_detect.evaluation.report import gallery, plots
 from hvd_detect.runs.folder import Record
 from hvd_detect.system.output_files import MARK, refuse_to_replace, scratch_folder
 from hvd_detect.system.private_paths import short_names, without_folders

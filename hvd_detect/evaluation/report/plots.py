@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 
 from hvd_detect.data.example import Split
 from hvd_detect.errors import InputError
-from hvd_detect.evaluation.matching import overlaps
+from hvd_detect.evaluation.metrics.matching import overlaps
+from hvd_detect.evaluation.metrics.voc import LEAST_IOU, curves
 from hvd_detect.evaluation.predictions import Prediction
-from hvd_detect.evaluation.voc_scores import LEAST_IOU, curves
 from hvd_detect.runs.folder import Record, main_score
 from hvd_detect.system.output_files import MARK, refuse_to_replace
 

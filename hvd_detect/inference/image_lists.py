@@ -9,8 +9,8 @@ from hvd_detect.data.formats.builder import SplitBuilder
 from hvd_detect.data.formats.image_files import IMAGE_SUFFIXES, UNDECODABLE
 from hvd_detect.data.formats.tree import Tree
 from hvd_detect.errors import InputError
-from hvd_detect.serving.prediction_files import PICTURES, VIDEOS, is_in_drafts
-from hvd_detect.serving.videos import VIDEO_SUFFIXES
+from hvd_detect.inference.prediction_files import PICTURES, VIDEOS, is_in_drafts
+from hvd_detect.inference.videos import VIDEO_SUFFIXES
 from hvd_detect.system import console
 from hvd_detect.system.output_files import is_marked
 

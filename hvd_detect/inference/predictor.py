@@ -14,9 +14,9 @@ from hvd_detect.data.loading.canvas import Size, fitted_size, serving_canvases
 from hvd_detect.data.tiles import WHOLE_IMAGES_ONLY, tile_windows
 from hvd_detect.data.transforms.augment import resize
 from hvd_detect.errors import InputError
-from hvd_detect.evaluation.merging import merge_tiles, suppress_across_classes
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.geometry.masks import paste_mask
+from hvd_detect.inference.merging import merge_tiles, suppress_across_classes
 from hvd_detect.models.detections import Detections
 from hvd_detect.models.model import Model
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from pycocotools import mask as coco_mask
 
-from hvd_detect.evaluation.matching import overlaps
+from hvd_detect.evaluation.metrics.matching import overlaps
 from hvd_detect.evaluation.predictions import Prediction
 
 # In sides of a tile. A box that ends this near to an inner edge may have been cut by it.

@@ -13,7 +13,7 @@ from hvd_detect.data.loading.unreadable import Unreadable
 from hvd_detect.data.problems import DataError
 from hvd_detect.distributed.world import World
 from hvd_detect.evaluation.predictions import Prediction
-from hvd_detect.evaluation.predictor import ModelPredictor, Predictor, in_original_pixels
+from hvd_detect.inference.predictor import ModelPredictor, Predictor, in_original_pixels
 from hvd_detect.models.model import Model
 from hvd_detect.system import console
 

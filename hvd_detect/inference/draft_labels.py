@@ -14,9 +14,9 @@ from hvd_detect.data.formats.builder import SplitBuilder
 from hvd_detect.data.formats.writers import write_coco
 from hvd_detect.errors import InputError
 from hvd_detect.evaluation.predictions import Prediction
+from hvd_detect.inference.drawing import LEAST_KEYPOINT_SCORE
+from hvd_detect.inference.prediction_files import NOTICE, unique_names
 from hvd_detect.runs.checkpoints import State
-from hvd_detect.serving.drawing import LEAST_KEYPOINT_SCORE
-from hvd_detect.serving.prediction_files import NOTICE, unique_names
 from hvd_detect.system.output_files import MARK
 
 # By an image's path: its upright size, and its detections.

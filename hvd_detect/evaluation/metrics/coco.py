@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from hvd_detect.data.example import Split
-from hvd_detect.evaluation import keypoint_scores, matching
-from hvd_detect.evaluation.matching import IOU_THRESHOLDS, Found, Pairs
+from hvd_detect.evaluation.metrics import keypoints as keypoint_scores
+from hvd_detect.evaluation.metrics import matching
+from hvd_detect.evaluation.metrics.matching import IOU_THRESHOLDS, Found, Pairs
 from hvd_detect.evaluation.predictions import Prediction
 
 COCO_LIMIT = 100

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hvd_detect.data.example import Split
-from hvd_detect.evaluation.matching import overlaps
+from hvd_detect.evaluation.metrics.matching import overlaps
 from hvd_detect.evaluation.predictions import Prediction
 
 LEAST_IOU = 0.5

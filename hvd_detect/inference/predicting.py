@@ -19,17 +19,12 @@ from hvd_detect.data.problems import DataError
 from hvd_detect.distributed.agreement import require_same_software
 from hvd_detect.distributed.world import World
 from hvd_detect.errors import InputError, RunError
-from hvd_detect.evaluation.inference import batch_size, fixed_batches
 from hvd_detect.evaluation.predictions import Prediction
-from hvd_detect.evaluation.predictor import ModelPredictor, Predictor, Prepared
 from hvd_detect.evaluation.thresholds import USUAL_THRESHOLD
-from hvd_detect.runs.checkpoints import State
-from hvd_detect.runs.stored_model import Trained
-from hvd_detect.serving import draft_labels, prediction_files
-from hvd_detect.serving.drawing import draw, draw_classes
-from hvd_detect.serving.exported import Exported
-from hvd_detect.serving.image_lists import Inputs, list_inputs, skipped
-from hvd_detect.serving.prediction_files import (
+from hvd_detect.inference import draft_labels, prediction_files
+from hvd_detect.inference.drawing import draw, draw_classes
+from hvd_detect.inference.image_lists import Inputs, list_inputs, skipped
+from hvd_detect.inference.prediction_files import (
     LABELS,
     LISTING,
     PICTURES,
@@ -37,7 +32,12 @@ from hvd_detect.serving.prediction_files import (
     Listing,
     unique_names,
 )
-from hvd_detect.serving.videos import Frame, Video, writing_video
+from hvd_detect.inference.predictor import ModelPredictor, Predictor, Prepared
+from hvd_detect.inference.splits import batch_size, fixed_batches
+from hvd_detect.inference.videos import Frame, Video, writing_video
+from hvd_detect.runs.checkpoints import State
+from hvd_detect.runs.stored_model import Trained
+from hvd_detect.serving.exported import Exported
 from hvd_detect.system import console
 from hvd_detect.system.output_files import scratch_folder
 from hvd_detect.system.progress_bar import progress_bar

@@ -9,9 +9,9 @@ from hvd_detect.config.loading import Settings
 from hvd_detect.data.dataset import load_for_scoring
 from hvd_detect.distributed.world import World
 from hvd_detect.evaluation.extras import Extras
-from hvd_detect.evaluation.inference import predict_each
 from hvd_detect.evaluation.scores import warn_of_limits
 from hvd_detect.evaluation.stored_run import score_run, val_record
+from hvd_detect.inference.splits import predict_each
 from hvd_detect.runs.folder import Record, read_records
 from hvd_detect.runs.stored_model import Trained
 from hvd_detect.serving.exported import Exported
@@ -32,7 +32,7 @@ def score_all(
     """Each model's scores, on every rank. The report is written after the last."""
     report = None
     if path := job.report:
-        from hvd_detect.evaluation.report import Report  # matplotlib takes a second
+        from hvd_detect.evaluation.report.page import Report  # matplotlib takes a second
 
         report = world.from_chief(lambda: Report(path))
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from hvd_detect.data.example import Split
-from hvd_detect.evaluation import matching
-from hvd_detect.evaluation.matching import IOU_THRESHOLDS, Found, Pairs
+from hvd_detect.evaluation.metrics import matching
+from hvd_detect.evaluation.metrics.matching import IOU_THRESHOLDS, Found, Pairs
 from hvd_detect.evaluation.predictions import Prediction
 
 LIMIT = 20  # detections of a class in an image

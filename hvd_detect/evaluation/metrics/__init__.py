@@ -1,0 +1,1 @@
+"""The scores themselves, from detections and ground truth. None of them needs TensorFlow."""

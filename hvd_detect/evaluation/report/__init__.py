@@ -1,0 +1,1 @@
+"""The page that `evaluate --report` writes, with its plots and pictures."""
