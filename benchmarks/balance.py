@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hvd_detect.distributed.startup import start_world
-from hvd_detect.training.request import make_request
+from hvd_detect.training.planning.request import make_request
 
 STEPS, WINDOW = 40, 10
 
@@ -19,7 +19,7 @@ def main(folder: Path) -> None:
     world = start_world()
     from hvd_detect.runs.folder import read_records
     from hvd_detect.training.job import train
-    from hvd_detect.training.step import StepGraph
+    from hvd_detect.training.step.graph import StepGraph
 
     launch, computed_for = StepGraph.launch, [0.0]
 

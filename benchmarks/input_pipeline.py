@@ -23,8 +23,8 @@ def main(data: str, size: int, scratch: Path) -> None:
     from hvd_detect.data.conversion import convert
     from hvd_detect.data.loading.canvas import fitted_size
     from hvd_detect.training.feed import Feed
-    from hvd_detect.training.plan import Plan, make_plan
-    from hvd_detect.training.request import make_request
+    from hvd_detect.training.planning.plan import Plan, make_plan
+    from hvd_detect.training.planning.request import make_request
 
     def plan_for(path: str) -> Plan:
         settings = [f"data.size={size}", f"train.global_batch={BATCH}", "train.steps=100000"]

@@ -80,9 +80,9 @@ def measure(path: str, masks: bool, batches: int) -> None:
     """In a process of its own, from the end of the imports, as train does it."""
     world = start_world()
     from hvd_detect.training.feed import Feed
-    from hvd_detect.training.plan import make_plan
+    from hvd_detect.training.planning.plan import make_plan
+    from hvd_detect.training.planning.request import make_request
     from hvd_detect.training.preflight import check_images
-    from hvd_detect.training.request import make_request
 
     def megabytes() -> float:
         """Without the libraries' pages, which the system takes back when it needs room."""

@@ -9,7 +9,7 @@ import sys
 import time
 
 from hvd_detect.distributed.startup import start_world
-from hvd_detect.training.request import make_request
+from hvd_detect.training.planning.request import make_request
 
 AUTO = ["data.stretch=true", "data.size=640", "data.short_side=640", "data.augment.mosaic=0.8"]
 AUTO += ["data.augment.scale=[0.75,1.25]", "data.augment.colour=0.2"]
@@ -26,7 +26,7 @@ def main(data: str) -> None:
     from hvd_detect.data.loading.fetching import Fetcher
     from hvd_detect.data.transforms.chain import Transforms
     from hvd_detect.training.feed import Feed
-    from hvd_detect.training.plan import make_plan
+    from hvd_detect.training.planning.plan import make_plan
 
     in_python = [0.0]
 

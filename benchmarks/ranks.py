@@ -20,7 +20,7 @@ from benchmarks.in_turn import TRAIN, output_of
 from hvd_detect.distributed.startup import imagined_world
 from hvd_detect.runs.folder import read_records
 from hvd_detect.train import read_arguments
-from hvd_detect.training.request import make_request
+from hvd_detect.training.planning.request import make_request
 
 # More in one pass would be no faster on a CPU.
 MICRO_BATCH = 16
@@ -38,7 +38,7 @@ Results = dict[str, dict[int, Result]]  # by the set's name, and by the number o
 def global_batch(words: list[str], ranks: int) -> int:
     """The global batch that so many ranks would take with that command."""
     world = imagined_world(ranks)
-    from hvd_detect.training.plan import make_plan  # imports TensorFlow
+    from hvd_detect.training.planning.plan import make_plan  # imports TensorFlow
 
     arguments = read_arguments(words)
     del arguments["flags"]

@@ -22,7 +22,7 @@ from hvd_detect.data.images import load_picture
 from hvd_detect.distributed.startup import start_world
 from hvd_detect.models.registry import ghost_group_size
 from hvd_detect.system import console
-from hvd_detect.training.request import make_request
+from hvd_detect.training.planning.request import make_request
 
 Trial = tuple[str, str]  # a config, and overrides
 

@@ -88,7 +88,7 @@ def _training_settings(arguments: argparse.Namespace) -> Settings | None:
 def _previews(settings: Settings, has_config: bool) -> Sequence[tuple[str, "Image"]]:
     tensorflow()
     from hvd_detect.diagnostics.preview import preview
-    from hvd_detect.training.default_config import default_config
+    from hvd_detect.training.planning.default_config import default_config
 
     if not has_config:
         settings = default_config(settings).settings | settings

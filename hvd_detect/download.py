@@ -44,7 +44,7 @@ def _fetch_for(settings: Settings) -> None:
 
     tensorflow()
     from hvd_detect.models.registry import resolve_model, spec_of
-    from hvd_detect.training.fine_tuning import AUTO_WEIGHTS, chooses_weights
+    from hvd_detect.training.planning.fine_tuning import AUTO_WEIGHTS, chooses_weights
     from hvd_detect.weights.downloads import from_hub, is_hub_name
     from hvd_detect.weights.keras import load_original
     from hvd_detect.weights.pretrained.catalogue import PREFIX, fetch

@@ -21,7 +21,7 @@ from hvd_detect.nn.context import ForwardContext
 from hvd_detect.nn.layers import Conv, Tower
 from hvd_detect.nn.normaliser import MovingNormaliser
 from hvd_detect.nn.scope import Scope, normal
-from hvd_detect.training.loggers import Logger, RunInfo
+from hvd_detect.training.logging.loggers import Logger, RunInfo
 
 __all__ = [
     "Batch",

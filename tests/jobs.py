@@ -43,7 +43,7 @@ def remove_all_reduce(world):
 
 def run_ahead(_):
     """From here on, outcomes are read a step late, as on a GPU."""
-    from hvd_detect.training import replica
+    from hvd_detect.training.step import replica
 
     replica.runs_ahead = lambda _: True
 
@@ -51,7 +51,7 @@ def run_ahead(_):
 def seed_each_rank_differently(world):
     """From here on, only the initial broadcast can make the replicas agree."""
 
-    from hvd_detect.training import replica
+    from hvd_detect.training.step import replica
 
     build = replica.build_model
     replica.build_model = lambda *given: build(*given[:3], seed=given[3] + world.rank)
@@ -72,7 +72,7 @@ def drift_by_rounding(world, output):
 def sync_norm_on_three_and_one(world, output):
     import numpy as np
 
-    from hvd_detect.training.gradients import differentiable_sum
+    from hvd_detect.training.step.gradients import differentiable_sum
     from tests.nn.batch_norm import by_our_layer
 
     rows = [slice(3), slice(3, 4)][world.rank]

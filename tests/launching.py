@@ -17,7 +17,7 @@ from safetensors.numpy import load_file
 from hvd_detect.config.loading import make_config, parse_overrides, read_settings
 from hvd_detect.horovod_build.toolchain import find_mpi
 from hvd_detect.models.registry import resolve_model
-from hvd_detect.training.request import make_request
+from hvd_detect.training.planning.request import make_request
 
 ROOT = Path(__file__).parent.parent
 TINY = str(ROOT / "tests" / "tiny.yaml")

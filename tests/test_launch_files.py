@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from hvd_detect import train
-from hvd_detect.training.request import make_request
+from hvd_detect.training.planning.request import make_request
 from tests.launching import ROOT, run
 
 LAUNCH = ROOT / "launch"

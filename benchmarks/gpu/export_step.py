@@ -25,8 +25,8 @@ tf = tensorflow()
 from hvd_detect.data.batch import Batch
 from hvd_detect.models.model import Model, build_model
 from hvd_detect.models.registry import resolve_model
-from hvd_detect.training.buckets import Buckets
-from hvd_detect.training.stages import Staged
+from hvd_detect.training.step.buckets import Buckets
+from hvd_detect.training.step.stages import Staged
 
 CLASSES, SLOTS, OBJECTS = 80, 104, 7  # as in COCO
 LARGEST_STORED = 4096  # values

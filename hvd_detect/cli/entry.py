@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hvd_detect.od_api.flags import Flags, is_pipeline
-from hvd_detect.training.request import Paths, Request, make_request
+from hvd_detect.training.planning.request import Paths, Request, make_request
 
 if TYPE_CHECKING:
     from hvd_detect.distributed.world import World

@@ -24,7 +24,7 @@ from hvd_detect.models.registry import ghost_group_size, resolve_model, spec_of
 from hvd_detect.nn.scope import assign, values_of
 from hvd_detect.runs.checkpoints import Progress
 from hvd_detect.training.feed import Feed
-from hvd_detect.training.plan import Plan
+from hvd_detect.training.planning.plan import Plan
 
 _GROUPS = 3
 # Relative. Both are well above rounding, and far below what another image's count does.

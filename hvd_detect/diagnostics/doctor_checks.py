@@ -25,9 +25,9 @@ from hvd_detect.distributed.world import World
 from hvd_detect.errors import RankError, RunError
 from hvd_detect.runs.checkpoints import Progress
 from hvd_detect.system import console
-from hvd_detect.training.local_batches import divide_batch
-from hvd_detect.training.plan import Plan
-from hvd_detect.training.replica import Replica
+from hvd_detect.training.planning.local_batches import divide_batch
+from hvd_detect.training.planning.plan import Plan
+from hvd_detect.training.step.replica import Replica
 
 _MEGABYTES, _TIMED_ROUNDS = 64, 5
 _STEPS = 5

@@ -2,10 +2,10 @@
 
 from hvd_detect.distributed.world import World
 from hvd_detect.system.console import counted
-from hvd_detect.training import reporting
-from hvd_detect.training.plan import make_plan
-from hvd_detect.training.replica import Replica
-from hvd_detect.training.request import Request
+from hvd_detect.training.logging import reporting
+from hvd_detect.training.planning.plan import make_plan
+from hvd_detect.training.planning.request import Request
+from hvd_detect.training.step.replica import Replica
 
 
 def describe_run(request: Request, world: World) -> str:

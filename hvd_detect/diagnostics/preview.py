@@ -17,7 +17,7 @@ from hvd_detect.inference.drawing import draw
 from hvd_detect.models.registry import spec_of
 from hvd_detect.runs.checkpoints import Progress
 from hvd_detect.training.feed import Feed
-from hvd_detect.training.plan import Plan, settle_recipe
+from hvd_detect.training.planning.plan import Plan, settle_recipe
 
 _IMAGES = 12
 # Long enough that the heavy augmentations are still on.

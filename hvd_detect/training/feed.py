@@ -13,7 +13,7 @@ from hvd_detect.data.loading.stream import Stream, repeat_factors
 from hvd_detect.data.transforms.chain import Transforms
 from hvd_detect.models.registry import spec_of
 from hvd_detect.system import console
-from hvd_detect.training.plan import Plan
+from hvd_detect.training.planning.plan import Plan
 
 # Slots for boxes grow fourfold from here, so that one crowded image does not slow every step.
 _USUAL_SLOTS = 128

@@ -13,11 +13,11 @@ from hvd_detect.errors import RunError
 from hvd_detect.runs import checkpoints
 from hvd_detect.runs.folder import save_checkpoint
 from hvd_detect.runs.lock import RunLock
-from hvd_detect.training.local_batches import KeptBatch
 from hvd_detect.training.loop import Run, Snapshot
-from hvd_detect.training.plan import Plan, make_plan
+from hvd_detect.training.planning.local_batches import KeptBatch
+from hvd_detect.training.planning.plan import Plan, make_plan
+from hvd_detect.training.planning.request import Request
 from hvd_detect.training.preflight import check_images, check_ranks
-from hvd_detect.training.request import Request
 
 # Regroupings in a row, with no rank lost and no step finished.
 _MOST_FRUITLESS = 2

@@ -20,15 +20,20 @@ from hvd_detect.nn.scope import assign, values_of
 from hvd_detect.runs.checkpoints import State, Tensors
 from hvd_detect.runs.lock import RunLock
 from hvd_detect.system import console
-from hvd_detect.training import reporting
-from hvd_detect.training.local_batches import KeptBatch, StepTimes, balanced_batches, find_straggler
-from hvd_detect.training.plan import Plan
+from hvd_detect.training.logging import reporting
+from hvd_detect.training.logging.recorder import Recorder
+from hvd_detect.training.planning.local_batches import (
+    KeptBatch,
+    StepTimes,
+    balanced_batches,
+    find_straggler,
+)
+from hvd_detect.training.planning.plan import Plan
+from hvd_detect.training.planning.request import Request
 from hvd_detect.training.preflight import check_shared_folder
 from hvd_detect.training.profiling import Profile
-from hvd_detect.training.recorder import Recorder
-from hvd_detect.training.replica import Replica, Step
-from hvd_detect.training.request import Request
-from hvd_detect.training.step import NO_FLAGS, ControlFlags
+from hvd_detect.training.step.graph import NO_FLAGS, ControlFlags
+from hvd_detect.training.step.replica import Replica, Step
 
 # Storage that goes away must stop a large run within minutes, not within an epoch.
 _UNREADABLE_WINDOW = 2000

@@ -15,7 +15,7 @@ from hvd_detect.distributed.agreement import (
 )
 from hvd_detect.distributed.world import World
 from hvd_detect.runs.lock import LOCK_NAME
-from hvd_detect.training.request import Request
+from hvd_detect.training.planning.request import Request
 
 _IMAGES_COMPARED = 32
 

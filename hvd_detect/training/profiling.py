@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from hvd_detect.distributed.world import World
 from hvd_detect.system import console
-from hvd_detect.training.plan import Plan
+from hvd_detect.training.planning.plan import Plan
 
 _SKIPPED, _RECORDED = 5, 5
 

@@ -34,14 +34,14 @@ def hang():
 def out_of_memory(_):
     import tensorflow as tf
 
-    from hvd_detect.training.step import StepGraph
+    from hvd_detect.training.step.graph import StepGraph
 
     # The first step computes twice, so this is step 8.
     before(StepGraph, "launch", lambda: tf.ones([1 << 23, 1 << 23]), rank=1, call=9)
 
 
 def bug_on_every_rank(_):
-    from hvd_detect.training.step import StepGraph
+    from hvd_detect.training.step.graph import StepGraph
 
     before(StepGraph, "launch", lambda: 1 / 0, RANK, call=8)
 
@@ -53,7 +53,7 @@ def stuck_reading(_):
 
 
 def endless_download(_):
-    from hvd_detect.training import replica
+    from hvd_detect.training.step import replica
 
     before(replica, "load_first_weights", hang, rank=0)
 
@@ -68,7 +68,9 @@ def first_all_reduce_hangs(world):
 
 def slow_honest_work(_):
     from hvd_detect.runs import checkpoints
-    from hvd_detect.training import plan, recorder, replica
+    from hvd_detect.training.logging import recorder
+    from hvd_detect.training.planning import plan
+    from hvd_detect.training.step import replica
 
     for owner, name in (
         (plan, "CheckedData"),
@@ -87,7 +89,7 @@ def killed_while_saving(_):
 
 
 def slow_rank(_):
-    from hvd_detect.training.step import StepGraph
+    from hvd_detect.training.step.graph import StepGraph
 
     compute = StepGraph.launch
 

@@ -7,7 +7,7 @@ import pytest
 
 from hvd_detect.runs import checkpoints
 from hvd_detect.training.job import train
-from hvd_detect.training.request import make_request
+from hvd_detect.training.planning.request import make_request
 from tests.cluster.hosts import wait_until
 from tests.cluster.launchers import FAULT, GLOO, MPI, SCRIPTS, UNDER_WAY
 from tests.launching import TRAIN

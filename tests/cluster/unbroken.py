@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from hvd_detect.runs import checkpoints
-from hvd_detect.training.plan import make_plan
-from hvd_detect.training.replica import Replica
+from hvd_detect.training.planning.plan import make_plan
+from hvd_detect.training.step.replica import Replica
 from tests.launching import SMALL_GRAPH, records, tiny_request, train_arguments, weights
 
 # At a constant rate, the weights after a step do not depend on the run's length. At a high one, a

@@ -14,7 +14,7 @@ from hvd_detect.data.dataset import Past, load_dataset, load_for_scoring
 from hvd_detect.data.loading.stream import Stream, repeat_factors
 from hvd_detect.data.outlines import to_rle
 from hvd_detect.errors import InputError
-from hvd_detect.training.request import make_request
+from hvd_detect.training.planning.request import make_request
 from tests.sample_data import write_class_folders, write_coco, write_json
 
 

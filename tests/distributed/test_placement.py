@@ -16,7 +16,7 @@ from hvd_detect.distributed.placement import (
     share_cores,
 )
 from hvd_detect.errors import InputError
-from hvd_detect.training.plan import make_plan
+from hvd_detect.training.planning.plan import make_plan
 from tests.launching import LEARN, tiny_request
 
 

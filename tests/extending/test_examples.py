@@ -12,7 +12,7 @@ from huggingface_hub import hf_hub_download
 
 from hvd_detect import extend
 from hvd_detect.training.job import train
-from hvd_detect.training.request import make_request
+from hvd_detect.training.planning.request import make_request
 from tests.launching import EVALUATE, JOBS, PYTHON, ROOT, launcher, records, run, weights
 
 CONFIG = str(ROOT / "examples" / "anchor_free.yaml")

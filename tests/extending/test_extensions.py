@@ -14,7 +14,7 @@ from hvd_detect import api, evaluate
 from hvd_detect.config import extensions
 from hvd_detect.extend import Logger, ModelSpec, focal_loss, generalized_iou
 from hvd_detect.training.job import train
-from hvd_detect.training.request import make_request
+from hvd_detect.training.planning.request import make_request
 from tests.extending.models import SOUND, Options, OwnVariable
 from tests.launching import ROOT, TINY, records, weights
 from tests.released.first_steps import eagerly

@@ -12,7 +12,7 @@ from hvd_detect.data.loading.stream import Stream
 from hvd_detect.data.transforms.chain import Transforms
 from hvd_detect.geometry.masks import paste_mask
 from hvd_detect.training.feed import Feed
-from hvd_detect.training.plan import make_plan
+from hvd_detect.training.planning.plan import make_plan
 from tests.launching import tiny_request
 from tests.sample_data import write_coco
 

@@ -26,8 +26,8 @@ def steps(world, output, speeds, *arguments):
 
     `speeds` lists pairs: the arguments of `stand_in.set_speed`, and how many steps to count.
     """
-    from hvd_detect.training.plan import make_plan
-    from hvd_detect.training.replica import Replica
+    from hvd_detect.training.planning.plan import make_plan
+    from hvd_detect.training.step.replica import Replica
 
     request = request_for(**train_command.read_arguments([*arguments, "train.steps=100000"]))
     replica = Replica(world.from_chief(lambda: make_plan(request, world.placements)), world)

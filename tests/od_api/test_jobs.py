@@ -16,7 +16,7 @@ from hvd_detect.data.conversion import convert
 from hvd_detect.errors import InputError
 from hvd_detect.train import read_arguments
 from hvd_detect.training.job import train
-from hvd_detect.training.plan import make_plan
+from hvd_detect.training.planning.plan import make_plan
 from tests.data.test_classes import write_slim
 from tests.launching import JOBS, launcher, records, run
 from tests.od_api.pipelines import pipeline_text, saved

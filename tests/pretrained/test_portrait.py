@@ -12,7 +12,7 @@ from hvd_detect.cli.entry import request_for
 from hvd_detect.models.detections import Detections
 from hvd_detect.models.model import build_model
 from hvd_detect.od_api.zoo_model import read_architecture
-from hvd_detect.training.plan import make_plan
+from hvd_detect.training.planning.plan import make_plan
 from hvd_detect.weights.loading import load_first_weights
 from hvd_detect.weights.pretrained import opening, portrait
 from hvd_detect.weights.pretrained.catalogue import fetch, original_of

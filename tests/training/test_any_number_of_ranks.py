@@ -15,7 +15,7 @@ from hvd_detect.nn.scope import values_of
 from hvd_detect.runs import checkpoints
 from hvd_detect.training.feed import Feed
 from hvd_detect.training.job import train
-from hvd_detect.training.plan import make_plan
+from hvd_detect.training.planning.plan import make_plan
 from tests.launching import (
     JOBS,
     SMALL_GRAPH,

@@ -12,11 +12,11 @@ from hvd_detect.distributed import preemption
 from hvd_detect.errors import RunError
 from hvd_detect.inference.splits import Inference
 from hvd_detect.runs import checkpoints
-from hvd_detect.training import recorder
 from hvd_detect.training.job import train
-from hvd_detect.training.loggers import Logger
-from hvd_detect.training.plan import make_plan
-from hvd_detect.training.reporting import Starvation
+from hvd_detect.training.logging import recorder
+from hvd_detect.training.logging.loggers import Logger
+from hvd_detect.training.logging.reporting import Starvation
+from hvd_detect.training.planning.plan import make_plan
 from tests.launching import (
     SMALL_GRAPH,
     TRAIN,

@@ -5,7 +5,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hvd_detect.training.local_batches import (
+from hvd_detect.training.planning.local_batches import (
     StepTimes,
     balanced_batches,
     divide_into_passes,

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hvd_detect.training.batch_recipe import StepLaw
-from hvd_detect.training.plan import make_plan
-from hvd_detect.training.request import make_request
+from hvd_detect.training.planning.batch_recipe import StepLaw
+from hvd_detect.training.planning.plan import make_plan
+from hvd_detect.training.planning.request import make_request
 from hvd_detect.training.schedule import peak_rate
 from tests.launching import TINY
 

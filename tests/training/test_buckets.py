@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hvd_detect.nn.scope import Scope
-from hvd_detect.training.buckets import Buckets, divide
-from hvd_detect.training.stages import Staged, hold_back_products
+from hvd_detect.training.step.buckets import Buckets, divide
+from hvd_detect.training.step.stages import Staged, hold_back_products
 
 SHAPES = [(3, 3, 4, 8), (8,), (5,), (16, 16), (), (40, 7)]
 

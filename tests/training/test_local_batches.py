@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from hvd_detect.config.loading import make_config, parse_overrides
 from hvd_detect.errors import InputError
-from hvd_detect.training.local_batches import (
+from hvd_detect.training.planning.local_batches import (
     KeptBatch,
     balanced_batches,
     divide_into_passes,

@@ -30,8 +30,8 @@ from hvd_detect.serving.exported import Exported
 from hvd_detect.serving.exporting import export
 from hvd_detect.training.feed import Feed
 from hvd_detect.training.job import train
-from hvd_detect.training.plan import make_plan
-from hvd_detect.training.request import make_request
+from hvd_detect.training.planning.plan import make_plan
+from hvd_detect.training.planning.request import make_request
 from tests.data.formats import look, written
 from tests.launching import LEARN, PYTHON, SMALL_GRAPH, TINY, environment, records, tiny_request
 from tests.sample_data import make_split, write_class_folders, write_coco, write_image, write_json

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from hvd_detect.config.schema import OptimizerConfig
 from hvd_detect.nn.scope import Scope
-from hvd_detect.training.muon import orthogonalised
-from hvd_detect.training.optimizer import Optimizer
+from hvd_detect.training.step.muon import orthogonalised
+from hvd_detect.training.step.optimizer import Optimizer
 
 START = np.array([[1.0, -2.0], [0.5, 3.0]])  # a kernel and a bias
 ALLOWED = tf.constant(True)

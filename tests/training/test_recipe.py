@@ -14,10 +14,10 @@ from hvd_detect.data.formats.builder import SplitBuilder
 from hvd_detect.errors import InputError
 from hvd_detect.models.registry import spec_of
 from hvd_detect.runs import checkpoints
-from hvd_detect.training import recipe
 from hvd_detect.training.job import train
-from hvd_detect.training.plan import make_plan
-from hvd_detect.training.request import make_request
+from hvd_detect.training.planning import recipe
+from hvd_detect.training.planning.plan import make_plan
+from hvd_detect.training.planning.request import make_request
 from tests.launching import SMALL_GRAPH
 from tests.released.first_steps import eagerly
 from tests.sample_data import write_class_folders

@@ -22,7 +22,7 @@ from hvd_detect.od_api import pipeline
 from hvd_detect.runs.checkpoints import Progress
 from hvd_detect.runs.folder import RunFolder, save_checkpoint
 from hvd_detect.train import read_arguments
-from hvd_detect.training.plan import make_plan
+from hvd_detect.training.planning.plan import make_plan
 from tests.data.test_classes import write_slim
 from tests.launching import TINY
 from tests.od_api.pipelines import pipeline_text, saved

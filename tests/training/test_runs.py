@@ -15,9 +15,9 @@ from hvd_detect.runs.checkpoints import Progress
 from hvd_detect.runs.folder import RunFolder, json_line, save_checkpoint
 from hvd_detect.training.feed import Feed
 from hvd_detect.training.job import train
-from hvd_detect.training.plan import make_plan
-from hvd_detect.training.replica import Replica
-from hvd_detect.training.request import make_request
+from hvd_detect.training.planning.plan import make_plan
+from hvd_detect.training.planning.request import make_request
+from hvd_detect.training.step.replica import Replica
 from tests.launching import EVALUATE, LEARN, SMALL_GRAPH, records, run, tiny_request, weights
 from tests.sample_data import write_coco
 

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from hvd_detect.config.schema import OptimizerConfig, TrainConfig
 from hvd_detect.errors import InputError
-from hvd_detect.training.local_batches import divide_batch, divide_into_passes
+from hvd_detect.training.planning.local_batches import divide_batch, divide_into_passes
 from hvd_detect.training.schedule import (
     Progress,
     last_step,

@@ -11,8 +11,8 @@ from hvd_detect.errors import InputError
 from hvd_detect.runs import checkpoints
 from hvd_detect.runs.lock import RunLock
 from hvd_detect.training.job import train
-from hvd_detect.training.plan import make_plan
-from hvd_detect.training.recorder import Recorder
+from hvd_detect.training.logging.recorder import Recorder
+from hvd_detect.training.planning.plan import make_plan
 from tests.launching import LEARN, PYTHON, records, tiny_request, weights
 
 

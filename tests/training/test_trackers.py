@@ -13,7 +13,7 @@ import requests
 
 from hvd_detect.errors import InputError
 from hvd_detect.training.job import train
-from hvd_detect.training.trackers import logger
+from hvd_detect.training.logging.trackers import logger
 from tests.launching import PYTHON, SMALL_GRAPH, environment, records, tiny_request
 
 

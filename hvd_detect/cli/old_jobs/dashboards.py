@@ -5,7 +5,7 @@ import numpy as np
 from hvd_detect.runs.checkpoints import write_durably
 from hvd_detect.runs.folder import Record
 from hvd_detect.runs.summaries import Summaries
-from hvd_detect.training.loggers import Logger, RunInfo
+from hvd_detect.training.logging.loggers import Logger, RunInfo
 
 _BOX_HEAD, _RPN = "Loss/BoxClassifierLoss/", "Loss/RPNLoss/"
 _TERMS = {

@@ -26,7 +26,7 @@ from hvd_detect.od_api.slim import fit_slim, translate_slim
 from hvd_detect.runs import checkpoints
 from hvd_detect.runs.checkpoints import State
 from hvd_detect.system import console
-from hvd_detect.training.request import Paths, Request, Translation, as_list, make_request
+from hvd_detect.training.planning.request import Paths, Request, Translation, as_list, make_request
 from hvd_detect.weights.zoo.finding import latest_prefix
 
 _SECTIONS = {"model_config_path": "model", "train_config_path": "train_config"}

@@ -15,12 +15,12 @@ from hvd_detect.diagnostics.benchmarking.tables import Timing
 from hvd_detect.distributed.placement import describe
 from hvd_detect.distributed.world import World
 from hvd_detect.nn.scope import assign, values_of
-from hvd_detect.training import reporting
 from hvd_detect.training.feed import Feed
-from hvd_detect.training.plan import Plan, make_plan
+from hvd_detect.training.logging import reporting
+from hvd_detect.training.planning.plan import Plan, make_plan
+from hvd_detect.training.planning.request import Request
 from hvd_detect.training.preflight import check_ranks
-from hvd_detect.training.replica import FIRST_TIMED, Replica, Step
-from hvd_detect.training.request import Request
+from hvd_detect.training.step.replica import FIRST_TIMED, Replica, Step
 
 # On CPUs, and on GPUs, whose first steps wait for the device.
 _WARM_UP_STEPS = 3, FIRST_TIMED

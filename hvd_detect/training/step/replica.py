@@ -29,13 +29,12 @@ from hvd_detect.runs.checkpoints import Progress
 from hvd_detect.runs.rewinding import way_back
 from hvd_detect.runs.weights import restore, split_weights
 from hvd_detect.system import console
-from hvd_detect.training.buckets import Buckets
-from hvd_detect.training.direct_calls import DirectCall
 from hvd_detect.training.feed import Feed
-from hvd_detect.training.optimizer import Ema, Optimizer
-from hvd_detect.training.plan import Plan
+from hvd_detect.training.planning.plan import Plan
 from hvd_detect.training.schedule import learning_rate
-from hvd_detect.training.step import (
+from hvd_detect.training.step.buckets import Buckets
+from hvd_detect.training.step.direct_calls import DirectCall
+from hvd_detect.training.step.graph import (
     ControlFlags,
     Inputs,
     Launched,
@@ -44,6 +43,7 @@ from hvd_detect.training.step import (
     StepGraph,
     with_integers,
 )
+from hvd_detect.training.step.optimizer import Ema, Optimizer
 from hvd_detect.weights.loading import load_first_weights
 
 _MOST_IMAGES_NAMED = 64

@@ -12,7 +12,7 @@ from hvd_detect.errors import InputError
 from hvd_detect.runs.names import default_output
 
 if TYPE_CHECKING:
-    from hvd_detect.training.loggers import Logger
+    from hvd_detect.training.logging.loggers import Logger
     from hvd_detect.weights.pretrained.zoo import PipelineReader
 
 # One dataset, or several.

@@ -8,9 +8,9 @@ from hvd_detect.config.schema import Config
 from hvd_detect.models.registry import has_norm, spec_of
 from hvd_detect.runs.folder import Record
 from hvd_detect.system.console import counted
-from hvd_detect.training.plan import Plan
-from hvd_detect.training.replica import Step
+from hvd_detect.training.planning.plan import Plan
 from hvd_detect.training.schedule import peak_rate, scaled_batch
+from hvd_detect.training.step.replica import Step
 
 # A run starves if it waits for images for this fraction of so many seconds.
 _STARVING, _STARVING_SECONDS = 0.15, 30

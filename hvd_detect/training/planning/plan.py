@@ -22,14 +22,14 @@ from hvd_detect.runs import checkpoints
 from hvd_detect.runs.checkpoints import PerRank, Progress, State
 from hvd_detect.runs.folder import stored_config
 from hvd_detect.system import console
-from hvd_detect.training import batch_recipe, fine_tuning, recipe, resuming
-from hvd_detect.training.default_config import default_config
-from hvd_detect.training.local_batches import KeptBatch, divide_into_passes, divide_step
-from hvd_detect.training.progress import evaluation_interval
-from hvd_detect.training.request import Request, Translation
-from hvd_detect.training.resolving import fine_tuned_run, resolve, with_absolute_paths
+from hvd_detect.training.logging.progress import evaluation_interval
+from hvd_detect.training.logging.trackers.logger import TRACKERS, require_usable
+from hvd_detect.training.planning import batch_recipe, fine_tuning, recipe, resuming
+from hvd_detect.training.planning.default_config import default_config
+from hvd_detect.training.planning.local_batches import KeptBatch, divide_into_passes, divide_step
+from hvd_detect.training.planning.request import Request, Translation
+from hvd_detect.training.planning.resolving import fine_tuned_run, resolve, with_absolute_paths
 from hvd_detect.training.schedule import last_step
-from hvd_detect.training.trackers.logger import TRACKERS, require_usable
 from hvd_detect.weights.pretrained.opening import check_zoo_checkpoint
 from hvd_detect.weights.pretrained.published import Published
 from hvd_detect.weights.pretrained.zoo import PipelineReader

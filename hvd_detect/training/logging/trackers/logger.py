@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from hvd_detect.errors import InputError
 from hvd_detect.system import console
-from hvd_detect.training.loggers import Logger, RunInfo
+from hvd_detect.training.logging.loggers import Logger, RunInfo
 
 TRACKERS = "mlflow", "wandb"
 # How long a job waits for the rest to be sent: at the run's end, and when it is stopped.

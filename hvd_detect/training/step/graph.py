@@ -15,12 +15,12 @@ from hvd_detect.distributed.optimizer import GradientSum
 from hvd_detect.distributed.world import World
 from hvd_detect.models.model import Model
 from hvd_detect.nn.context import split_updates
-from hvd_detect.training.buckets import Buckets
-from hvd_detect.training.direct_calls import DirectCall
-from hvd_detect.training.gradients import Gradients
-from hvd_detect.training.optimizer import Ema, Optimizer, only_if
-from hvd_detect.training.plan import Plan
-from hvd_detect.training.stages import Staged, hold_back_products
+from hvd_detect.training.planning.plan import Plan
+from hvd_detect.training.step.buckets import Buckets
+from hvd_detect.training.step.direct_calls import DirectCall
+from hvd_detect.training.step.gradients import Gradients
+from hvd_detect.training.step.optimizer import Ema, Optimizer, only_if
+from hvd_detect.training.step.stages import Staged, hold_back_products
 
 
 class ControlFlags(NamedTuple):

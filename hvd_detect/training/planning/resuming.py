@@ -23,8 +23,8 @@ from hvd_detect.models.registry import spec_of
 from hvd_detect.runs.checkpoints import PerRank, State
 from hvd_detect.runs.folder import read_records, stops_early, stored_config
 from hvd_detect.system import console
-from hvd_detect.training.local_batches import KeptBatch
-from hvd_detect.training.request import Request, Translation
+from hvd_detect.training.planning.local_batches import KeptBatch
+from hvd_detect.training.planning.request import Request, Translation
 
 _LENGTH = ("train.epochs", "train.steps")
 _BATCH = ("train.batch_per_rank", "train.global_batch")

@@ -14,7 +14,7 @@ from typing import Any
 from hvd_detect.runs.checkpoints import write_durably
 from hvd_detect.runs.folder import LOG, Record
 from hvd_detect.system import console
-from hvd_detect.training.trackers.clients import CLIENTS, Client
+from hvd_detect.training.logging.trackers.clients import CLIENTS, Client
 
 _POLL_SECONDS, _RETRY_SECONDS = 2.0, 30.0
 # A job that is killed cannot end this process.

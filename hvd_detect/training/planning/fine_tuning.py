@@ -12,8 +12,8 @@ from hvd_detect.config.schema import Config
 from hvd_detect.data.example import Split
 from hvd_detect.errors import InputError
 from hvd_detect.models.registry import spec_of
-from hvd_detect.training import recipe
-from hvd_detect.training.recipe import Choice
+from hvd_detect.training.planning import recipe
+from hvd_detect.training.planning.recipe import Choice
 from hvd_detect.weights.downloads import UnavailableError
 from hvd_detect.weights.pretrained.catalogue import PREFIX
 from hvd_detect.weights.pretrained.opening import is_published, is_zoo, open_published

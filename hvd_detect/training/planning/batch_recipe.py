@@ -13,8 +13,8 @@ from typing import NamedTuple
 from hvd_detect.config.loading import make_config
 from hvd_detect.config.schema import Config
 from hvd_detect.models.registry import ghost_group_size
-from hvd_detect.training.local_batches import divide_batch
-from hvd_detect.training.recipe import Choice, choose_mosaic, settings_of
+from hvd_detect.training.planning.local_batches import divide_batch
+from hvd_detect.training.planning.recipe import Choice, choose_mosaic, settings_of
 
 # The global batch at which the recipes were tuned.
 _TUNED_BATCH = 8

@@ -37,14 +37,20 @@ from hvd_detect.runs.folder import (
     writing_to,
 )
 from hvd_detect.system import console
-from hvd_detect.training import reporting
 from hvd_detect.training.background import Background
 from hvd_detect.training.feed import warn_of_crowded_images
-from hvd_detect.training.loggers import JsonLines, Logger, PictureFiles, RunInfo, TensorBoard
-from hvd_detect.training.plan import Plan
-from hvd_detect.training.progress import advice
-from hvd_detect.training.replica import Step
-from hvd_detect.training.trackers.logger import TRACKERS, TrackerLogger
+from hvd_detect.training.logging import reporting
+from hvd_detect.training.logging.loggers import (
+    JsonLines,
+    Logger,
+    PictureFiles,
+    RunInfo,
+    TensorBoard,
+)
+from hvd_detect.training.logging.progress import advice
+from hvd_detect.training.logging.trackers.logger import TRACKERS, TrackerLogger
+from hvd_detect.training.planning.plan import Plan
+from hvd_detect.training.step.replica import Step
 
 # How long a run that is cut short waits for scores. Its checkpoint is safe by then.
 _LAST_SCORES_SECONDS = 10

@@ -2,7 +2,7 @@
 
 from hvd_detect.config.loading import ConfigFile, Settings, read_config
 from hvd_detect.data.formats.layouts import SHAPES
-from hvd_detect.training.fine_tuning import starts_from_published
+from hvd_detect.training.planning.fine_tuning import starts_from_published
 
 
 def default_config(overrides: Settings) -> ConfigFile:

@@ -9,9 +9,9 @@ from hvd_detect.data.batch import Batch
 from hvd_detect.distributed.world import World
 from hvd_detect.errors import InputError
 from hvd_detect.models.model import Model
-from hvd_detect.training.buckets import Bucket, Buckets
-from hvd_detect.training.optimizer import Optimizer
-from hvd_detect.training.plan import Plan
+from hvd_detect.training.planning.plan import Plan
+from hvd_detect.training.step.buckets import Bucket, Buckets
+from hvd_detect.training.step.optimizer import Optimizer
 
 
 class Sums(NamedTuple):

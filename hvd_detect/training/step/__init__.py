@@ -1,0 +1,1 @@
+"""One training step: the gradients, their all-reduce and the update."""
