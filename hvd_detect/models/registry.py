@@ -11,7 +11,7 @@ from hvd_detect.config.schema import Config
 from hvd_detect.config.validation import has_imagenet_weights, require, rises
 from hvd_detect.errors import InputError
 from hvd_detect.models.backbones.hgnet_sizes import HGNETS
-from hvd_detect.models.set_prediction.recipes import detr_recipe, dfine_recipe
+from hvd_detect.models.detr.recipes import detr_recipe, dfine_recipe
 from hvd_detect.models.spec import BackboneUse, ExportFormat, ModelSpec
 
 _UNPADDED = ("inception_v3", "inception_resnet_v2")
@@ -204,30 +204,30 @@ def _builder(name: str) -> Callable[..., Any]:
 # Pooling regions is too slow for a phone, and has no 8-bit form.
 _NOT_LITERT: tuple[ExportFormat, ...] = ("saved_model", "onnx")
 SPECS: dict[str, ModelSpec] = {
-    "retinanet": _RetinaNetSpec("RetinaNet", _builder("one_stage.retinanet:RetinaNet")),
-    "ssd": _SsdSpec("SSD", _builder("one_stage.ssd:Ssd")),
-    "gfl": _GflSpec("GFL", _builder("one_stage.gfl:Gfl")),
+    "retinanet": _RetinaNetSpec("RetinaNet", _builder("retinanet.model:RetinaNet")),
+    "ssd": _SsdSpec("SSD", _builder("ssd.model:Ssd")),
+    "gfl": _GflSpec("GFL", _builder("gfl.model:Gfl")),
     "mask_gfl": _GflSpec(
-        "GFL with masks", _builder("one_stage.gfl:Gfl"), targets="masks", exports=_NOT_LITERT
+        "GFL with masks", _builder("gfl.model:Gfl"), targets="masks", exports=_NOT_LITERT
     ),
-    "centernet": _CenterNetSpec("CenterNet", _builder("centres.centernet:CenterNet")),
+    "centernet": _CenterNetSpec("CenterNet", _builder("centernet.model:CenterNet")),
     "keypoint_centernet": _CenterNetSpec(
-        "CenterNet with keypoints", _builder("centres.centernet:CenterNet"), targets="keypoints"
+        "CenterNet with keypoints", _builder("centernet.model:CenterNet"), targets="keypoints"
     ),
     "faster_rcnn": _TwoStageSpec(
-        "Faster R-CNN", _builder("two_stage.faster_rcnn:FasterRcnn"), exports=_NOT_LITERT
+        "Faster R-CNN", _builder("rcnn.faster_rcnn:FasterRcnn"), exports=_NOT_LITERT
     ),
     "mask_rcnn": _TwoStageSpec(
         "Mask R-CNN",
-        _builder("two_stage.faster_rcnn:FasterRcnn"),
+        _builder("rcnn.faster_rcnn:FasterRcnn"),
         targets="masks",
         exports=_NOT_LITERT,
     ),
-    "rfcn": _TwoStageSpec("R-FCN", _builder("two_stage.faster_rcnn:Rfcn"), exports=_NOT_LITERT),
-    "detr": _DetrSpec("DETR", _builder("set_prediction.detr:Detr"), exports=_NOT_LITERT),
-    "dfine": _DFineSpec("D-FINE", _builder("set_prediction.dfine:DFine")),
+    "rfcn": _TwoStageSpec("R-FCN", _builder("rcnn.faster_rcnn:Rfcn"), exports=_NOT_LITERT),
+    "detr": _DetrSpec("DETR", _builder("detr.detr:Detr"), exports=_NOT_LITERT),
+    "dfine": _DFineSpec("D-FINE", _builder("detr.dfine:DFine")),
     "classifier": _ClassifierSpec(
-        "Classifier", _builder("classifier:Classifier"), targets="classes"
+        "Classifier", _builder("classifier.model:Classifier"), targets="classes"
     ),
 }
 # For a small dataset without masks, and for one with them.

@@ -11,8 +11,8 @@ from hvd_detect.config.schema import AugmentConfig, DataConfig
 from hvd_detect.data.loading.batching import LoadRequest, load_batches
 from hvd_detect.data.outlines import box_bitmap, read_outline, to_rle
 from hvd_detect.geometry.masks import paste_mask
-from hvd_detect.models.two_stage.box_head import Regions
-from hvd_detect.models.two_stage.mask_head import mask_targets
+from hvd_detect.models.rcnn.box_head import Regions
+from hvd_detect.models.rcnn.mask_head import mask_targets
 from tests.sample_data import PLAIN, make_split
 
 SIZE, CANVAS = (120, 160), (96, 128)

@@ -10,16 +10,16 @@ from hypothesis import strategies as st
 
 from hvd_detect.config.model_schema import DetrConfig, DFineConfig
 from hvd_detect.geometry.boxes import to_corners
-from hvd_detect.models.set_prediction.denoising import disturb
-from hvd_detect.models.set_prediction.detr import detr_terms
-from hvd_detect.models.set_prediction.dfine_losses import (
+from hvd_detect.models.detr.denoising import disturb
+from hvd_detect.models.detr.detr import detr_terms
+from hvd_detect.models.detr.dfine_losses import (
     Outputs,
     denoising_terms,
     match_outputs,
     matched_terms,
 )
-from hvd_detect.models.set_prediction.edges import EdgeBins
-from hvd_detect.models.set_prediction.set_loss import GroundTruth
+from hvd_detect.models.detr.edges import EdgeBins
+from hvd_detect.models.detr.set_loss import GroundTruth
 from hvd_detect.nn.context import ForwardContext
 from tests.pretrained.generated import BATCHES, CLASSES, FOLDER, PAIRS, QUERIES, predictions
 

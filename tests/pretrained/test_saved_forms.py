@@ -11,10 +11,10 @@ from safetensors.numpy import load_file, save_file
 from hvd_detect.config.model_schema import DFineConfig
 from hvd_detect.errors import InputError
 from hvd_detect.models.backbones.building import build_backbone
+from hvd_detect.models.detr.dfine import _DecoderLayer
+from hvd_detect.models.detr.recipes import dfine_recipe
 from hvd_detect.models.model import build_model
 from hvd_detect.models.registry import resolve_model
-from hvd_detect.models.set_prediction.dfine import _DecoderLayer
-from hvd_detect.models.set_prediction.recipes import dfine_recipe
 from hvd_detect.nn.deformable import Memory
 from hvd_detect.nn.scope import Scope, values_of
 from hvd_detect.weights.loading import load_first_weights

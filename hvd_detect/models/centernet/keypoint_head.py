@@ -8,8 +8,8 @@ from hvd_detect.data.batch import Batch
 from hvd_detect.geometry.alignment import lie_in
 from hvd_detect.geometry.shapes import reshaped
 from hvd_detect.models.backbones.backbone import cells_inside
-from hvd_detect.models.centres import heatmaps
-from hvd_detect.models.centres.heatmaps import FIRST_HEAT, STRIDE, head
+from hvd_detect.models.centernet import heatmaps
+from hvd_detect.models.centernet.heatmaps import FIRST_HEAT, STRIDE, head
 from hvd_detect.models.detections import Detections
 from hvd_detect.nn.context import ForwardContext
 from hvd_detect.nn.normaliser import MovingNormaliser

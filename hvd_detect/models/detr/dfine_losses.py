@@ -6,15 +6,15 @@ import tensorflow as tf
 
 from hvd_detect.config.model_schema import DFineConfig
 from hvd_detect.geometry import boxes as box_ops
-from hvd_detect.models.losses import binary_loss, count
-from hvd_detect.models.set_prediction.denoising import Denoising
-from hvd_detect.models.set_prediction.edges import EdgeBins
-from hvd_detect.models.set_prediction.set_loss import (
+from hvd_detect.models.detr.denoising import Denoising
+from hvd_detect.models.detr.edges import EdgeBins
+from hvd_detect.models.detr.set_loss import (
     GroundTruth,
     box_terms,
     match_queries,
     sum_over_queries,
 )
+from hvd_detect.models.losses import binary_loss, count
 
 Terms = dict[str, tf.Tensor]
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from hvd_detect.geometry import boxes as box_ops
-from hvd_detect.models.set_prediction.set_loss import GroundTruth
+from hvd_detect.models.detr.set_loss import GroundTruth
 from hvd_detect.nn.context import ForwardContext
 
 _ORDER_DRAW, _NOISE_DRAW = 2, 3

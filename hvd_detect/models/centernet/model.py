@@ -9,9 +9,9 @@ from hvd_detect.geometry.alignment import lie_in
 from hvd_detect.geometry.shapes import reshaped
 from hvd_detect.models.backbones.backbone import cells_inside, norm_spec
 from hvd_detect.models.backbones.hourglass import Hourglass
-from hvd_detect.models.centres import heatmaps
-from hvd_detect.models.centres.heatmaps import FIRST_HEAT, STRIDE, head
-from hvd_detect.models.centres.keypoint_head import KeypointHead
+from hvd_detect.models.centernet import heatmaps
+from hvd_detect.models.centernet.heatmaps import FIRST_HEAT, STRIDE, head
+from hvd_detect.models.centernet.keypoint_head import KeypointHead
 from hvd_detect.models.detections import Detections, best_detections
 from hvd_detect.models.losses import count, sum_where
 from hvd_detect.models.model import Model

@@ -10,18 +10,18 @@ from hvd_detect.config.model_schema import DFineConfig, ModelConfig
 from hvd_detect.data.batch import Batch
 from hvd_detect.geometry.shapes import reshaped
 from hvd_detect.models.detections import Detections, best_detections
-from hvd_detect.models.losses import FIRST_CLASS_BIAS, count
-from hvd_detect.models.model import Model
-from hvd_detect.models.necks.hybrid import HybridEncoder
-from hvd_detect.models.set_prediction.denoising import Denoising, disturb
-from hvd_detect.models.set_prediction.dfine_losses import (
+from hvd_detect.models.detr.denoising import Denoising, disturb
+from hvd_detect.models.detr.dfine_losses import (
     Outputs,
     denoising_terms,
     match_outputs,
     matched_terms,
 )
-from hvd_detect.models.set_prediction.edges import EdgeBins
-from hvd_detect.models.set_prediction.set_loss import GroundTruth, in_pixels
+from hvd_detect.models.detr.edges import EdgeBins
+from hvd_detect.models.detr.set_loss import GroundTruth, in_pixels
+from hvd_detect.models.losses import FIRST_CLASS_BIAS, count
+from hvd_detect.models.model import Model
+from hvd_detect.models.necks.hybrid import HybridEncoder
 from hvd_detect.nn.attention import LINEAR, Mlp, TransformerLayer, attention_mask
 from hvd_detect.nn.context import ForwardContext
 from hvd_detect.nn.deformable import DeformableAttention, Memory

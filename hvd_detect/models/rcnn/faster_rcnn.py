@@ -7,10 +7,10 @@ from hvd_detect.data.batch import Batch
 from hvd_detect.models.detections import Detections, select_detections
 from hvd_detect.models.model import ClassAxis, Model
 from hvd_detect.models.necks.pyramid import Pyramid
-from hvd_detect.models.two_stage.box_head import BoxHead, RegionScorer, dense_body, pooling_scorer
-from hvd_detect.models.two_stage.mask_head import MaskHead, ZooMaskHead
-from hvd_detect.models.two_stage.rfcn import PositionSensitiveScorer
-from hvd_detect.models.two_stage.rpn import Rpn, RpnOutput
+from hvd_detect.models.rcnn.box_head import BoxHead, RegionScorer, dense_body, pooling_scorer
+from hvd_detect.models.rcnn.mask_head import MaskHead, ZooMaskHead
+from hvd_detect.models.rcnn.rfcn import PositionSensitiveScorer
+from hvd_detect.models.rcnn.rpn import Rpn, RpnOutput
 from hvd_detect.nn.context import ForwardContext
 from hvd_detect.nn.layers import Layer
 from hvd_detect.nn.scope import Scope

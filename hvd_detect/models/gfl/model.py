@@ -20,8 +20,8 @@ from hvd_detect.models.detections import Detections, select_detections
 from hvd_detect.models.losses import FIRST_CLASS_BIAS, custom_loss, focal_loss, sum_where
 from hvd_detect.models.model import Model
 from hvd_detect.models.necks.bifpn import one_stage_pyramid
-from hvd_detect.models.two_stage.box_head import regions_of_ground_truth
-from hvd_detect.models.two_stage.mask_head import MaskHead
+from hvd_detect.models.rcnn.box_head import regions_of_ground_truth
+from hvd_detect.models.rcnn.mask_head import MaskHead
 from hvd_detect.nn.context import ForwardContext
 from hvd_detect.nn.layers import Conv, Tower, per_anchor
 from hvd_detect.nn.normaliser import MovingNormaliser

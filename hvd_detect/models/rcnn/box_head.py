@@ -18,7 +18,7 @@ from hvd_detect.geometry.sampling import (
     subsample_labels,
 )
 from hvd_detect.models.losses import binary_loss, box_loss, count, custom_loss, sum_where
-from hvd_detect.models.two_stage.rpn import Proposals
+from hvd_detect.models.rcnn.rpn import Proposals
 from hvd_detect.nn.layers import Dense, Layer
 from hvd_detect.nn.scope import Scope, by_fan_in, normal
 

@@ -15,7 +15,7 @@ from hvd_detect.geometry.sampling import class_sizes, most_positives
 from hvd_detect.geometry.shapes import reshaped
 from hvd_detect.models.backbones.backbone import TOP_LEVEL, Backbone
 from hvd_detect.models.losses import binary_loss, sum_where
-from hvd_detect.models.two_stage.box_head import Regions, pooled_regions
+from hvd_detect.models.rcnn.box_head import Regions, pooled_regions
 from hvd_detect.nn.layers import Conv, Tower
 from hvd_detect.nn.scope import Scope, by_fan_in, normal
 

@@ -8,15 +8,15 @@ from hvd_detect.data.batch import Batch
 from hvd_detect.geometry.shapes import image_count, reshaped
 from hvd_detect.models.backbones.backbone import TOP_LEVEL, cells_inside
 from hvd_detect.models.detections import Detections, best_detections
-from hvd_detect.models.losses import count
-from hvd_detect.models.model import ClassAxis, Model
-from hvd_detect.models.set_prediction.set_loss import (
+from hvd_detect.models.detr.set_loss import (
     GroundTruth,
     box_terms,
     in_pixels,
     match_queries,
     sum_over_queries,
 )
+from hvd_detect.models.losses import count
+from hvd_detect.models.model import ClassAxis, Model
 from hvd_detect.nn.attention import (
     LINEAR,
     AddAndNorm,

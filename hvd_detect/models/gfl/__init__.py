@@ -1,0 +1,1 @@
+"""GFL: a one-stage detector without anchors, with or without masks."""

@@ -1,1 +1,0 @@
-"""One-stage detectors with anchors: RetinaNet and SSD."""

@@ -1,0 +1,1 @@
+"""RetinaNet: a one-stage detector with anchors and a focal loss."""

@@ -1,0 +1,1 @@
+"""SSD in all its forms, and EfficientDet."""
