@@ -57,7 +57,7 @@ def write_coco(folder: Path, share: float) -> None:
 
 
 def write_records(folder: Path, gigabytes: float) -> None:
-    from hvd_detect.data.record_files import framed
+    from hvd_detect.data.files.record_files import framed
     from hvd_detect.system.quiet_tensorflow import tensorflow
 
     folder.mkdir()

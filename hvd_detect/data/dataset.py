@@ -15,12 +15,12 @@ from hvd_detect.data import holdout
 from hvd_detect.data.checks.faults import UNREADABLE, find_problems, unknown_classes
 from hvd_detect.data.checks.left_out import left_out
 from hvd_detect.data.classes import as_learnt, check_names, renamed, with_classes
+from hvd_detect.data.discovery.sources import Source, Sources
 from hvd_detect.data.example import Split
 from hvd_detect.data.file_keys import checksum, content_checksum
 from hvd_detect.data.formats import exif
 from hvd_detect.data.formats.layouts import SHAPES, find_splits, require_format, scored_source
 from hvd_detect.data.formats.reading import Reading, reading_settings
-from hvd_detect.data.formats.sources import Source, Sources
 from hvd_detect.data.holdout import Holdout, Remembered
 from hvd_detect.data.joining import join
 from hvd_detect.data.keypoints import for_model, with_keypoints

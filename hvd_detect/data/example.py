@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hvd_detect.data.files.record_files import Record
 from hvd_detect.data.outline_store import OutlineStore
 from hvd_detect.data.outlines import Outline
 from hvd_detect.data.problems import Problem
-from hvd_detect.data.record_files import Record
 
 # A file's path, a record, or the encoded image itself.
 Picture = Path | Record | bytes

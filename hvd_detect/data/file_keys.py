@@ -7,7 +7,7 @@ from collections import Counter
 import numpy as np
 
 from hvd_detect.data.example import Examples, Split
-from hvd_detect.data.record_files import Record
+from hvd_detect.data.files.record_files import Record
 
 # Roboflow adds this to each name, anew in each export and for each augmented copy.
 _ROBOFLOW = re.compile(r"(_[a-zA-Z]{3,4})?\.rf\.[0-9a-zA-Z]{20,32}$")

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hvd_detect.data.discovery.sources import Source
 from hvd_detect.data.example import Split
 from hvd_detect.data.file_keys import checksum, file_keys, possible_keys
-from hvd_detect.data.formats.sources import Source
 from hvd_detect.system import console
 
 # Takes the images' ids and file keys, and returns the indices of those that are held out.

@@ -11,9 +11,9 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from hvd_detect.data.example import Example
+from hvd_detect.data.files.record_files import Record, read_record
+from hvd_detect.data.files.text_files import refuse_lfs_pointer, start_of
 from hvd_detect.data.problems import DataError
-from hvd_detect.data.record_files import Record, read_record
-from hvd_detect.data.text_files import refuse_lfs_pointer, start_of
 from hvd_detect.errors import InputError
 from hvd_detect.system.limits import MOST_PIXELS
 

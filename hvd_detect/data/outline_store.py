@@ -9,9 +9,9 @@ import numpy as np
 from PIL import Image
 from pycocotools import mask as coco_mask
 
+from hvd_detect.data.files.record_files import Record, read_record
 from hvd_detect.data.outlines import Outline, outline_length
 from hvd_detect.data.problems import DataError
-from hvd_detect.data.record_files import Record, read_record
 from hvd_detect.system.limits import MOST_OUTLINE
 
 # The first polygon and how many there are; or an index, and one of the two kinds below.

@@ -7,8 +7,8 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from hvd_detect.data.example import Split
+from hvd_detect.data.files.record_files import Record
 from hvd_detect.data.problems import DataError
-from hvd_detect.data.record_files import Record
 from hvd_detect.errors import InputError
 from hvd_detect.system import console
 

@@ -9,7 +9,7 @@ import numpy as np
 from pycocotools import mask as coco_mask
 
 from hvd_detect.data.example import Split
-from hvd_detect.data.formats.json_files import (
+from hvd_detect.data.files.json_files import (
     ENTRY_FAULTS,
     corners,
     entry_error,

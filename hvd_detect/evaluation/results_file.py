@@ -6,11 +6,11 @@ from typing import Any
 
 from hvd_detect.config.loading import Settings
 from hvd_detect.data.dataset import check_masks
+from hvd_detect.data.files.text_files import start_of
 from hvd_detect.data.formats.layouts import scored_source
 from hvd_detect.data.formats.reading import Reading
 from hvd_detect.data.keypoints import sigmas_of
 from hvd_detect.data.problems import stop_at_errors, warn_briefly
-from hvd_detect.data.text_files import start_of
 from hvd_detect.errors import InputError
 from hvd_detect.evaluation.detector_scores import score
 from hvd_detect.evaluation.extras import NO_EXTRAS, Extras, Scored

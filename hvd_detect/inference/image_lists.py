@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from hvd_detect.data.discovery.image_files import IMAGE_SUFFIXES, UNDECODABLE
+from hvd_detect.data.discovery.tree import Tree
 from hvd_detect.data.example import Split
 from hvd_detect.data.formats.builder import SplitBuilder
-from hvd_detect.data.formats.image_files import IMAGE_SUFFIXES, UNDECODABLE
-from hvd_detect.data.formats.tree import Tree
 from hvd_detect.errors import InputError
 from hvd_detect.inference.prediction_files import PICTURES, VIDEOS, is_in_drafts
 from hvd_detect.inference.videos import VIDEO_SUFFIXES

@@ -8,7 +8,7 @@ from typing import Any, TextIO
 
 from PIL import Image
 
-from hvd_detect.data.text_files import start_of
+from hvd_detect.data.files.text_files import start_of
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.runs.checkpoints import State
 from hvd_detect.system.output_files import MARK, is_marked, refuse_to_replace

@@ -7,7 +7,7 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
-from hvd_detect.data.text_files import as_text, read_bytes
+from hvd_detect.data.files.text_files import as_text, read_bytes
 from hvd_detect.errors import InputError, suggestion
 
 # What word processors and web pages make of plain characters.

@@ -21,7 +21,7 @@ from hvd_detect.config.model_schema import Targets
 from hvd_detect.config.schema import Config
 from hvd_detect.data.dataset import Past
 from hvd_detect.data.holdout import Remembered
-from hvd_detect.data.text_files import as_unicode, refuse_lfs_pointer
+from hvd_detect.data.files.text_files import as_unicode, refuse_lfs_pointer
 from hvd_detect.errors import InputError
 from hvd_detect.migrations import FORMAT_VERSION, upgrade_state
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import tensorflow as tf
 
 from hvd_detect.config.loading import make_config
+from hvd_detect.data.files.text_files import start_of
 from hvd_detect.data.formats.label_map import label_map_text
 from hvd_detect.data.loading.canvas import Size, serving_canvases
-from hvd_detect.data.text_files import start_of
 from hvd_detect.errors import InputError, RunError
 from hvd_detect.evaluation.thresholds import USUAL_THRESHOLD
 from hvd_detect.models.registry import spec_of

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from hvd_detect.data.dataset import Dataset
 from hvd_detect.data.example import Example
+from hvd_detect.data.files.record_files import NO_FILE, Record, file_stamp, local_file
 from hvd_detect.data.images import stored_bytes
 from hvd_detect.data.problems import DataError
-from hvd_detect.data.record_files import NO_FILE, Record, file_stamp, local_file
 from hvd_detect.distributed.agreement import (
     require_same,
     require_same_software,

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file
 
-from hvd_detect.data.text_files import refuse_lfs_pointer, start_of
+from hvd_detect.data.files.text_files import refuse_lfs_pointer, start_of
 from hvd_detect.errors import InputError
 from hvd_detect.weights.pth import Foreign, read_pth
 

@@ -21,11 +21,11 @@ from hvd_detect.system.quiet_tensorflow import tensorflow
 tensorflow()
 with atheris.instrument_imports(include=["hvd_detect"]):
     from hvd_detect.config.loading import make_config, read_settings
+    from hvd_detect.data.files.record_files import features_of, framed, scan_records
     from hvd_detect.data.formats import index_cache
     from hvd_detect.data.formats.label_map import read_label_map
     from hvd_detect.data.formats.layouts import find_splits
     from hvd_detect.data.outlines import to_rle
-    from hvd_detect.data.record_files import features_of, framed, scan_records
     from hvd_detect.errors import InputError
     from hvd_detect.evaluation.results_file import score_results
     from hvd_detect.system import console

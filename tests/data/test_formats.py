@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pycocotools import mask as coco_mask
 
-from hvd_detect.data import record_files
+from hvd_detect.data.files import record_files
+from hvd_detect.data.files.text_files import number
 from hvd_detect.data.formats import records as record_reader
 from hvd_detect.data.formats.label_map import label_map_text, read_label_map
 from hvd_detect.data.formats.layouts import find_splits
-from hvd_detect.data.text_files import number
 from tests.data import formats
 from tests.data.formats import OBJECTS, SIZE, WRITERS, assert_clean, contents, look, replace_in
 from tests.sample_data import SHARED, needs_shared

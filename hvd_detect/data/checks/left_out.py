@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 
+from hvd_detect.data.discovery.image_files import IMAGE_SUFFIXES, UNDECODABLE, files_in, suffix_of
+from hvd_detect.data.discovery.sniffing import label_files_in
+from hvd_detect.data.discovery.tree import Tree
 from hvd_detect.data.example import Split
-from hvd_detect.data.formats.image_files import IMAGE_SUFFIXES, UNDECODABLE, files_in, suffix_of
-from hvd_detect.data.formats.label_signs import label_files_in
 from hvd_detect.data.formats.layouts import formats_in
 from hvd_detect.data.formats.reading import Reading
-from hvd_detect.data.formats.tree import Tree
 from hvd_detect.data.problems import Problem
 
 

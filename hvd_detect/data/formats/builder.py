@@ -10,12 +10,12 @@ from typing import TypeVar
 import numpy as np
 
 from hvd_detect.data.example import Examples, Objects, Skeleton, Split
+from hvd_detect.data.files.record_files import Record
+from hvd_detect.data.files.text_files import as_unicode
 from hvd_detect.data.images import header_size, upright_size
 from hvd_detect.data.outline_store import NO_OUTLINE, Key, OutlineStore
 from hvd_detect.data.outlines import TOO_LONG
 from hvd_detect.data.problems import DataError, Problem
-from hvd_detect.data.record_files import Record
-from hvd_detect.data.text_files import as_unicode
 from hvd_detect.system.limits import (
     MOST_BOXES,
     MOST_ERRORS,

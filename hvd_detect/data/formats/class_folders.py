@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
+from hvd_detect.data.discovery.image_files import IMAGE_SUFFIXES, files_in, folders_in
+from hvd_detect.data.discovery.sources import SPLITS, split_named
+from hvd_detect.data.discovery.tree import Tree
 from hvd_detect.data.example import Split
 from hvd_detect.data.formats.builder import SplitBuilder
-from hvd_detect.data.formats.image_files import IMAGE_SUFFIXES, files_in, folders_in
 from hvd_detect.data.formats.reading import Reading
-from hvd_detect.data.formats.sources import SPLITS, split_named
-from hvd_detect.data.formats.tree import Tree
 from hvd_detect.data.problems import Problem
 
 # Of a detection set that has lost its annotations.

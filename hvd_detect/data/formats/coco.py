@@ -6,11 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from hvd_detect.data.discovery.image_files import ImageFinder
 from hvd_detect.data.example import Split
-from hvd_detect.data.formats.builder import SplitBuilder
-from hvd_detect.data.formats.figures import rotated
-from hvd_detect.data.formats.image_files import ImageFinder
-from hvd_detect.data.formats.json_files import (
+from hvd_detect.data.files.json_files import (
     ENTRY_FAULTS,
     at_entry,
     corners,
@@ -19,6 +17,9 @@ from hvd_detect.data.formats.json_files import (
     image_side,
     read_json,
 )
+from hvd_detect.data.files.text_files import as_unicode, flag, number
+from hvd_detect.data.formats.builder import SplitBuilder
+from hvd_detect.data.formats.figures import rotated
 from hvd_detect.data.formats.named_objects import rotation_notice
 from hvd_detect.data.formats.reading import USUAL, Reading
 from hvd_detect.data.images import upright_size
@@ -26,7 +27,6 @@ from hvd_detect.data.keypoints import numbered
 from hvd_detect.data.outline_store import NO_OUTLINE
 from hvd_detect.data.outlines import read_outline
 from hvd_detect.data.problems import DataError, Problem
-from hvd_detect.data.text_files import as_unicode, flag, number
 from hvd_detect.system.limits import MOST_KEYPOINTS
 
 KEYPOINT_FILES = "person_keypoints_"

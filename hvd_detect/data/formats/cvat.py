@@ -8,18 +8,18 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
+from hvd_detect.data.discovery.image_files import ImageFinder
+from hvd_detect.data.discovery.sources import SPLITS, split_named
 from hvd_detect.data.example import Split
+from hvd_detect.data.files.text_files import flag, number, read_bytes, side, start_of
+from hvd_detect.data.files.xml_files import read_xml
 from hvd_detect.data.formats import figures
 from hvd_detect.data.formats.builder import SplitBuilder, check_count
 from hvd_detect.data.formats.figures import Boxless, Figure, Size
-from hvd_detect.data.formats.image_files import ImageFinder
 from hvd_detect.data.formats.named_objects import NamedObjects
 from hvd_detect.data.formats.reading import Reading
-from hvd_detect.data.formats.sources import SPLITS, split_named
-from hvd_detect.data.formats.xml_files import read_xml
 from hvd_detect.data.images import upright_size
 from hvd_detect.data.problems import DataError, at_place
-from hvd_detect.data.text_files import flag, number, read_bytes, side, start_of
 from hvd_detect.system.limits import MOST_XML_BYTES
 
 _ROOT = re.compile(r"<annotations[\s>]")

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from hvd_detect.data.discovery.image_files import files_in
+from hvd_detect.data.discovery.split_lists import darknet_settings
 from hvd_detect.data.example import Split
-from hvd_detect.data.formats.image_files import files_in
+from hvd_detect.data.files.text_files import is_number, read_lines
 from hvd_detect.data.formats.label_files import Format, LabelFiles
 from hvd_detect.data.formats.reading import Reading
-from hvd_detect.data.formats.split_lists import darknet_settings
 from hvd_detect.data.formats.yolo_description import read_description
 from hvd_detect.data.formats.yolo_lines import Names, YoloLines, words_of
 from hvd_detect.data.problems import DataError, Problem
-from hvd_detect.data.text_files import is_number, read_lines
 from hvd_detect.errors import InputError
 
 _NAMES = re.compile(r".*\.(names|labels)|(predefined_)?classes\.txt|(labels|names)\.txt", re.I)

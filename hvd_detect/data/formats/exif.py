@@ -10,8 +10,8 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from hvd_detect.data.discovery.sources import Source
 from hvd_detect.data.example import ExifSigns, Split
-from hvd_detect.data.formats.sources import Source
 from hvd_detect.data.images import exif_sign
 from hvd_detect.data.problems import DataError, Problem
 from hvd_detect.errors import InputError

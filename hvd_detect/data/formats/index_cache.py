@@ -12,7 +12,7 @@ from tempfile import NamedTemporaryFile
 from typing import IO
 
 from hvd_detect.data.example import Split
-from hvd_detect.data.record_files import Record, file_stamp
+from hvd_detect.data.files.record_files import Record, file_stamp
 from hvd_detect.system import console
 from hvd_detect.system.cache import cache_folder
 from hvd_detect.system.fingerprint import code_fingerprint

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hvd_detect.data.discovery.image_files import image_stem
 from hvd_detect.data.example import Split
+from hvd_detect.data.files.json_files import ENTRY_FAULTS, described
+from hvd_detect.data.files.text_files import read_lines
 from hvd_detect.data.formats.builder import SplitBuilder, check_count
 from hvd_detect.data.formats.figures import Boxless, Figure, Size
-from hvd_detect.data.formats.image_files import image_stem
-from hvd_detect.data.formats.json_files import ENTRY_FAULTS, described
 from hvd_detect.data.formats.named_objects import NamedObjects
 from hvd_detect.data.formats.reading import Reading
 from hvd_detect.data.images import upright_size
 from hvd_detect.data.problems import DataError, Problem
-from hvd_detect.data.text_files import read_lines
 
 
 @dataclass(frozen=True, repr=False)

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
+from hvd_detect.data.files.record_files import opened, read_small_text
+from hvd_detect.data.files.text_files import PEEK_BYTES
 from hvd_detect.data.problems import DataError
-from hvd_detect.data.record_files import opened, read_small_text
-from hvd_detect.data.text_files import PEEK_BYTES
 
 _EXAMPLE = "item { id: 1 name: 'cat' }"
 _ITEM = re.compile(rb"^[^#\n]*?\bitems?\s*:?\s*[{<\[]", re.IGNORECASE | re.MULTILINE)

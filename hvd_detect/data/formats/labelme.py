@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from hvd_detect.data.files.json_files import image_side, read_json
 from hvd_detect.data.formats import figures
 from hvd_detect.data.formats.builder import check_count
 from hvd_detect.data.formats.figures import REGION, Boxless, Figure, Size, as_points
-from hvd_detect.data.formats.json_files import image_side, read_json
 from hvd_detect.data.formats.label_files import Format, Parsed, read_label_files
 from hvd_detect.system.limits import MOST_TEXT_BYTES
 

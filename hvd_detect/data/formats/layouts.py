@@ -7,13 +7,10 @@ from pathlib import Path
 from typing import get_args
 
 from hvd_detect.config.schema import DataConfig, DataFormat
-from hvd_detect.data.formats import exif, record_sets
-from hvd_detect.data.formats.class_folders import class_folders, read_class_folders
-from hvd_detect.data.formats.label_signs import label_files_in
-from hvd_detect.data.formats.loose_layouts import FORMATS, LooseLayout
-from hvd_detect.data.formats.reading import USUAL, Reading
-from hvd_detect.data.formats.shapes import generate_shapes
-from hvd_detect.data.formats.sources import (
+from hvd_detect.data.discovery import record_sets
+from hvd_detect.data.discovery.loose_layouts import FORMATS, LooseLayout
+from hvd_detect.data.discovery.sniffing import label_files_in
+from hvd_detect.data.discovery.sources import (
     SPLITS,
     Source,
     Sources,
@@ -24,11 +21,15 @@ from hvd_detect.data.formats.sources import (
     split_of_path,
     undivided,
 )
-from hvd_detect.data.formats.split_lists import Lists, darknet_lists, darknet_settings
-from hvd_detect.data.formats.tree import Tree
-from hvd_detect.data.formats.usual_layouts import UsualLayouts, make_source
+from hvd_detect.data.discovery.split_lists import Lists, darknet_lists, darknet_settings
+from hvd_detect.data.discovery.tree import Tree
+from hvd_detect.data.discovery.usual_layouts import UsualLayouts, make_source
+from hvd_detect.data.files.text_files import refuse_lfs_pointer, start_of
+from hvd_detect.data.formats import exif
+from hvd_detect.data.formats.class_folders import class_folders, read_class_folders
+from hvd_detect.data.formats.reading import USUAL, Reading
+from hvd_detect.data.formats.shapes import generate_shapes
 from hvd_detect.data.problems import DataError, Problem
-from hvd_detect.data.text_files import refuse_lfs_pointer, start_of
 from hvd_detect.errors import InputError, suggestion
 
 SHAPES = "shapes"

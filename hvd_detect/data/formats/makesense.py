@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from hvd_detect.data.formats.csv_files import Columns
-from hvd_detect.data.text_files import start_of
+from hvd_detect.data.files.csv_files import Columns
+from hvd_detect.data.files.text_files import start_of
 
 _ROW = re.compile(
     r"\s*[^,;\t\n]+(?P<delimiter>[,;\t])(-?[\d.]+(?P=delimiter)){4}[^\n]+?\.[a-zA-Z]{3,4}"

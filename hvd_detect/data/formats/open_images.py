@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+from hvd_detect.data.discovery.image_files import IMAGE_SUFFIXES
+from hvd_detect.data.discovery.tree import Tree
 from hvd_detect.data.example import Split
+from hvd_detect.data.files.csv_files import Columns, read_rows
+from hvd_detect.data.files.text_files import first_words, is_number, lines_of, number, start_of
 from hvd_detect.data.formats.builder import SplitBuilder
-from hvd_detect.data.formats.csv_files import Columns, read_rows
 from hvd_detect.data.formats.figures import Figure, Size
-from hvd_detect.data.formats.image_files import IMAGE_SUFFIXES
 from hvd_detect.data.formats.label_files import Format, as_lines, read_label_files
 from hvd_detect.data.formats.named_objects import NamedObjects
 from hvd_detect.data.formats.reading import Reading
-from hvd_detect.data.formats.tree import Tree
 from hvd_detect.data.images import upright_size
 from hvd_detect.data.problems import DataError, Problem, at_place
-from hvd_detect.data.text_files import first_words, is_number, lines_of, number, start_of
 from hvd_detect.system.limits import MOST_FRACTION
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")

@@ -8,6 +8,13 @@ from typing import Any
 import numpy as np
 
 from hvd_detect.data.example import Split
+from hvd_detect.data.files.record_files import (
+    NO_FILE,
+    Record,
+    features_of,
+    file_stamp,
+    scan_records,
+)
 from hvd_detect.data.formats import tfds
 from hvd_detect.data.formats.builder import SplitBuilder
 from hvd_detect.data.formats.label_map import LabelMap, read_label_map, read_slim_labels
@@ -16,7 +23,6 @@ from hvd_detect.data.images import stored_size
 from hvd_detect.data.keypoints import numbered
 from hvd_detect.data.outline_store import NO_OUTLINE, count_masks, in_record
 from hvd_detect.data.problems import Problem, at_place
-from hvd_detect.data.record_files import NO_FILE, Record, features_of, file_stamp, scan_records
 from hvd_detect.errors import suggestion
 from hvd_detect.system.limits import MOST_FRACTION
 

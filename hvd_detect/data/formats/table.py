@@ -2,15 +2,15 @@
 
 from pathlib import Path
 
+from hvd_detect.data.discovery.image_files import ImageFinder
+from hvd_detect.data.discovery.sources import split_word
 from hvd_detect.data.example import Split
+from hvd_detect.data.files.csv_files import Columns, Row, read_rows
+from hvd_detect.data.files.text_files import flag, number, side
 from hvd_detect.data.formats.builder import SplitBuilder
-from hvd_detect.data.formats.csv_files import Columns, Row, read_rows
-from hvd_detect.data.formats.image_files import ImageFinder
 from hvd_detect.data.formats.reading import Reading
-from hvd_detect.data.formats.sources import split_word
 from hvd_detect.data.images import upright_size
 from hvd_detect.data.problems import at_place
-from hvd_detect.data.text_files import flag, number, side
 
 CORNERS = Columns(
     {

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from hvd_detect.data.files.record_files import read_small_text
 from hvd_detect.data.formats.label_map import LabelMap
 from hvd_detect.data.problems import DataError
-from hvd_detect.data.record_files import read_small_text
 
 # Open Images has "bobjects", and WIDER FACE "faces".
 _GROUPS = ("bobjects", "objects", "faces")

@@ -4,9 +4,9 @@ import re
 from functools import partial
 from pathlib import Path
 
+from hvd_detect.data.files.text_files import number
 from hvd_detect.data.formats.figures import REGION, Figure, Size
 from hvd_detect.data.formats.label_files import Format, as_lines, read_label_files
-from hvd_detect.data.text_files import number
 
 # Its own kit scores neither the first, its ignored regions, nor the last, "others".
 _NAMES = [REGION, "pedestrian", "people", "bicycle", "car", "van", "truck", "tricycle"]

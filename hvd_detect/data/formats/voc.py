@@ -7,16 +7,16 @@ from functools import partial
 from pathlib import Path, PureWindowsPath
 from xml.etree.ElementTree import Element
 
+from hvd_detect.data.discovery.image_files import IMAGE_SUFFIXES, files_in, folded
+from hvd_detect.data.discovery.split_lists import listed_names
 from hvd_detect.data.example import Split
+from hvd_detect.data.files.text_files import flag, number, side
+from hvd_detect.data.files.xml_files import read_xml
 from hvd_detect.data.formats import figures
 from hvd_detect.data.formats.figures import Figure, Size
-from hvd_detect.data.formats.image_files import IMAGE_SUFFIXES, files_in, folded
 from hvd_detect.data.formats.label_files import Format, LabelFiles, Parsed, read_label_files
 from hvd_detect.data.formats.reading import Reading
-from hvd_detect.data.formats.split_lists import listed_names
-from hvd_detect.data.formats.xml_files import read_xml
 from hvd_detect.data.problems import DataError, Problem, at_place
-from hvd_detect.data.text_files import flag, number, side
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _ROOT = re.compile(r"<(\w+:)?annotation[\s>/]", re.I)

@@ -13,6 +13,7 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 
 from hvd_detect.data.example import Example, Skeleton, Split
+from hvd_detect.data.files.record_files import Record, framed
 from hvd_detect.data.formats.label_map import label_map_text
 from hvd_detect.data.images import (
     UPRIGHT,
@@ -24,7 +25,6 @@ from hvd_detect.data.images import (
 )
 from hvd_detect.data.keypoints import mirrored_by_name
 from hvd_detect.data.outlines import Outline, to_rle
-from hvd_detect.data.record_files import Record, framed
 from hvd_detect.system import console
 from hvd_detect.system.quiet_tensorflow import tensorflow
 

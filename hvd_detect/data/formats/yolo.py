@@ -5,15 +5,15 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from hvd_detect.data.discovery.image_files import IMAGE_SUFFIXES, files_in, folded
+from hvd_detect.data.discovery.tree import Tree
 from hvd_detect.data.example import Split
+from hvd_detect.data.files.text_files import read_lines
 from hvd_detect.data.formats.builder import SplitBuilder
-from hvd_detect.data.formats.image_files import IMAGE_SUFFIXES, files_in, folded
 from hvd_detect.data.formats.reading import Reading
-from hvd_detect.data.formats.tree import Tree
 from hvd_detect.data.formats.yolo_description import Description
 from hvd_detect.data.formats.yolo_lines import Names, YoloLines
 from hvd_detect.data.problems import DataError, Problem
-from hvd_detect.data.text_files import read_lines
 
 _TWINS = ("labels", "Labels", "LABELS")
 _NOT_LABELS = ("classes", "labels", "readme")

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import yaml
 
 from hvd_detect.config.yaml_files import compose
+from hvd_detect.data.discovery.sources import split_named
 from hvd_detect.data.example import Skeleton
-from hvd_detect.data.formats.sources import split_named
+from hvd_detect.data.files.text_files import read_bytes
 from hvd_detect.data.keypoints import numbered
 from hvd_detect.data.problems import DataError, Problem
-from hvd_detect.data.text_files import read_bytes
 
 
 class Description(NamedTuple):

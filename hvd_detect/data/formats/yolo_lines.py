@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from hvd_detect.data.example import Split
+from hvd_detect.data.files.text_files import number, read_lines
 from hvd_detect.data.formats import figures
 from hvd_detect.data.formats.builder import SplitBuilder, check_count
 from hvd_detect.data.images import upright_size
 from hvd_detect.data.problems import Problem, at_place
-from hvd_detect.data.text_files import number, read_lines
 from hvd_detect.system.limits import MOST_FRACTION
 
 _LANDMARKS = (

@@ -10,8 +10,8 @@ import numpy as np
 from pycocotools import mask as coco_mask
 
 from hvd_detect.data.example import Example, Split
+from hvd_detect.data.files.record_files import Record
 from hvd_detect.data.outlines import to_rle
-from hvd_detect.data.record_files import Record
 from hvd_detect.evaluation.predictions import Prediction
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)

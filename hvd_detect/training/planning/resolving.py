@@ -8,8 +8,8 @@ from hvd_detect.config.keys import DATASET_KEYS, PATH_KEYS, flatten, updated
 from hvd_detect.config.loading import Settings
 from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.config.schema import Config
+from hvd_detect.data.discovery.record_sets import is_pattern, names_records
 from hvd_detect.data.formats.layouts import SHAPES
-from hvd_detect.data.formats.record_sets import is_pattern, names_records
 from hvd_detect.distributed.placement import Placement, automatic_settings
 from hvd_detect.models.registry import resolve_model
 from hvd_detect.runs import checkpoints

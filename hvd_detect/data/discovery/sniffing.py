@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from hvd_detect.data.discovery.image_files import IMAGE_SUFFIXES, folded, image_stem, suffix_of
+from hvd_detect.data.discovery.record_sets import is_record
+from hvd_detect.data.discovery.tree import Tree
+from hvd_detect.data.files.text_files import LFS_POINTER, PEEK_BYTES, first_words, start_of
 from hvd_detect.data.formats import makesense
-from hvd_detect.data.formats.image_files import IMAGE_SUFFIXES, folded, image_stem, suffix_of
-from hvd_detect.data.formats.record_sets import is_record
-from hvd_detect.data.formats.tree import Tree
-from hvd_detect.data.text_files import LFS_POINTER, PEEK_BYTES, first_words, start_of
 
 # Files of the official COCO download that hold no boxes.
 OTHER_TASKS = ("captions_", "person_keypoints_", "image_info_", "panoptic_", "stuff_")

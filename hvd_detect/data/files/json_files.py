@@ -12,8 +12,8 @@ from typing import Any, TextIO
 
 import rapidjson
 
+from hvd_detect.data.files.text_files import LFS_POINTER, check_length, number, refuse_lfs_pointer
 from hvd_detect.data.problems import DataError
-from hvd_detect.data.text_files import LFS_POINTER, check_length, number, refuse_lfs_pointer
 
 ENTRY_FAULTS = (KeyError, TypeError, ValueError, AttributeError, OverflowError)
 

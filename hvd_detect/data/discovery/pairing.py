@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from pathlib import Path, PureWindowsPath
 
-from hvd_detect.data.formats.image_files import IMAGE_FOLDER, folded, image_stem
-from hvd_detect.data.formats.sources import split_of_path
+from hvd_detect.data.discovery.image_files import IMAGE_FOLDER, folded, image_stem
+from hvd_detect.data.discovery.sources import split_of_path
 from hvd_detect.data.problems import DataError
 
 _SAMPLED = 20

@@ -7,9 +7,9 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from hvd_detect.data.files.text_files import lines_of
 from hvd_detect.data.formats.builder import SplitBuilder
 from hvd_detect.data.problems import DataError
-from hvd_detect.data.text_files import lines_of
 
 Row = dict[str, str]
 

@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from hvd_detect.data.formats.image_files import IMAGE_SUFFIXES, suffix_of
-from hvd_detect.data.formats.sources import split_of_path
+from hvd_detect.data.discovery.image_files import IMAGE_SUFFIXES, suffix_of
+from hvd_detect.data.discovery.sources import split_of_path
 
 # A folder with one of these is a run or a Python environment.
 _NOT_DATA = {"metrics.jsonl", "pyvenv.cfg"}

@@ -16,14 +16,14 @@ import google_crc32c
 from filelock import FileLock
 from google.protobuf.message import DecodeError
 
-from hvd_detect.data.problems import DataError
-from hvd_detect.data.text_files import (
+from hvd_detect.data.files.text_files import (
     LFS_POINTER,
     as_text,
     as_unicode,
     check_length,
     refuse_lfs_pointer,
 )
+from hvd_detect.data.problems import DataError
 from hvd_detect.system.cache import cache_folder
 from hvd_detect.system.limits import MOST_LABEL_MAP_BYTES, MOST_RECORD_BYTES
 from hvd_detect.system.quiet_tensorflow import tensorflow

@@ -4,8 +4,8 @@ import glob
 import re
 from collections import defaultdict
 
+from hvd_detect.data.files.record_files import holds_one_record, matching
 from hvd_detect.data.formats.label_map import distinct_label_maps
-from hvd_detect.data.record_files import holds_one_record, matching
 from hvd_detect.errors import InputError
 
 _SUFFIX = r"\.(?:tf)?rec(?:ords?)?"

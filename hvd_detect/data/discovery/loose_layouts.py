@@ -6,10 +6,8 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path, PureWindowsPath
 
-from hvd_detect.data.formats import split_lists
-from hvd_detect.data.formats.darknet import DARKNET
-from hvd_detect.data.formats.dota import DOTA
-from hvd_detect.data.formats.image_files import (
+from hvd_detect.data.discovery import split_lists
+from hvd_detect.data.discovery.image_files import (
     IMAGE_FOLDER,
     IMAGE_SUFFIXES,
     folded,
@@ -17,19 +15,21 @@ from hvd_detect.data.formats.image_files import (
     image_stem,
     suffix_of,
 )
+from hvd_detect.data.discovery.pairing import ImageIndex, nearness
+from hvd_detect.data.discovery.sources import SPLITS, split_of_path
+from hvd_detect.data.discovery.split_lists import Lists
+from hvd_detect.data.discovery.tree import Tree
+from hvd_detect.data.files.text_files import start_of
+from hvd_detect.data.formats.darknet import DARKNET
+from hvd_detect.data.formats.dota import DOTA
 from hvd_detect.data.formats.kitti import KITTI
 from hvd_detect.data.formats.label_files import Format, LabelFiles
 from hvd_detect.data.formats.labelme import LABELME
 from hvd_detect.data.formats.open_images import DOWNLOADED
-from hvd_detect.data.formats.pairing import ImageIndex, nearness
-from hvd_detect.data.formats.sources import SPLITS, split_of_path
-from hvd_detect.data.formats.split_lists import Lists
 from hvd_detect.data.formats.supervisely import SUPERVISELY
-from hvd_detect.data.formats.tree import Tree
 from hvd_detect.data.formats.visdrone import VISDRONE
 from hvd_detect.data.formats.voc import VOC
 from hvd_detect.data.problems import Problem
-from hvd_detect.data.text_files import start_of
 
 # Where a folder has labels in several, the first is read.
 FORMATS = (VOC, LABELME, SUPERVISELY, KITTI, VISDRONE, DOTA, DOWNLOADED, DARKNET)

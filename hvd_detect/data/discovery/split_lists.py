@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PureWindowsPath
 
-from hvd_detect.data.formats.image_files import files_in
-from hvd_detect.data.formats.sources import SPLITS, split_named
-from hvd_detect.data.text_files import read_lines
+from hvd_detect.data.discovery.image_files import files_in
+from hvd_detect.data.discovery.sources import SPLITS, split_named
+from hvd_detect.data.files.text_files import read_lines
 from hvd_detect.errors import InputError
 
 Lists = dict[str, list[Path]]

@@ -4,15 +4,10 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from hvd_detect.data.example import Split
-from hvd_detect.data.formats import cvat, exif, makesense, open_images, record_sets, split_lists
-from hvd_detect.data.formats.coco import KEYPOINT_FILES, read_coco
-from hvd_detect.data.formats.image_files import IMAGE_SUFFIXES, files_in, folded
-from hvd_detect.data.formats.index_cache import cached
-from hvd_detect.data.formats.label_signs import OTHER_TASKS, has_sign
-from hvd_detect.data.formats.reading import Reading
-from hvd_detect.data.formats.records import read_records
-from hvd_detect.data.formats.sources import (
+from hvd_detect.data.discovery import record_sets, split_lists
+from hvd_detect.data.discovery.image_files import IMAGE_SUFFIXES, files_in, folded
+from hvd_detect.data.discovery.sniffing import OTHER_TASKS, has_sign
+from hvd_detect.data.discovery.sources import (
     SPLITS,
     Source,
     Sources,
@@ -21,12 +16,18 @@ from hvd_detect.data.formats.sources import (
     by_names,
     undivided,
 )
+from hvd_detect.data.example import Split
+from hvd_detect.data.files.record_files import matching
+from hvd_detect.data.files.text_files import start_of
+from hvd_detect.data.formats import cvat, exif, makesense, open_images
+from hvd_detect.data.formats.coco import KEYPOINT_FILES, read_coco
+from hvd_detect.data.formats.index_cache import cached
+from hvd_detect.data.formats.reading import Reading
+from hvd_detect.data.formats.records import read_records
 from hvd_detect.data.formats.table import CORNERS, read_table
 from hvd_detect.data.formats.voc import VOC, read_voc, usual_image_folders
 from hvd_detect.data.formats.yolo import read_yolo
 from hvd_detect.data.formats.yolo_description import read_description
-from hvd_detect.data.record_files import matching
-from hvd_detect.data.text_files import start_of
 from hvd_detect.errors import InputError
 
 # Their images' sizes come from the images, and so say nothing of EXIF.

@@ -5,8 +5,8 @@ from xml.etree.ElementTree import Element
 
 from defusedxml import DefusedXmlException, ElementTree
 
+from hvd_detect.data.files.text_files import read_bytes
 from hvd_detect.data.problems import DataError
-from hvd_detect.data.text_files import read_bytes
 from hvd_detect.system.limits import MOST_NESTING, MOST_TAGS, MOST_TEXT_BYTES
 
 

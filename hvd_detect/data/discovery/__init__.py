@@ -1,0 +1,1 @@
+"""Finds a dataset's splits, annotations and images from its path alone."""
