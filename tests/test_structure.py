@@ -16,7 +16,7 @@ print(sorted(name for name in sys.modules if name.startswith("hvd_detect.od_api"
 def test_only_models_and_legacy_ask_for_a_models_type():
     found = []
     for path in (ROOT / "hvd_detect").rglob("*.py"):
-        if path.relative_to(ROOT).parts[1] in ("models", "legacy"):
+        if path.relative_to(ROOT).parts[1] in ("models", "od_api"):
             continue
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Compare | ast.MatchValue):

@@ -16,12 +16,12 @@ import numpy as np
 import tensorflow as tf
 
 from hvd_detect.distributed import failure
-from hvd_detect.distributed.dead_man import die_if_frozen
 from hvd_detect.distributed.devices import take_devices
 from hvd_detect.distributed.heartbeat import Heartbeat
 from hvd_detect.distributed.launch import Launch
 from hvd_detect.distributed.links import connect_ranks
 from hvd_detect.distributed.stalls import Limits
+from hvd_detect.distributed.watchdog import die_if_frozen
 from hvd_detect.distributed.world import Value, World
 from hvd_detect.errors import InputError
 from hvd_detect.horovod_build.wheel import installed_build_is_current

@@ -23,8 +23,8 @@ from hvd_detect.weights.keras import import_keras
 from hvd_detect.weights.pretrained.catalogue import PREFIX
 from hvd_detect.weights.pretrained.opening import is_copy, open_published
 from hvd_detect.weights.pretrained.published import Published
+from hvd_detect.weights.tensorflow.importing import import_zoo
 from hvd_detect.weights.torch import fitted_backbone, import_dinov2, import_resnet
-from hvd_detect.weights.zoo.importing import import_zoo
 
 
 def load_first_weights(

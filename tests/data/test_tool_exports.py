@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from pycocotools import mask as coco_mask
 
-from hvd_detect.data.formats import figures
+from hvd_detect.data.formats import drawn_shapes
 from hvd_detect.data.outlines import to_rle
 from tests.data import formats
 from tests.data import tool_exports as tools
@@ -243,7 +243,7 @@ def test_regions_that_a_public_set_ignores_are_no_class(tmp_path):
 def test_a_bitmap_lands_where_it_was_drawn(pixels, left, top):
     whole = np.zeros((30, 30), bool)
     whole[top + 10 : top + 10 + len(pixels), left + 10 : left + 10 + pixels.shape[1]] = pixels
-    expected, figure = whole[10:18, 10:19], figures.bitmap("x", pixels, (left, top), (8, 9))
+    expected, figure = whole[10:18, 10:19], drawn_shapes.bitmap("x", pixels, (left, top), (8, 9))
     assert figure.area == expected.sum()
     if expected.any():
         assert (coco_mask.decode(figure.outline) == expected).all()
@@ -253,7 +253,7 @@ def test_a_bitmap_lands_where_it_was_drawn(pixels, left, top):
 
 @given(st.floats(1, 99), st.floats(1, 99), st.floats(-720, 720))
 def test_a_hull_is_as_trigonometry_says(width, height, degrees):
-    x0, y0, x1, y1 = figures.rotated("x", (5, 7, 5 + width, 7 + height), degrees).box
+    x0, y0, x1, y1 = drawn_shapes.rotated("x", (5, 7, 5 + width, 7 + height), degrees).box
     cos, sin = abs(np.cos(np.radians(degrees))), abs(np.sin(np.radians(degrees)))
     expected = width * cos + height * sin, width * sin + height * cos, 10 + width, 14 + height
     assert (x1 - x0, y1 - y0, x0 + x1, y0 + y1) == pytest.approx(expected, abs=0.011)

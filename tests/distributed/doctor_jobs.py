@@ -22,7 +22,7 @@ def doctor(world):
 
 def read_sums_too_early(_, also_without_overlap):
     """From here on, the update sees a rank's own first bucket in place of its sum."""
-    from hvd_detect.training import step
+    from hvd_detect.training.step import graph as step
 
     class EarlySum(step.GradientSum):
         def __init__(self, world, count):

@@ -16,7 +16,7 @@ from hvd_detect.models.model import build_model
 from hvd_detect.models.registry import resolve_model
 from hvd_detect.od_api.pipeline import translate_pipeline
 from hvd_detect.od_api.pipeline_file import read_pipeline
-from hvd_detect.weights.zoo.importing import import_zoo
+from hvd_detect.weights.tensorflow.importing import import_zoo
 from tests.od_api.generated import (
     CASES,
     CLASSES,

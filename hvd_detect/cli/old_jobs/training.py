@@ -27,7 +27,7 @@ from hvd_detect.runs import checkpoints
 from hvd_detect.runs.checkpoints import State
 from hvd_detect.system import console
 from hvd_detect.training.planning.request import Paths, Request, Translation, as_list, make_request
-from hvd_detect.weights.zoo.finding import latest_prefix
+from hvd_detect.weights.tensorflow.finding import latest_prefix
 
 _SECTIONS = {"model_config_path": "model", "train_config_path": "train_config"}
 _SECTIONS |= {"input_config_path": "train_input_reader"}

@@ -13,9 +13,9 @@ from hvd_detect.data.discovery.sources import SPLITS, split_named
 from hvd_detect.data.example import Split
 from hvd_detect.data.files.text_files import flag, number, read_bytes, side, start_of
 from hvd_detect.data.files.xml_files import read_xml
-from hvd_detect.data.formats import figures
+from hvd_detect.data.formats import drawn_shapes
 from hvd_detect.data.formats.builder import SplitBuilder, check_count
-from hvd_detect.data.formats.figures import Boxless, Figure, Size
+from hvd_detect.data.formats.drawn_shapes import Boxless, Figure, Size
 from hvd_detect.data.formats.named_objects import NamedObjects
 from hvd_detect.data.formats.reading import Reading
 from hvd_detect.data.images import upright_size
@@ -93,20 +93,20 @@ def _figure(shape: Element, size: Size) -> Figure | Boxless:
 
     if shape.tag not in ("box", "polygon", "ellipse", "mask"):
         return Boxless(shape.tag)
-    name = figures.class_name(shape.get("label"))
+    name = drawn_shapes.class_name(shape.get("label"))
     degrees = number(shape.get("rotation", "0"), "rotation")
     if shape.tag == "box":
-        return figures.rotated(name, values("xtl", "ytl", "xbr", "ybr"), degrees)
+        return drawn_shapes.rotated(name, values("xtl", "ytl", "xbr", "ybr"), degrees)
     if shape.tag == "ellipse":
-        return figures.ellipse(name, values("cx", "cy"), values("rx", "ry"), degrees)
+        return drawn_shapes.ellipse(name, values("cx", "cy"), values("rx", "ry"), degrees)
     if shape.tag == "polygon":
         pairs = (point.partition(",")[::2] for point in shape.get("points", "").split(";"))
         points = [[number(each, "each point") for each in pair] for pair in pairs]
-        return figures.polygon(name, figures.as_points(points, 3))
+        return drawn_shapes.polygon(name, drawn_shapes.as_points(points, 3))
     # The runs go row by row through the mask's own box, and begin outside the object.
     height, width = (side(shape.get(key, ""), key) for key in ("height", "width"))
     runs = [side(each, "each run of rle") for each in shape.get("rle", "").split(",")]
     if sum(runs) != height * width or max(height - size[0], width - size[1]) > 1:
         raise ValueError(f"its rle does not fill {width} x {height} px within the image.")
     pixels = np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(height, width)
-    return figures.bitmap(name, pixels, values("left", "top"), size)
+    return drawn_shapes.bitmap(name, pixels, values("left", "top"), size)

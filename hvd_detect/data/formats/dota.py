@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from hvd_detect.data.files.text_files import first_words, is_number, number
-from hvd_detect.data.formats.figures import Figure, Size, as_points, quadrangle
+from hvd_detect.data.formats.drawn_shapes import Figure, Size, as_points, quadrangle
 from hvd_detect.data.formats.label_files import Format, as_lines, read_label_files
 
 _HEADINGS = ("imagesource:", "gsd:")

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from hvd_detect.data.files.json_files import image_side, read_json
-from hvd_detect.data.formats import figures
+from hvd_detect.data.formats import drawn_shapes
 from hvd_detect.data.formats.builder import check_count
-from hvd_detect.data.formats.figures import REGION, Boxless, Figure, Size, as_points
+from hvd_detect.data.formats.drawn_shapes import REGION, Boxless, Figure, Size, as_points
 from hvd_detect.data.formats.label_files import Format, Parsed, read_label_files
 from hvd_detect.system.limits import MOST_TEXT_BYTES
 
@@ -39,24 +39,27 @@ def _kind(shape: Any) -> str:
 
 def _figure(shapes: list[Any], size: Size) -> Figure | Boxless | None:
     shape, kind = shapes[0], _kind(shapes[0])
-    if (name := figures.class_name(shape["label"])) == "_background_":
+    if (name := drawn_shapes.class_name(shape["label"])) == "_background_":
         return None
     name = REGION if name == "__ignore__" else name
     if kind == "polygon":
         parts = [as_points(each["points"], 3) for each in shapes]
-        box, area = figures.hull(np.concatenate(parts)), sum(map(figures.polygon_area, parts))
+        box, area = (
+            drawn_shapes.hull(np.concatenate(parts)),
+            sum(map(drawn_shapes.polygon_area, parts)),
+        )
         return Figure(name, box, [part.ravel() for part in parts], area)
     if kind == "rectangle":
-        return Figure(name, figures.hull(as_points(shape["points"], 2)))
+        return Figure(name, drawn_shapes.hull(as_points(shape["points"], 2)))
     if kind in ("rotation", "oriented_rectangle"):
-        return figures.quadrangle(name, as_points(shape["points"], 4))
+        return drawn_shapes.quadrangle(name, as_points(shape["points"], 4))
     if kind == "circle":
         centre, on_rim = as_points(shape["points"], 2)[:2]
-        return figures.ellipse(name, centre, [np.linalg.norm(on_rim - centre)] * 2)
+        return drawn_shapes.ellipse(name, centre, [np.linalg.norm(on_rim - centre)] * 2)
     if kind == "mask":
-        pixels = figures.png_pixels(base64.b64decode(shape["mask"]), size)
-        return figures.bitmap(name, pixels, as_points(shape["points"], 1)[0], size)
-    return figures.boxless(kind, ("point", "points", "line", "linestrip", "cuboid"))
+        pixels = drawn_shapes.png_pixels(base64.b64decode(shape["mask"]), size)
+        return drawn_shapes.bitmap(name, pixels, as_points(shape["points"], 1)[0], size)
+    return drawn_shapes.boxless(kind, ("point", "points", "line", "linestrip", "cuboid"))
 
 
 _read = partial(read_label_files, _parse, _figure, "shape")

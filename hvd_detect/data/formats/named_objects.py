@@ -4,7 +4,7 @@ from collections import Counter
 
 from hvd_detect.data.example import Split
 from hvd_detect.data.formats.builder import Locator, SplitBuilder
-from hvd_detect.data.formats.figures import REGION, Boxless, Figure
+from hvd_detect.data.formats.drawn_shapes import REGION, Boxless, Figure
 from hvd_detect.data.problems import Problem
 
 ROTATED = "box that is rotated, read as its upright hull"

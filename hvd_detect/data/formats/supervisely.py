@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from hvd_detect.data.files.json_files import image_side, read_json
-from hvd_detect.data.formats import figures
+from hvd_detect.data.formats import drawn_shapes
 from hvd_detect.data.formats.builder import check_count
-from hvd_detect.data.formats.figures import Boxless, Figure, Size, as_points
+from hvd_detect.data.formats.drawn_shapes import Boxless, Figure, Size, as_points
 from hvd_detect.data.formats.label_files import Format, Parsed, read_label_files
 from hvd_detect.system.limits import MOST_TEXT_BYTES
 
@@ -30,23 +30,27 @@ def _parse(file: Path) -> Parsed:
 
 def _figure(entry: Any, size: Size) -> Figure | Boxless:
     name, kind = (
-        figures.class_name(entry["classTitle"]),
+        drawn_shapes.class_name(entry["classTitle"]),
         str(entry.get("geometryType") or "").strip().lower(),
     )
     if entry.get("bitmap"):
-        pixels = figures.png_pixels(_unpacked(entry["bitmap"]["data"]), size)
-        return figures.bitmap(name, pixels, entry["bitmap"]["origin"], size)
+        pixels = drawn_shapes.png_pixels(_unpacked(entry["bitmap"]["data"]), size)
+        return drawn_shapes.bitmap(name, pixels, entry["bitmap"]["origin"], size)
     if kind not in ("", "rectangle", "polygon"):
-        return figures.boxless(kind, ("point", "line", "polyline", "graph", "cuboid", "cuboid_2d"))
+        return drawn_shapes.boxless(
+            kind, ("point", "line", "polyline", "graph", "cuboid", "cuboid_2d")
+        )
     # Early exports name no geometry.
     points = as_points(entry["points"]["exterior"], 2 if kind else 1)
     if len(points) < 3 or kind == "rectangle":
-        return Figure(name, figures.hull(points)) if len(points) > 1 else Boxless("point")
+        return Figure(name, drawn_shapes.hull(points)) if len(points) > 1 else Boxless("point")
     holes = [as_points(each, 3) for each in entry["points"].get("interior") or ()]
-    area = figures.polygon_area(points) - sum(map(figures.polygon_area, holes))
+    area = drawn_shapes.polygon_area(points) - sum(map(drawn_shapes.polygon_area, holes))
     # One line goes round each hole and back, since what it encloses twice is left empty.
     detours = [part for hole in holes for part in (points[:1], hole, hole[:1], points[:1])]
-    return Figure(name, figures.hull(points), [np.concatenate([points, *detours]).ravel()], area)
+    return Figure(
+        name, drawn_shapes.hull(points), [np.concatenate([points, *detours]).ravel()], area
+    )
 
 
 def _unpacked(text: str) -> bytes:

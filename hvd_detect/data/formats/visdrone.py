@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from hvd_detect.data.files.text_files import number
-from hvd_detect.data.formats.figures import REGION, Figure, Size
+from hvd_detect.data.formats.drawn_shapes import REGION, Figure, Size
 from hvd_detect.data.formats.label_files import Format, as_lines, read_label_files
 
 # Its own kit scores neither the first, its ignored regions, nor the last, "others".

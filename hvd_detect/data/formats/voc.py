@@ -12,8 +12,8 @@ from hvd_detect.data.discovery.split_lists import listed_names
 from hvd_detect.data.example import Split
 from hvd_detect.data.files.text_files import flag, number, side
 from hvd_detect.data.files.xml_files import read_xml
-from hvd_detect.data.formats import figures
-from hvd_detect.data.formats.figures import Figure, Size
+from hvd_detect.data.formats import drawn_shapes
+from hvd_detect.data.formats.drawn_shapes import Figure, Size
 from hvd_detect.data.formats.label_files import Format, LabelFiles, Parsed, read_label_files
 from hvd_detect.data.formats.reading import Reading
 from hvd_detect.data.problems import DataError, Problem, at_place
@@ -58,7 +58,7 @@ def _figure(element: Element, _: Size) -> Figure:
         of_cvat = "attributes/attribute[name='rotation']/value"
         degrees = number(element.findtext(of_cvat) or "0", "the rotation")
     difficult = flag(element.findtext("difficult", ""), "<difficult>")
-    return figures.rotated(name, box, degrees)._replace(difficult=difficult)
+    return drawn_shapes.rotated(name, box, degrees)._replace(difficult=difficult)
 
 
 VOC = Format("voc", ".xml", _recognises, partial(read_label_files, _parse, _figure, "object"))

@@ -9,7 +9,7 @@ import numpy as np
 
 from hvd_detect.data.example import Split
 from hvd_detect.data.files.text_files import number, read_lines
-from hvd_detect.data.formats import figures
+from hvd_detect.data.formats import drawn_shapes
 from hvd_detect.data.formats.builder import SplitBuilder, check_count
 from hvd_detect.data.images import upright_size
 from hvd_detect.data.problems import Problem, at_place
@@ -103,7 +103,7 @@ class YoloLines:
             if rest and builder.skeleton.names:
                 self._add_keypoints(rest, image, line)
             return
-        _, box, outline, area, *_ = figures.polygon("", points)
+        _, box, outline, area, *_ = drawn_shapes.polygon("", points)
         builder.add_box(image, line, box, label, area, outline=builder.outlines.add(outline))
 
     def _add_keypoints(self, values: list[float], image: int, line: int) -> None:

@@ -16,7 +16,7 @@ from hvd_detect.data.outlines import BITMAP_SIZE
 from hvd_detect.data.transforms.augment import augment, largest_zoom
 from hvd_detect.data.transforms.chain import Transforms
 from hvd_detect.data.transforms.sample import LEAST_VISIBLE
-from hvd_detect.data.transforms.scene import Scene
+from hvd_detect.data.transforms.tensor_sample import Scene
 from hvd_detect.geometry import boxes as box_ops
 
 # Those of a `Batch`, by name.

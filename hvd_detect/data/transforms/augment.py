@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from hvd_detect.config.schema import AugmentConfig, DataConfig
 from hvd_detect.data.transforms.framing import changes_shape, reframe
-from hvd_detect.data.transforms.scene import Scene
+from hvd_detect.data.transforms.tensor_sample import Scene
 from hvd_detect.geometry.boxes import area, intersection
 
 _CROP_TRIALS = 50

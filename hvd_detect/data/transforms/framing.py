@@ -5,7 +5,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from hvd_detect.config.schema import AugmentConfig, DataConfig, WindowConfig
-from hvd_detect.data.transforms.scene import Scene
+from hvd_detect.data.transforms.tensor_sample import Scene
 from hvd_detect.geometry.boxes import area, intersection
 
 _TRIALS = 100

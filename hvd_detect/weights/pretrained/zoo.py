@@ -11,7 +11,7 @@ from hvd_detect.errors import InputError
 from hvd_detect.models.model import build_model
 from hvd_detect.weights.pretrained.coco import COCO, LAST_ID, PEOPLE
 from hvd_detect.weights.pretrained.published import Converted, Published
-from hvd_detect.weights.zoo.importing import import_zoo
+from hvd_detect.weights.tensorflow.importing import import_zoo
 
 PIPELINE = "pipeline.config"
 

@@ -34,7 +34,7 @@ class TrackerLogger(Logger):
     def start(self, run: RunInfo) -> None:
         # In a session of its own, it is spared a Ctrl-C that has the job save.
         self._process = subprocess.Popen(
-            [sys.executable, "-m", f"{__package__}.following", self._name, run.folder],
+            [sys.executable, "-m", f"{__package__}.process", self._name, run.folder],
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,

@@ -7,8 +7,8 @@ import numpy as np
 
 from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.models.registry import spec_of
-from hvd_detect.weights.zoo import columns
-from hvd_detect.weights.zoo.stored import Layer, Stored
+from hvd_detect.weights.tensorflow import columns
+from hvd_detect.weights.tensorflow.stored import Layer, Stored
 
 _EXTRACTOR, _HEAD = "model/_feature_extractor", "model/_box_predictor"
 _BOXES, _CLASSES = "box_encodings", "class_predictions_with_background"

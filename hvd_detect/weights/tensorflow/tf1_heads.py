@@ -7,9 +7,9 @@ import numpy as np
 
 from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.models.registry import spec_of
-from hvd_detect.weights.zoo import columns
-from hvd_detect.weights.zoo.stored import Layer, Stored
-from hvd_detect.weights.zoo.tf1_backbones import classifiers_last_layer
+from hvd_detect.weights.tensorflow import columns
+from hvd_detect.weights.tensorflow.stored import Layer, Stored
+from hvd_detect.weights.tensorflow.tf1_backbones import classifiers_last_layer
 
 _SHARED = "WeightSharedConvolutionalBoxPredictor"
 _TOWERS = {"tower": "", "box_tower": "Box", "class_tower": "Class"}

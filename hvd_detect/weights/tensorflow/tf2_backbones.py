@@ -9,7 +9,7 @@ from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.models.backbones.efficientnet import EFFICIENTNETS
 from hvd_detect.models.backbones.keras_applications import network_of
 from hvd_detect.models.backbones.keras_graph import Translation
-from hvd_detect.weights.zoo.stored import Layer, MisfitError, Stored
+from hvd_detect.weights.tensorflow.stored import Layer, MisfitError, Stored
 
 _RESNET_ORDER = ("stem", "conv1", "conv2", "shortcut", "conv3")
 _HOURGLASS = "model/_feature_extractor/_network"

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.models.backbones.keras_applications import VGG_PIXEL_SCALE
-from hvd_detect.weights.zoo.slim_scopes import ROOTS, scope_of
-from hvd_detect.weights.zoo.stored import Layer, MisfitError, Stored
+from hvd_detect.weights.tensorflow.slim_scopes import ROOTS, scope_of
+from hvd_detect.weights.tensorflow.stored import Layer, MisfitError, Stored
 
 _LAST_LAYERS = ("Logits/Conv2d_1c_1x1", "Logits/Logits", "logits", "fc8", "final_layer/FC")
 _NASNET_NORMS = {

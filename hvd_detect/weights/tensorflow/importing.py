@@ -13,9 +13,9 @@ from hvd_detect.errors import InputError
 from hvd_detect.models.model import Model
 from hvd_detect.nn.scope import Variables
 from hvd_detect.weights.imported import Imported
-from hvd_detect.weights.zoo import tf1_backbones, tf1_heads, tf2_backbones, tf2_heads
-from hvd_detect.weights.zoo.finding import OFFER, locate
-from hvd_detect.weights.zoo.stored import Layer, MisfitError, Stored
+from hvd_detect.weights.tensorflow import tf1_backbones, tf1_heads, tf2_backbones, tf2_heads
+from hvd_detect.weights.tensorflow.finding import OFFER, locate
+from hvd_detect.weights.tensorflow.stored import Layer, MisfitError, Stored
 
 _TENSORS = ("kernel", "depthwise", "bias", "scale", "mean", "variance", "weights")
 _NORM_EPSILON = 1e-3
