@@ -54,9 +54,9 @@ def write_pasted(split, folder, across=4):
 def main(run):
     alone = api.evaluate(run)
     from hvd_detect.data.dataset import load_for_scoring
-    from hvd_detect.runs.stored_model import Trained
+    from hvd_detect.runs.stored_model import StoredModel
 
-    state = Trained.of(Path(run)).state
+    state = StoredModel.of(Path(run)).state
     split = load_for_scoring(state.config.data, None, state.past, state.targets)
     side = int(split.examples.sizes.max())
     with tempfile.TemporaryDirectory() as scratch:

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from hvd_detect.config.loading import Settings
     from hvd_detect.distributed.world import World
     from hvd_detect.evaluation.predictions import Prediction
-    from hvd_detect.runs.stored_model import Trained
+    from hvd_detect.runs.stored_model import StoredModel
     from hvd_detect.serving.exported import Exported
 
 __all__ = ["Detection", "InputError", "Predictor", "RunError"]
@@ -61,7 +61,9 @@ class Predictor:
     `classes` and `keypoints` hold their names, and `threshold` is the score of its best F1.
     """
 
-    def __init__(self, model: "Trained | Exported", overrides: "Settings | None" = None) -> None:
+    def __init__(
+        self, model: "StoredModel | Exported", overrides: "Settings | None" = None
+    ) -> None:
         from hvd_detect.evaluation.thresholds import USUAL_THRESHOLD
         from hvd_detect.inference.predictor import ModelPredictor
         from hvd_detect.serving.exported import Exported
@@ -127,13 +129,13 @@ def load(
     _allow(allow_import)
     overrides = parse_adjustments(_as_overrides(settings))
     tensorflow()
-    from hvd_detect.runs.stored_model import Trained
+    from hvd_detect.runs.stored_model import StoredModel
     from hvd_detect.serving.exported import Exported
 
     if exported := Exported.at(path := Path(run).expanduser()):
         exported.refuse_adjustments(overrides, best)
         return Predictor(exported, overrides)
-    return Predictor(Trained.read(model_at(path), best, overrides))
+    return Predictor(StoredModel.read(model_at(path), best, overrides))
 
 
 def evaluate(
@@ -186,14 +188,14 @@ def export(
     """
     _allow(allow_import)
     overrides, world = parse_adjustments(_as_overrides(settings), ("model.",)), _world_for({})
-    from hvd_detect.runs.stored_model import Trained
+    from hvd_detect.runs.stored_model import StoredModel
     from hvd_detect.serving import exporting
     from hvd_detect.serving.exported import Exported
 
     target = Exported(format, Path(output).expanduser().absolute())
 
     def write() -> None:
-        trained = Trained.read(model_at(Path(run).expanduser()), best, overrides)
+        trained = StoredModel.read(model_at(Path(run).expanduser()), best, overrides)
         static = exporting.static_shape(trained.state, batch, size, nms)
         folder = None if images is None else str(images)
         exporting.export(trained, target, folder, int8, encoded_input, static)

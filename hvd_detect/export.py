@@ -69,11 +69,11 @@ def main() -> None:
     if arguments.format == "saved_model":
         prepare_for_saved_models()
     start_world()
-    from hvd_detect.runs.stored_model import Trained
+    from hvd_detect.runs.stored_model import StoredModel
     from hvd_detect.serving.exported import Exported  # imports TensorFlow
     from hvd_detect.serving.exporting import export, static_shape
 
-    trained = Trained.read(model_at(arguments.run), arguments.best, overrides)
+    trained = StoredModel.read(model_at(arguments.run), arguments.best, overrides)
     target = Exported(arguments.format, arguments.output.expanduser().absolute())
     static = static_shape(trained.state, arguments.batch, arguments.size, not arguments.no_nms)
     export(trained, target, arguments.images, arguments.int8, arguments.encoded_input, static)

@@ -13,7 +13,7 @@ from hvd_detect.errors import InputError
 from hvd_detect.evaluation.extras import NO_EXTRAS
 from hvd_detect.evaluation.scoring import Scoring, score_all
 from hvd_detect.runs.checkpoints import describe
-from hvd_detect.runs.stored_model import Trained
+from hvd_detect.runs.stored_model import StoredModel
 from hvd_detect.serving.metadata import without_private
 from hvd_detect.system.private_paths import short_names, without_folders
 from tests.data.formats import look
@@ -72,7 +72,7 @@ def assert_is_public(folder, private):
 
 
 def test_the_state_that_goes_with_an_export_holds_no_path_or_name(private):
-    state = Trained.of(private / "run").state
+    state = StoredModel.of(private / "run").state
     assert SECRET in json.dumps(describe(state)) and state.held_out != ((),)
     public = describe(without_private(state))
     assert SECRET not in json.dumps(public) and public["held_out"] == ()

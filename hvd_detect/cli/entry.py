@@ -10,7 +10,7 @@ from hvd_detect.training.planning.request import Paths, Request, make_request
 
 if TYPE_CHECKING:
     from hvd_detect.distributed.world import World
-    from hvd_detect.runs.stored_model import Trained
+    from hvd_detect.runs.stored_model import StoredModel
     from hvd_detect.weights.pretrained.zoo import Architecture
 
 
@@ -32,7 +32,7 @@ def request_for(
     return replace(request, read_pipeline=_read_pipeline)
 
 
-def model_at(run: Path) -> "Path | Trained":
+def model_at(run: Path) -> "Path | StoredModel":
     """What a command's RUN names: another library's detector, or else a path of ours."""
     from hvd_detect.weights.pretrained.opening import is_published, open_published
 

@@ -20,7 +20,7 @@ from hvd_detect.data.example import Split
 from hvd_detect.data.file_keys import checksum, content_checksum
 from hvd_detect.data.formats import exif
 from hvd_detect.data.formats.layouts import SHAPES, find_splits, require_format, scored_source
-from hvd_detect.data.formats.reading import Reading, reading_settings
+from hvd_detect.data.formats.reading import ReadOptions, reading_settings
 from hvd_detect.data.holdout import Holdout, Remembered
 from hvd_detect.data.joining import join
 from hvd_detect.data.keypoints import for_model, with_keypoints
@@ -31,7 +31,7 @@ from hvd_detect.errors import InputError
 from hvd_detect.system import console
 
 
-class Past(NamedTuple):
+class DataState(NamedTuple):
     """What a run remembers of its data."""
 
     classes: Sequence[str]
@@ -63,10 +63,10 @@ class CheckedData:
         self,
         config: DataConfig,
         resuming: bool = False,
-        past: Past | None = None,
+        past: DataState | None = None,
         wants_classes: bool = False,
     ) -> None:
-        reading = Reading.of(config, wants_classes)
+        reading = ReadOptions.of(config, wants_classes)
         self._config, self._past, self._sets = config, past, _find_sets(config, reading)
         sources = [each["train"] for each in self._sets], _val_sources(config, self._sets, reading)
         if config.val and len(self._sets) == 1:
@@ -119,7 +119,7 @@ class CheckedData:
         val = with_classes(join(vals), train.classes) if vals else None
         return Dataset(as_tiles(train, self._config), val, tuple(each.names for each in holdouts))
 
-    def _left_out(self, splits: list[Split], reading: Reading) -> list[Problem]:
+    def _left_out(self, splits: list[Split], reading: ReadOptions) -> list[Problem]:
         config = self._config
         # What belongs to another split is not left out.
         others = ("val", "test") if config.val else ("test",)
@@ -145,17 +145,19 @@ def load_dataset(
     config: DataConfig,
     targets: Targets,
     resuming: bool = False,
-    past: Past | None = None,
+    past: DataState | None = None,
     keypoints: Sequence[str] | None = None,
 ) -> Dataset:
     data = CheckedData(config, resuming, past, targets == "classes")
     return data.for_targets(targets, past.keypoints if past else keypoints)
 
 
-def load_for_scoring(config: DataConfig, data: str | None, past: Past, targets: Targets) -> Split:
+def load_for_scoring(
+    config: DataConfig, data: str | None, past: DataState, targets: Targets
+) -> Split:
     """The split at `data`, or else the one that a run with this config is scored on."""
     config = replace(config, keypoints=config.keypoints or targets == "keypoints")
-    reading = Reading.of(config, targets == "classes")
+    reading = ReadOptions.of(config, targets == "classes")
     config = replace(config, val=data, more_val=None) if data else config
     if not (config.val or config.path):
         raise InputError("this model names no data of its own. Name some to score on, with --data.")
@@ -180,7 +182,7 @@ def load_for_scoring(config: DataConfig, data: str | None, past: Past, targets: 
     return with_classes(_for_targets(split, targets, past.keypoints), past.classes)
 
 
-def _find_sets(config: DataConfig, reading: Reading) -> list[Sources]:
+def _find_sets(config: DataConfig, reading: ReadOptions) -> list[Sources]:
     assert config.path is not None
     paths, sets = [config.path, *(config.more or ())], []
     for path in paths:
@@ -193,7 +195,7 @@ def _find_sets(config: DataConfig, reading: Reading) -> list[Sources]:
     return sets
 
 
-def _val_sources(config: DataConfig, sets: Sequence[Sources], reading: Reading) -> list[Source]:
+def _val_sources(config: DataConfig, sets: Sequence[Sources], reading: ReadOptions) -> list[Source]:
     if config.val:
         return [scored_source(x, reading) for x in (config.val, *(config.more_val or ()))]
     return [sources["val"] for sources in sets if "val" in sources]

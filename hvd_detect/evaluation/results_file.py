@@ -8,7 +8,7 @@ from hvd_detect.config.loading import Settings
 from hvd_detect.data.dataset import check_masks
 from hvd_detect.data.files.text_files import start_of
 from hvd_detect.data.formats.layouts import scored_source
-from hvd_detect.data.formats.reading import Reading
+from hvd_detect.data.formats.reading import ReadOptions
 from hvd_detect.data.keypoints import sigmas_of
 from hvd_detect.data.problems import stop_at_errors, warn_briefly
 from hvd_detect.errors import InputError
@@ -29,7 +29,7 @@ def score_results(
 ) -> dict[str, Any]:
     """Without a `limit`, it is COCO's; in a file of `predict`'s, every detection counts."""
     settings = settings or {}
-    split = scored_source(data, Reading(keypoints=_has_keypoints(results))).read()
+    split = scored_source(data, ReadOptions(keypoints=_has_keypoints(results))).read()
     stop_at_errors(split.problems, shlex.quote(data))
     if not len(split.examples):
         raise InputError(f"{split.source} lists no images.")

@@ -13,7 +13,7 @@ from hvd_detect.evaluation.scores import warn_of_limits
 from hvd_detect.evaluation.stored_run import score_run, val_record
 from hvd_detect.inference.splits import predict_each
 from hvd_detect.runs.folder import Record, read_records
-from hvd_detect.runs.stored_model import Trained
+from hvd_detect.runs.stored_model import StoredModel
 from hvd_detect.serving.exported import Exported
 
 
@@ -27,7 +27,7 @@ class Scoring(NamedTuple):
 
 
 def score_all(
-    job: Scoring, model_at: Callable[[Path], Path | Trained], world: World
+    job: Scoring, model_at: Callable[[Path], Path | StoredModel], world: World
 ) -> Iterator[Record]:
     """Each model's scores, on every rank. The report is written after the last."""
     report = None
@@ -36,8 +36,8 @@ def score_all(
 
         report = world.from_chief(lambda: Report(path))
 
-    def find(run: Path) -> Exported | Trained:
-        return Exported.at(run) or Trained.of(model_at(run), job.best)
+    def find(run: Path) -> Exported | StoredModel:
+        return Exported.at(run) or StoredModel.of(model_at(run), job.best)
 
     # A mistake in the last name must not wait for the first model's scores.
     models = world.from_chief(lambda: list(map(find, job.runs)), "fetching the weights")
@@ -75,6 +75,6 @@ def score_exported(
     return val_record(state, *predict_each(split, predictor, config.data, world), extras, world)
 
 
-def _history(model: Exported | Trained) -> list[Record]:
-    checkpoint = model.checkpoint if isinstance(model, Trained) else None
+def _history(model: Exported | StoredModel) -> list[Record]:
+    checkpoint = model.checkpoint if isinstance(model, StoredModel) else None
     return read_records(checkpoint.resolve().parent.parent) if checkpoint else []

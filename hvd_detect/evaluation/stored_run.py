@@ -18,14 +18,14 @@ from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.evaluation.scores import score_model, warn_of_limits
 from hvd_detect.inference.splits import Inference
 from hvd_detect.runs.checkpoints import State
-from hvd_detect.runs.stored_model import Trained
+from hvd_detect.runs.stored_model import StoredModel
 from hvd_detect.runs.thresholds import keep_threshold
 from hvd_detect.runs.weights import build_stored_model
 from hvd_detect.system import console
 
 
 def score_run(
-    run: Path | Trained,
+    run: Path | StoredModel,
     data: str | None,
     best: bool,
     overrides: Settings,
@@ -33,7 +33,7 @@ def score_run(
     extras: Extras = NO_EXTRAS,
 ) -> dict[str, Any] | None:
     """A `val` record on rank 0, and None on the others."""
-    trained = world.from_chief(lambda: Trained.of(run, best))
+    trained = world.from_chief(lambda: StoredModel.of(run, best))
     record = Scorer(trained.state, data, overrides, world).score(trained, extras)
     if record and "threshold" in record:
         _store_threshold(trained, record["threshold"], is_as_trained=not (data or overrides))
@@ -67,7 +67,7 @@ class Scorer:
         split = world.from_chief(load, "reading the data")
         self._inference = Inference(self._model, split, config, world)
 
-    def score(self, trained: Trained, extras: Extras) -> dict[str, Any] | None:
+    def score(self, trained: StoredModel, extras: Extras) -> dict[str, Any] | None:
         trained.restore_on_all_ranks(self._model, self._world)
         state = replace(trained.state, config=self._config)
         return val_record(state, *self._inference.predict(), extras, self._world)
@@ -89,7 +89,7 @@ def val_record(
     return record if world.is_chief else None
 
 
-def _store_threshold(trained: Trained, best: float, is_as_trained: bool) -> None:
+def _store_threshold(trained: StoredModel, best: float, is_as_trained: bool) -> None:
     """Other data or settings give a checkpoint a threshold only if it has none."""
     if not trained.checkpoint or (stored := trained.threshold) == best:
         return

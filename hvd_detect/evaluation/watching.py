@@ -14,7 +14,7 @@ from hvd_detect.evaluation.extras import Extras
 from hvd_detect.evaluation.stored_run import Scorer
 from hvd_detect.runs import checkpoints
 from hvd_detect.runs.folder import WATCH_LOG, read_records, stops_early
-from hvd_detect.runs.stored_model import Trained
+from hvd_detect.runs.stored_model import StoredModel
 from hvd_detect.runs.summaries import Summaries
 from hvd_detect.system import console
 
@@ -39,7 +39,7 @@ def watch(
     while step := _wait(run, scored, patience, has_stopped, world):
         checkpoint = checkpoints.checkpoint_path(run, step)
         try:
-            trained = world.from_chief(partial(Trained.of, checkpoint))
+            trained = world.from_chief(partial(StoredModel.of, checkpoint))
             state = trained.state
             scorer = scorer or Scorer(state, data, overrides, world)
             record = scorer.score(trained, extras)

@@ -36,7 +36,7 @@ from hvd_detect.inference.predictor import ModelPredictor, Predictor, Prepared
 from hvd_detect.inference.splits import batch_size, fixed_batches
 from hvd_detect.inference.videos import Frame, Video, writing_video
 from hvd_detect.runs.checkpoints import State
-from hvd_detect.runs.stored_model import Trained
+from hvd_detect.runs.stored_model import StoredModel
 from hvd_detect.serving.exported import Exported
 from hvd_detect.system import console
 from hvd_detect.system.output_files import scratch_folder
@@ -47,7 +47,7 @@ _LARGEST_PICTURE, _LARGEST_TILED_PICTURE = 1600, 6000
 
 
 class Job(NamedTuple):
-    run: Path | Trained
+    run: Path | StoredModel
     inputs: Sequence[str]
     output: Path
     threshold: float | None = None  # for pictures and labels, in place of the model's own
@@ -83,9 +83,11 @@ def predict_all(job: Job, world: World) -> None:
         ) from error
 
 
-def _read_model(job: Job) -> tuple[Exported | Trained, State, float]:
+def _read_model(job: Job) -> tuple[Exported | StoredModel, State, float]:
     overrides = job.overrides or {}
-    found = (isinstance(job.run, Path) and Exported.at(job.run)) or Trained.of(job.run, job.best)
+    found = (isinstance(job.run, Path) and Exported.at(job.run)) or StoredModel.of(
+        job.run, job.best
+    )
     choices = job.threshold, found.threshold, USUAL_THRESHOLD
     threshold = next(each for each in choices if each is not None)
     if isinstance(found, Exported):
@@ -98,7 +100,7 @@ def _read_model(job: Job) -> tuple[Exported | Trained, State, float]:
             )
         return found, state, threshold
     least = {"model.detections.min_score": min(LEAST_LISTED, threshold)}
-    trained = Trained.read(found, False, least | overrides)
+    trained = StoredModel.read(found, False, least | overrides)
     return trained, trained.state, threshold
 
 

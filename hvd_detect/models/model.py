@@ -107,7 +107,7 @@ class Model(ABC):
         )
 
     @property
-    def following(self) -> list[tf.Variable]:
+    def moving_variables(self) -> list[tf.Variable]:
         """The variables that `apply_updates` changes."""
         steps = [self._quantisation.steps] if self._quantisation else []
         return [*self.store.moving.values(), *steps]

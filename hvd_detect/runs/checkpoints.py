@@ -19,7 +19,7 @@ from safetensors.numpy import load, save_file
 from hvd_detect.config.loading import from_yaml
 from hvd_detect.config.model_schema import Targets
 from hvd_detect.config.schema import Config
-from hvd_detect.data.dataset import Past
+from hvd_detect.data.dataset import DataState
 from hvd_detect.data.holdout import Remembered
 from hvd_detect.data.files.text_files import as_unicode, refuse_lfs_pointer
 from hvd_detect.errors import InputError
@@ -66,9 +66,9 @@ class State:
     config_file: dict[str, Any] | None = None
 
     @property
-    def past(self) -> Past:
+    def past(self) -> DataState:
         config = self.config
-        return Past(self.classes, config.data.holdout, self.held_out, config.model.keypoints.names)
+        return DataState(self.classes, config.data.holdout, self.held_out, config.model.keypoints.names)
 
     @property
     def class_ids(self) -> list[int]:

@@ -23,7 +23,7 @@ PORTABLE = {"train.precision": "float32", "train.xla": False}
 
 
 @dataclass(frozen=True)
-class Trained:
+class StoredModel:
     name: str
     state: State
     read_weights: Callable[[], Tensors]
@@ -35,19 +35,19 @@ class Trained:
         return stored_threshold(self.checkpoint, step) if self.checkpoint else None
 
     @staticmethod
-    def of(run: "Path | Trained", best: bool = False) -> "Trained":
-        if isinstance(run, Trained):
+    def of(run: "Path | StoredModel", best: bool = False) -> "StoredModel":
+        if isinstance(run, StoredModel):
             if best:
                 raise InputError(f"{run.name} has one set of weights. Leave out --best.")
             return run
         checkpoint = chosen_checkpoint(run, best)
         state = checkpoints.read_state(checkpoint)
-        return Trained(str(checkpoint), state, partial(read_scored_weights, checkpoint), checkpoint)
+        return StoredModel(str(checkpoint), state, partial(read_scored_weights, checkpoint), checkpoint)
 
     @staticmethod
-    def read(run: "Path | Trained", best: bool, overrides: Settings) -> "Trained":
+    def read(run: "Path | StoredModel", best: bool, overrides: Settings) -> "StoredModel":
         """As predicting and exporting need it."""
-        trained = Trained.of(run, best)
+        trained = StoredModel.of(run, best)
         if automatic := [key for key, value in overrides.items() if value == "auto"]:
             raise InputError(f"{automatic[0]}=auto is for training and scoring. Give it a value.")
         config = make_config(PORTABLE | overrides, trained.state.config)

@@ -16,7 +16,7 @@ from hvd_detect.models.registry import spec_of
 from hvd_detect.models.spec import ModelSpec
 from hvd_detect.nn.context import ForwardContext
 from hvd_detect.runs.checkpoints import State, describe
-from hvd_detect.runs.stored_model import Trained
+from hvd_detect.runs.stored_model import StoredModel
 from hvd_detect.serving import self_check
 from hvd_detect.serving.calibration import calibrated
 from hvd_detect.serving.exported import SUFFIXES, Exported
@@ -48,7 +48,7 @@ def static_shape(
 
 
 def export(
-    trained: Trained,
+    trained: StoredModel,
     target: Exported,
     data: str | None,
     int8: bool = False,
@@ -61,7 +61,7 @@ def export(
 
 
 def _export(
-    trained: Trained,
+    trained: StoredModel,
     target: Exported,
     data: str | None,
     int8: bool,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from hvd_detect.data.formats.layouts import SHAPES, find_splits
-from hvd_detect.data.formats.reading import Reading
+from hvd_detect.data.formats.reading import ReadOptions
 from hvd_detect.data.images import load_picture
 from hvd_detect.data.joining import join
 from hvd_detect.data.loading.canvas import Size
@@ -28,7 +28,7 @@ class Samples:
             if config.path is None:
                 raise InputError("it was trained elsewhere.")
             paths = str(config.path), *(config.more or ())
-            reading = Reading.of(config, state.targets == "classes")
+            reading = ReadOptions.of(config, state.targets == "classes")
             self._split = join([find_splits(x, reading)["train"].read() for x in paths])
             self._split = as_tiles(self._split, config)
             load_picture(self._split.examples[0])

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 
-class Imported(NamedTuple):
+class Weights(NamedTuple):
     source: str
     arrays: dict[str, np.ndarray]  # under our names, and in our layouts
     # Where the source is a whole model: its classes, and what to do if it is another kind.

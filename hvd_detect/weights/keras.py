@@ -20,18 +20,18 @@ from hvd_detect.models.backbones.keras_graph import Translation, is_depthwise
 from hvd_detect.models.backbones.keras_network import KerasLayer, by_our_names
 from hvd_detect.models.spec import BackboneUse
 from hvd_detect.nn.scope import Variables
-from hvd_detect.weights.imported import Imported
+from hvd_detect.weights.imported import Weights
 from hvd_detect.weights.tensorflow.slim_scopes import backbone_names
 
 _NAMES = {"gamma": "scale", "beta": "bias", "moving_mean": "mean", "moving_variance": "variance"}
 _NAMES |= {"depthwise_kernel": "spatial/depthwise", "pointwise_kernel": "kernel"}
 
 
-def import_keras(config: ModelConfig, use: BackboneUse, variables: Variables) -> Imported:
+def import_keras(config: ModelConfig, use: BackboneUse, variables: Variables) -> Weights:
     """The backbone from `config.weights`. A group norm has no use for batch norm's values."""
     original = load_original(config, use)
     if config.backbone in EFFICIENTNETS:
-        return Imported(config.weights, _in_order(original, variables, config.norm != "group"))
+        return Weights(config.weights, _in_order(original, variables, config.norm != "group"))
     operations = by_our_names(original)
     layers, node_of = network_of(config, use).layers, Translation(config, use).node_of
     # Without "backbone/stage1/".
@@ -51,7 +51,7 @@ def import_keras(config: ModelConfig, use: BackboneUse, variables: Variables) ->
         values["block1_conv1/kernel"] = values["block1_conv1/kernel"] * VGG_PIXEL_SCALE
     arrays = {ours[name]: x for name, x in values.items() if name in ours}
     # A dense layer on a map is a 1x1 convolution here, and one in groups a depthwise one.
-    return Imported(config.weights, {k: x.reshape(variables[k].shape) for k, x in arrays.items()})
+    return Weights(config.weights, {k: x.reshape(variables[k].shape) for k, x in arrays.items()})
 
 
 def load_original(config: ModelConfig, use: BackboneUse) -> Any:

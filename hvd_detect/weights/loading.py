@@ -14,15 +14,15 @@ from hvd_detect.models.model import Model, require_layers
 from hvd_detect.nn.quantisation import QUANTISATION_STATE
 from hvd_detect.nn.scope import assign
 from hvd_detect.runs import checkpoints
-from hvd_detect.runs.stored_model import Trained
+from hvd_detect.runs.stored_model import StoredModel
 from hvd_detect.runs.weights import find_misfit
 from hvd_detect.system import console
 from hvd_detect.weights.classes import carry_over, respelled
-from hvd_detect.weights.imported import Imported
+from hvd_detect.weights.imported import Weights
 from hvd_detect.weights.keras import import_keras
 from hvd_detect.weights.pretrained.catalogue import PREFIX
 from hvd_detect.weights.pretrained.opening import is_copy, open_published
-from hvd_detect.weights.pretrained.published import Published
+from hvd_detect.weights.pretrained.published import PretrainedSource
 from hvd_detect.weights.tensorflow.importing import import_zoo
 from hvd_detect.weights.torch import fitted_backbone, import_dinov2, import_resnet
 
@@ -31,7 +31,7 @@ def load_first_weights(
     model: Model,
     classes: Sequence[str],
     class_ids: Sequence[int],
-    published: Published | None = None,
+    published: PretrainedSource | None = None,
 ) -> None:
     """Loads `model.init_from`, which may be `published`, or else the backbone's `model.weights`."""
     config = model.config
@@ -59,22 +59,22 @@ def _refuse_dead_channels(model: Model) -> None:
             )
 
 
-def _import_run(run: Path) -> Imported:
+def _import_run(run: Path) -> Weights:
     """A run's last checkpoint, with its averaged weights where it has some."""
-    trained = Trained.of(run)
+    trained = StoredModel.of(run)
     config = Path(trained.name).parent.parent / "config.yaml"
     advice = f"Use its settings: --config {shlex.quote(str(config))}"
-    return Imported(trained.name, dict(trained.read_weights()), trained.state.classes, advice)
+    return Weights(trained.name, dict(trained.read_weights()), trained.state.classes, advice)
 
 
-def _import_published(source: Published) -> Imported:
+def _import_published(source: PretrainedSource) -> Weights:
     advice = "Leave out --config, so that it brings its own settings. To take only its backbone, "
     advice += f"set {shlex.quote(f'model.weights={source.name}')} in place of model.init_from."
     classes = tuple(source.classes.values())
-    return Imported(source.name, source.read_weights(), classes, advice, is_general=True)
+    return Weights(source.name, source.read_weights(), classes, advice, is_general=True)
 
 
-def _import_backbone(model: Model) -> Imported:
+def _import_backbone(model: Model) -> Weights:
     config, with_norm = model.config, model.config.norm != "group"
     if config.weights.startswith(PREFIX) or config.backbone in HGNETS or is_copy(config.weights):
         source = open_published(config.weights)
@@ -87,7 +87,7 @@ def _import_backbone(model: Model) -> Imported:
     return import_keras(config, model.spec.backbone_use(config), model.variables)
 
 
-def _require_its_settings(config: ModelConfig, source: Published) -> None:
+def _require_its_settings(config: ModelConfig, source: PretrainedSource) -> None:
     """A detector's backbone needs the pixels and the frozen norms that it was trained with."""
     theirs, needed = source.config.model, []
     has_other_epsilon = config.resnet.norm_epsilon != theirs.resnet.norm_epsilon
@@ -101,7 +101,7 @@ def _require_its_settings(config: ModelConfig, source: Published) -> None:
         raise InputError(f"{source.name} needs {' '.join(needed)}. Add that.")
 
 
-def _fine_tune(model: Model, imported: Imported, classes: Sequence[str]) -> None:
+def _fine_tune(model: Model, imported: Weights, classes: Sequence[str]) -> None:
     variables, arrays = _unquantised(model.variables), _unquantised(imported.arrays)
     left_out = model.config.init_except or ()
     require_layers("model.init_except", left_out, variables | arrays)
@@ -134,7 +134,7 @@ def _fine_tune(model: Model, imported: Imported, classes: Sequence[str]) -> None
 
 
 def _carry_classes_over(
-    model: Model, imported: Imported, classes: Sequence[str], left_out: tuple[str, ...]
+    model: Model, imported: Weights, classes: Sequence[str], left_out: tuple[str, ...]
 ) -> dict[str, np.ndarray]:
     """The arrays of `class_layers`, in which each class that both models have keeps its weights."""
     old_classes, carried = respelled(imported.classes or (), classes), dict[str, np.ndarray]()

@@ -8,7 +8,7 @@ from hvd_detect.errors import InputError
 from hvd_detect.models.backbones.dinov2 import BLOCKS_PER_STAGE, PATCH
 from hvd_detect.nn.scope import Variables
 from hvd_detect.weights.downloads import UnavailableError, from_hub, is_hub_name
-from hvd_detect.weights.imported import Imported
+from hvd_detect.weights.imported import Weights
 from hvd_detect.weights.torch_files import RESNET, Arrays, Rules, read_tensors, renamed
 
 HUB_FILE = "model.safetensors"
@@ -32,14 +32,14 @@ _DINOV2: Rules = [
 ]
 
 
-def import_resnet(source: str, variables: Variables, with_norm: bool) -> Imported:
+def import_resnet(source: str, variables: Variables, with_norm: bool) -> Weights:
     """From timm's and torchvision's names, alone or within a detector."""
     within = r"^(model\.backbone\.conv_encoder\.model\.|backbone\.body\.)?(?=conv1|bn1|layer\d)"
     arrays = renamed(_read(source), [(within, "backbone."), *RESNET])
     return fitted_backbone(source, arrays, variables, with_norm)
 
 
-def import_dinov2(source: str, variables: Variables) -> Imported:
+def import_dinov2(source: str, variables: Variables) -> Weights:
     arrays, stem = renamed(_read(source), _DINOV2), "backbone/stem"
     arrays = {name.replace("lambda1", "scale"): value for name, value in arrays.items()}
     if f"{stem}/cls_token" in arrays:
@@ -62,7 +62,7 @@ def patch_shrinker(side: int) -> np.ndarray:
     return np.maximum(1 - abs(centres - np.arange(PATCH)), 0).astype(np.float32)
 
 
-def fitted_backbone(source: str, arrays: Arrays, variables: Variables, with_norm: bool) -> Imported:
+def fitted_backbone(source: str, arrays: Arrays, variables: Variables, with_norm: bool) -> Weights:
     """Values for the backbone's variables. A group norm has no use for batch norm's."""
     misfit = "Check that model.backbone and model.backbone_width are those of the weights."
     values = {}
@@ -82,7 +82,7 @@ def fitted_backbone(source: str, arrays: Arrays, variables: Variables, with_norm
     kernels = (x for x in arrays if x.startswith("backbone/stage") and x.endswith("/kernel"))
     if spare := sorted(set(kernels) - values.keys()):
         raise InputError(f"model.weights: {source} is a deeper network ({spare[0]}). {misfit}")
-    return Imported(source, values)
+    return Weights(source, values)
 
 
 def _read(source: str) -> Arrays:

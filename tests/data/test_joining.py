@@ -10,7 +10,7 @@ from pycocotools import mask as coco_mask
 
 from hvd_detect.config.loading import from_yaml, make_config, parse_overrides, to_yaml
 from hvd_detect.config.schema import DataConfig
-from hvd_detect.data.dataset import Past, load_dataset, load_for_scoring
+from hvd_detect.data.dataset import DataState, load_dataset, load_for_scoring
 from hvd_detect.data.loading.stream import Stream, repeat_factors
 from hvd_detect.data.outlines import to_rle
 from hvd_detect.errors import InputError
@@ -57,9 +57,9 @@ def test_joined_sets_hold_what_each_holds_alone(dataset, birds):
     assert objects(both.train) == objects(*(each.train for each in alone))
     assert objects(both.val) == objects(*(each.val for each in alone))
     assert len(set(both.val.examples.ids)) == 18 + 3
-    assert objects(load_for_scoring(config, None, Past(both.train.classes), "masks")) == objects(
-        both.val
-    )
+    assert objects(
+        load_for_scoring(config, None, DataState(both.train.classes), "masks")
+    ) == objects(both.val)
 
 
 def test_classes_are_merged_renamed_and_left_out_in_training_and_scoring(dataset, birds):
@@ -72,7 +72,7 @@ def test_classes_are_merged_renamed_and_left_out_in_training_and_scoring(dataset
         assert objects(after) == sorted(
             (name, "pet", *rest) for name, kind, *rest in objects(before) if kind != "dog"
         )
-    scored = load_for_scoring(config, str(dataset / "val"), Past(["pet"]), "masks")
+    scored = load_for_scoring(config, str(dataset / "val"), DataState(["pet"]), "masks")
     assert set(objects(scored)[0][:2]) <= {x for each in objects(found.val) for x in each[:2]}
 
 

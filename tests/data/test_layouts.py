@@ -9,7 +9,7 @@ from PIL import Image
 
 from hvd_detect.config.schema import DataConfig
 from hvd_detect.data.checks.faults import find_problems
-from hvd_detect.data.dataset import Past, load_dataset
+from hvd_detect.data.dataset import DataState, load_dataset
 from hvd_detect.data.formats.builder import SplitBuilder
 from hvd_detect.data.images import load_picture
 from hvd_detect.errors import InputError
@@ -201,7 +201,7 @@ def test_a_parent_without_boxes_is_a_class_only_of_a_run_that_had_it(tmp_path):
     content["categories"] += [{"id": 5, "name": "pets"}, {"id": 99, "name": "bird"}]
     write_json(file, content)
     assert look(tmp_path).classes == load(tmp_path).train.classes == ("cat", "dog", "bird")
-    train = load(tmp_path, past=Past(had := ("cat", "pets", "dog", "bird"))).train
+    train = load(tmp_path, past=DataState(had := ("cat", "pets", "dog", "bird"))).train
     assert (train.classes, train.label_of_id["5"]) == (had, 1)
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from pycocotools import mask as coco_mask
 
 from hvd_detect.config.schema import DataConfig
-from hvd_detect.data.dataset import Past, load_dataset, load_for_scoring
+from hvd_detect.data.dataset import DataState, load_dataset, load_for_scoring
 from hvd_detect.data.formats.layouts import find_splits
 from hvd_detect.data.formats.shapes import generate_shapes
 from hvd_detect.data.outlines import read_outline
@@ -75,7 +75,7 @@ def test_without_a_validation_split_the_same_images_are_held_out(tmp_path, capsy
     assert (len(train), len(val), train & val) == (18, 2, set())
     assert {
         each.id
-        for each in load_for_scoring(config, None, Past(data.train.classes), "boxes").examples
+        for each in load_for_scoring(config, None, DataState(data.train.classes), "boxes").examples
     } == val
     assert "2 of its images are held out" in capsys.readouterr().err
 

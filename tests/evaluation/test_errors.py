@@ -13,7 +13,7 @@ from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.evaluation.report.plots import confusion
 from hvd_detect.evaluation.results_file import score_results
 from hvd_detect.evaluation.stored_run import score_run
-from hvd_detect.runs.stored_model import Trained
+from hvd_detect.runs.stored_model import StoredModel
 from tests.launching import records
 from tests.sample_data import SHARED, make_split, needs_shared
 
@@ -93,16 +93,16 @@ def test_no_threshold_has_a_better_f1_than_the_one_given(detections):
 
 def test_a_run_keeps_the_threshold_of_its_own_validation_data(copy, dataset, world, capsys):
     logged = records(copy, "val")[-1]["threshold"]
-    assert Trained.of(copy).threshold == logged
+    assert StoredModel.of(copy).threshold == logged
     other = score_run(copy, str(dataset / "train"), False, {}, world)["threshold"]
-    assert other != logged == Trained.of(copy).threshold
+    assert other != logged == StoredModel.of(copy).threshold
     assert f"--threshold {other:g}" in capsys.readouterr().err
     # As in a run that was not scored in training.
     (copy / "metrics.jsonl").write_text("")
-    assert Trained.of(copy).threshold is None
+    assert StoredModel.of(copy).threshold is None
     score_run(copy, None, False, {}, world)
-    moved = Trained.of(copy).checkpoint.rename(copy.parent / "alone")
-    assert Trained.of(moved).threshold == pytest.approx(logged)
+    moved = StoredModel.of(copy).checkpoint.rename(copy.parent / "alone")
+    assert StoredModel.of(moved).threshold == pytest.approx(logged)
 
 
 def test_json_holds_the_threshold_and_the_errors(dataset, tmp_path, capsys):

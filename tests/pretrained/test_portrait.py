@@ -19,7 +19,7 @@ from hvd_detect.weights.pretrained.catalogue import fetch, original_of
 from hvd_detect.weights.pretrained.coco import COCO
 from hvd_detect.weights.pretrained.opening import open_published
 from hvd_detect.weights.pretrained.portrait import ImporterError, check_once
-from hvd_detect.weights.pretrained.published import Published
+from hvd_detect.weights.pretrained.published import PretrainedSource
 from tests.launching import JOBS, launcher, run, tiny_config
 from tests.od_api.shared_files import OD_API, needs_od_api, write_zoo_checkpoint
 from tests.pretrained.generated import write_model
@@ -27,7 +27,7 @@ from tests.pretrained.hub import or_skip
 
 LENGTHY = pytest.mark.lengthy
 AT_FAULT = "(?s)grace_hopper.jpg.*Our importer is at fault"
-SOURCE = Published("pretrained:dfine_n", {}, COCO, dict)
+SOURCE = PretrainedSource("pretrained:dfine_n", {}, COCO, dict)
 ARRAYS = {"kernel": np.zeros(2, np.float32)}
 
 

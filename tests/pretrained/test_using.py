@@ -28,7 +28,7 @@ from hvd_detect.weights.loading import load_first_weights
 from hvd_detect.weights.pretrained.catalogue import CATALOGUE
 from hvd_detect.weights.pretrained.coco import COCO
 from hvd_detect.weights.pretrained.opening import open_published
-from hvd_detect.weights.pretrained.published import Converted, Published
+from hvd_detect.weights.pretrained.published import ConvertedModel, PretrainedSource
 from tests.launching import JOBS, launcher, records, run, tiny_config
 from tests.od_api.shared_files import OD_API, needs_od_api, write_zoo_checkpoint
 from tests.pretrained.generated import write_model
@@ -140,7 +140,9 @@ def test_each_name_of_the_zoo_has_a_pipeline_that_gives_a_valid_model():
     assert len(known) == len(files) - 4
     for path in known:
         found = read_architecture(path)
-        config = Published.of(path.name, lambda x=found: Converted(x.settings, {}, {})).config
+        config = PretrainedSource.of(
+            path.name, lambda x=found: ConvertedModel(x.settings, {}, {})
+        ).config
         assert found.classes == 90 and resolve_model(config.model).norm == "frozen"
 
 

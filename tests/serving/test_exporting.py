@@ -15,7 +15,7 @@ from hvd_detect.evaluation.metrics.matching import overlaps
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.evaluation.scoring import score_exported
 from hvd_detect.models.registry import SPECS
-from hvd_detect.runs.stored_model import Trained
+from hvd_detect.runs.stored_model import StoredModel
 from hvd_detect.serving import exporting
 from hvd_detect.serving.exported import Exported
 from hvd_detect.serving.self_check import difference
@@ -39,7 +39,7 @@ print(json.dumps([{key: x[-1].numpy().tolist() for key, x in each.items()} for e
 
 def export(run_folder, format, path, **options):
     exporting.export(
-        Trained.read(run_folder, False, {}), target := Exported(format, path), None, **options
+        StoredModel.read(run_folder, False, {}), target := Exported(format, path), None, **options
     )
     return target
 
@@ -122,7 +122,9 @@ def test_litert_takes_its_ranges_from_a_quantised_run(ssd, dataset, photos, tmp_
     exported = export(folder, "litert", tmp_path / "m.tflite")
     assert_works(exported, folder, photos, world, loss=0.03)
     assert operations(exported.path)["CONV_2D"] == {np.int8}
-    reach = Trained.read(folder, False, {}).load_model().variables["backbone/stem/reach"].numpy()
+    reach = (
+        StoredModel.read(folder, False, {}).load_model().variables["backbone/stem/reach"].numpy()
+    )
     scales = [x["quantization"][0] for x in Interpreter(str(exported.path)).get_tensor_details()]
     assert reach.sum() / 255 in [pytest.approx(scale, rel=1e-4) for scale in scales]
 

@@ -11,7 +11,7 @@ from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.models.model import build_model
 from hvd_detect.nn.scope import values_of
 from hvd_detect.runs.checkpoints import Progress, State
-from hvd_detect.runs.stored_model import Trained
+from hvd_detect.runs.stored_model import StoredModel
 from hvd_detect.serving.exported import Exported
 from hvd_detect.serving.exporting import export
 from hvd_detect.serving.formats import onnx
@@ -90,7 +90,7 @@ def untrained(change=dict):
         order_checksum=None,
         targets="boxes",
     )
-    return Trained("untrained", state, partial(dict, weights))
+    return StoredModel("untrained", state, partial(dict, weights))
 
 
 @pytest.mark.lengthy

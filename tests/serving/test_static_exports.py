@@ -13,7 +13,7 @@ from hvd_detect.models.model import build_model
 from hvd_detect.models.registry import SPECS
 from hvd_detect.nn.scope import values_of
 from hvd_detect.runs.checkpoints import Progress, State
-from hvd_detect.runs.stored_model import Trained
+from hvd_detect.runs.stored_model import StoredModel
 from hvd_detect.serving.exported import Exported
 from hvd_detect.serving.exporting import export
 from hvd_detect.serving.formats.onnx import in_onnx_runtime
@@ -44,7 +44,10 @@ def test_a_static_graph_answers_as_its_model_does(kind, static, dataset, tmp_pat
     state = State(Progress(), config, ("cat", "dog"), {}, None, None, SPECS[kind].targets)
     target = Exported("onnx", tmp_path / "model.onnx")
     export(
-        Trained(kind, state, partial(dict, weights)), target, str(dataset / "val"), static=static
+        StoredModel(kind, state, partial(dict, weights)),
+        target,
+        str(dataset / "val"),
+        static=static,
     )
     checks = dict(re.findall(r"in (.*), on .* by up to ([-\de.]+)", capsys.readouterr().out))
     assert list(checks) == ["ONNX Runtime", "OpenVINO"] and max(map(float, checks.values())) < 1e-4

@@ -8,7 +8,7 @@ import pytest
 from hvd_detect.models.model import build_model
 from hvd_detect.nn.scope import values_of
 from hvd_detect.runs.checkpoints import Progress, State
-from hvd_detect.runs.stored_model import Trained
+from hvd_detect.runs.stored_model import StoredModel
 from hvd_detect.serving.exported import Exported
 from hvd_detect.serving.exporting import export
 from tests.launching import tiny_config
@@ -34,6 +34,6 @@ def test_an_export_gives_the_models_own_answers(name, format, dataset, tmp_path,
     }
     state = State(Progress(), config, ("cat", "dog"), {}, None, None, "boxes")
     target = Exported(format, tmp_path / f"model{SUFFIXES[format]}")
-    export(Trained(name, state, partial(dict, weights)), target, str(dataset / "val"))
+    export(StoredModel(name, state, partial(dict, weights)), target, str(dataset / "val"))
     difference = capsys.readouterr().out.partition("by up to ")[2].partition(",")[0]
     assert float(difference) < 1e-4

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hvd_detect.config.schema import DataConfig
-from hvd_detect.data.dataset import Past, load_dataset, load_for_scoring
+from hvd_detect.data.dataset import DataState, load_dataset, load_for_scoring
 from hvd_detect.data.loading.crowded import thinned
 from hvd_detect.diagnostics.data_report import refuse_other_page, write_report
 from hvd_detect.errors import InputError, RunError
@@ -25,7 +25,7 @@ from hvd_detect.inference.predicting import Job, predict_all
 from hvd_detect.runs import checkpoints
 from hvd_detect.runs.folder import best_record, stops_early, stored_config
 from hvd_detect.runs.rewinding import rewind, way_back
-from hvd_detect.runs.stored_model import Trained
+from hvd_detect.runs.stored_model import StoredModel
 from hvd_detect.serving.exported import Exported
 from hvd_detect.serving.exporting import export
 from hvd_detect.training.feed import Feed
@@ -75,7 +75,7 @@ def test_no_other_command_replaces_a_users_file(finished, tmp_path):
     for command in (
         lambda: score_results(results, str(data), 100, Extras(plots=tmp_path)),
         lambda: refuse_other_page(tmp_path / "page.html"),
-        lambda: export(Trained.of(finished), Exported("onnx", tmp_path / "m.onnx"), None),
+        lambda: export(StoredModel.of(finished), Exported("onnx", tmp_path / "m.onnx"), None),
         lambda: stored_config(tmp_path / "run"),
     ):
         with pytest.raises(InputError, match=r"not written by this command|is not a run's"):
@@ -127,7 +127,10 @@ def test_a_holdout_outlasts_a_new_export(tmp_path):
 
     config = DataConfig(path=str(file := write_coco(tmp_path, [(48, 64)] * 40)))
     first = load_dataset(config, "boxes")
-    past, content = Past(first.train.classes, 0.1, first.held_out), json.loads(file.read_text())
+    past, content = (
+        DataState(first.train.classes, 0.1, first.held_out),
+        json.loads(file.read_text()),
+    )
     for entry in content["images"]:
         entry["id"] += 3
     for entry in content["annotations"]:

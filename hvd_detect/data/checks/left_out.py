@@ -10,7 +10,7 @@ from hvd_detect.data.discovery.sniffing import label_files_in
 from hvd_detect.data.discovery.tree import Tree
 from hvd_detect.data.example import Split
 from hvd_detect.data.formats.layouts import formats_in
-from hvd_detect.data.formats.reading import Reading
+from hvd_detect.data.formats.reading import ReadOptions
 from hvd_detect.data.problems import Problem
 
 
@@ -39,7 +39,7 @@ class Used:
 
 
 def left_out(
-    paths: Sequence[str], splits: Sequence[Split], formats: Sequence[str], reading: Reading
+    paths: Sequence[str], splits: Sequence[Split], formats: Sequence[str], reading: ReadOptions
 ) -> list[Problem]:
     """Within each path that is a folder, and else beside the images that are used."""
     used, problems, seen = Used(splits), list[Problem](), set[str]()
@@ -57,7 +57,9 @@ def left_out(
     return problems
 
 
-def _labels(tree: Tree, used: Used, formats: Sequence[str], reading: Reading) -> Iterator[Problem]:
+def _labels(
+    tree: Tree, used: Used, formats: Sequence[str], reading: ReadOptions
+) -> Iterator[Problem]:
     files = list(label_files_in(tree, used))
     for _, group in groupby(files, lambda file: (file.parent, file.suffix)):
         first, *rest = group

@@ -10,7 +10,7 @@ from hvd_detect.data.checks.left_out import left_out
 from hvd_detect.data.classes import as_learnt
 from hvd_detect.data.example import Split
 from hvd_detect.data.formats.layouts import SHAPES, sources_of
-from hvd_detect.data.formats.reading import Reading
+from hvd_detect.data.formats.reading import ReadOptions
 from hvd_detect.data.problems import DataError, Problem
 from hvd_detect.errors import InputError
 
@@ -107,7 +107,7 @@ def survey(config: DataConfig) -> Survey:
     problems += find_problems(result.splits, thorough=True)
     if was_read and result.format not in (None, SHAPES):
         splits = [*result.splits.values(), *_replaced_val(config)]
-        problems += left_out([result.path], splits, [str(result.format)], Reading.of(config))
+        problems += left_out([result.path], splits, [str(result.format)], ReadOptions.of(config))
     result.findings = list(dict.fromkeys(problems))
     return result
 

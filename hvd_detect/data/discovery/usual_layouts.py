@@ -22,7 +22,7 @@ from hvd_detect.data.files.text_files import start_of
 from hvd_detect.data.formats import cvat, exif, makesense, open_images
 from hvd_detect.data.formats.coco import KEYPOINT_FILES, read_coco
 from hvd_detect.data.formats.index_cache import cached
-from hvd_detect.data.formats.reading import Reading
+from hvd_detect.data.formats.reading import ReadOptions
 from hvd_detect.data.formats.records import read_records
 from hvd_detect.data.formats.table import CORNERS, read_table
 from hvd_detect.data.formats.voc import VOC, read_voc, usual_image_folders
@@ -36,7 +36,11 @@ _FEW = 5
 
 
 def make_source(
-    format: str, name: str | Path, reader: Callable[..., Split], reading: Reading, *given: object
+    format: str,
+    name: str | Path,
+    reader: Callable[..., Split],
+    reading: ReadOptions,
+    *given: object,
 ) -> Source:
     """`reader` takes what is `given`, and then the `reading`."""
     read: Callable[[], Split] = partial(reader, *given, reading)
@@ -46,7 +50,7 @@ def make_source(
 
 
 class UsualLayouts:
-    def __init__(self, reading: Reading, only: str = "auto", by_signs: bool = True) -> None:
+    def __init__(self, reading: ReadOptions, only: str = "auto", by_signs: bool = True) -> None:
         """`by_signs` passes over a file that does not look like its format."""
         self._reading, self._only, self._by_signs = reading, only, by_signs
 

@@ -7,7 +7,7 @@ from hvd_detect.data.discovery.sources import SPLITS, split_named
 from hvd_detect.data.discovery.tree import Tree
 from hvd_detect.data.example import Split
 from hvd_detect.data.formats.builder import SplitBuilder
-from hvd_detect.data.formats.reading import Reading
+from hvd_detect.data.formats.reading import ReadOptions
 from hvd_detect.data.problems import Problem
 
 # Of a detection set that has lost its annotations.
@@ -24,7 +24,7 @@ def class_folders(folder: Path) -> list[Path]:
     return [] if holds_splits or names & _NOT_CLASSES or names <= {*SPLITS} else found
 
 
-def read_class_folders(folder: Path, reading: Reading) -> Split:
+def read_class_folders(folder: Path, reading: ReadOptions) -> Split:
     builder, labels = SplitBuilder(folder, reading.exif), dict[str, int]()
     # A folder that is empty now may become a class.
     builder.made_from += [folder, *Tree(folder).names]

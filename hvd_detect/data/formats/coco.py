@@ -21,7 +21,7 @@ from hvd_detect.data.files.text_files import as_unicode, flag, number
 from hvd_detect.data.formats.builder import SplitBuilder
 from hvd_detect.data.formats.drawn_shapes import rotated
 from hvd_detect.data.formats.named_objects import rotation_notice
-from hvd_detect.data.formats.reading import USUAL, Reading
+from hvd_detect.data.formats.reading import USUAL, ReadOptions
 from hvd_detect.data.images import upright_size
 from hvd_detect.data.keypoints import numbered
 from hvd_detect.data.outline_store import NO_OUTLINE
@@ -33,7 +33,7 @@ KEYPOINT_FILES = "person_keypoints_"
 BRUSHED = "mask marked as a crowd, which only data.crowds=learn learns"
 
 
-def read_coco(path: Path, reading: Reading = USUAL) -> Split:
+def read_coco(path: Path, reading: ReadOptions = USUAL) -> Split:
     builder = SplitBuilder(path, reading.exif)
     builder.keeps_repeats = True
     builder.made_from.append(path)

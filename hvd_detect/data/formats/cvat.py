@@ -15,9 +15,9 @@ from hvd_detect.data.files.text_files import flag, number, read_bytes, side, sta
 from hvd_detect.data.files.xml_files import read_xml
 from hvd_detect.data.formats import drawn_shapes
 from hvd_detect.data.formats.builder import SplitBuilder, check_count
-from hvd_detect.data.formats.drawn_shapes import Boxless, Figure, Size
+from hvd_detect.data.formats.drawn_shapes import Boxless, Shape, Size
 from hvd_detect.data.formats.named_objects import NamedObjects
-from hvd_detect.data.formats.reading import Reading
+from hvd_detect.data.formats.reading import ReadOptions
 from hvd_detect.data.images import upright_size
 from hvd_detect.data.problems import DataError, at_place
 from hvd_detect.system.limits import MOST_XML_BYTES
@@ -37,7 +37,7 @@ def splits_in(file: Path) -> list[str]:
     return [split for split in SPLITS if split in found]
 
 
-def read_cvat(file: Path, split: str | None, reading: Reading) -> Split:
+def read_cvat(file: Path, split: str | None, reading: ReadOptions) -> Split:
     builder = SplitBuilder(f"{file} ({split})" if split else file, reading.exif)
     root, names = read_xml(file, MOST_XML_BYTES), list[str]()
     objects = NamedObjects(builder, lambda i, n: (str(file), f"{names[i]}, shape {n}"))
@@ -87,7 +87,7 @@ def _frames(root: Element, file: Path) -> Iterator[Element]:
         yield image
 
 
-def _figure(shape: Element, size: Size) -> Figure | Boxless:
+def _figure(shape: Element, size: Size) -> Shape | Boxless:
     def values(*keys: str) -> list[float]:
         return [number(shape.get(key, ""), key) for key in keys]
 

@@ -10,7 +10,7 @@ from hvd_detect.data.discovery.split_lists import darknet_settings
 from hvd_detect.data.example import Split
 from hvd_detect.data.files.text_files import is_number, read_lines
 from hvd_detect.data.formats.label_files import Format, LabelFiles
-from hvd_detect.data.formats.reading import Reading
+from hvd_detect.data.formats.reading import ReadOptions
 from hvd_detect.data.formats.yolo_description import read_description
 from hvd_detect.data.formats.yolo_lines import Names, YoloLines, words_of
 from hvd_detect.data.problems import DataError, Problem
@@ -25,7 +25,7 @@ def _recognises(_: Path, start: str) -> bool:
     return len(words) > 4 and all(map(is_number, words[:5]))
 
 
-def _read(given: LabelFiles, reading: Reading) -> Split:
+def _read(given: LabelFiles, reading: ReadOptions) -> Split:
     builder = given.builder(reading)
     lines = YoloLines(builder, reading.yolo_points)
     named = {

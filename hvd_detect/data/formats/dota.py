@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from hvd_detect.data.files.text_files import first_words, is_number, number
-from hvd_detect.data.formats.drawn_shapes import Figure, Size, as_points, quadrangle
+from hvd_detect.data.formats.drawn_shapes import Shape, Size, as_points, quadrangle
 from hvd_detect.data.formats.label_files import Format, as_lines, read_label_files
 
 _HEADINGS = ("imagesource:", "gsd:")
@@ -18,7 +18,7 @@ def _recognises(file: Path, start: str) -> bool:
     return is_named or start.lstrip().startswith(_HEADINGS)
 
 
-def _figure(line: str, _: Size) -> Figure | None:
+def _figure(line: str, _: Size) -> Shape | None:
     if line.startswith(_HEADINGS):
         return None
     words = line.split()

@@ -19,7 +19,7 @@ _CORNERS_OF_ELLIPSE = 64
 _FARTHEST = 1e9  # px; sums and products of such numbers stay finite
 
 
-class Figure(NamedTuple):
+class Shape(NamedTuple):
     name: str
     box: Sequence[float]
     outline: Outline | None = None
@@ -65,33 +65,33 @@ def polygon_area(points: np.ndarray) -> float:
     return float(abs(x @ np.roll(y, 1) - y @ np.roll(x, 1)) / 2)
 
 
-def polygon(name: str, points: np.ndarray) -> Figure:
-    return Figure(name, hull(points), [points.ravel()], polygon_area(points))
+def polygon(name: str, points: np.ndarray) -> Shape:
+    return Shape(name, hull(points), [points.ravel()], polygon_area(points))
 
 
-def quadrangle(name: str, corners: np.ndarray) -> Figure:
+def quadrangle(name: str, corners: np.ndarray) -> Shape:
     """A box that is given by its corners, as its upright hull."""
     x0, y0, x1, y1 = box = hull(corners)
-    return Figure(name, box, was_rotated=polygon_area(corners) < 0.999 * (x1 - x0) * (y1 - y0))
+    return Shape(name, box, was_rotated=polygon_area(corners) < 0.999 * (x1 - x0) * (y1 - y0))
 
 
-def rotated(name: str, box: Sequence[float], degrees: float) -> Figure:
+def rotated(name: str, box: Sequence[float], degrees: float) -> Shape:
     """The upright hull of a box that is turned about its centre."""
     if not degrees % 180:
-        return Figure(name, box)
+        return Shape(name, box)
     x0, y0, x1, y1 = box
     corners = as_points([(x0, y0), (x1, y0), (x1, y1), (x0, y1)], 4)
-    return Figure(name, hull(_turned(corners, degrees)), was_rotated=True)
+    return Shape(name, hull(_turned(corners, degrees)), was_rotated=True)
 
 
-def ellipse(name: str, centre: Any, radii: Any, degrees: float = 0) -> Figure:
+def ellipse(name: str, centre: Any, radii: Any, degrees: float = 0) -> Shape:
     centre, radii = as_points([centre, radii], 2)
     angles = np.linspace(0, 2 * math.pi, _CORNERS_OF_ELLIPSE, endpoint=False)
     points = centre + radii * np.stack([np.cos(angles), np.sin(angles)], 1)
     return polygon(name, _turned(points, degrees))
 
 
-def bitmap(name: str, pixels: np.ndarray, origin: Any, size: Size) -> Figure:
+def bitmap(name: str, pixels: np.ndarray, origin: Any, size: Size) -> Shape:
     """pixels: [height, width], bool, with its top left at `origin` in an image of that size."""
     left, top = as_points([origin], 1)[0].astype(int).tolist()
     pixels = pixels[max(-top, 0) : max(size[0] - top, 0), max(-left, 0) : max(size[1] - left, 0)]
@@ -99,11 +99,11 @@ def bitmap(name: str, pixels: np.ndarray, origin: Any, size: Size) -> Figure:
     # Where a column goes in or out of the object. No mask of the image's size is ever made.
     columns, rows = np.nonzero(np.diff(pixels.T, prepend=False, append=False))
     if not len(rows):
-        return Figure(name, (0, 0, 0, 0))
+        return Shape(name, (0, 0, 0, 0))
     counts = np.diff((left + columns) * size[0] + top + rows, prepend=0, append=math.prod(size))
     rle = coco_mask.frPyObjects({"size": size, "counts": counts.tolist()}, *size)
     box = left + columns[0], top + rows.min(), left + columns[-1] + 1, top + rows.max()
-    return Figure(name, box, rle, float(pixels.sum()))
+    return Shape(name, box, rle, float(pixels.sum()))
 
 
 def png_pixels(content: bytes, size: Size) -> np.ndarray:

@@ -10,9 +10,9 @@ from hvd_detect.data.example import Split
 from hvd_detect.data.files.json_files import ENTRY_FAULTS, described
 from hvd_detect.data.files.text_files import read_lines
 from hvd_detect.data.formats.builder import SplitBuilder, check_count
-from hvd_detect.data.formats.drawn_shapes import Boxless, Figure, Size
+from hvd_detect.data.formats.drawn_shapes import Boxless, Shape, Size
 from hvd_detect.data.formats.named_objects import NamedObjects
-from hvd_detect.data.formats.reading import Reading
+from hvd_detect.data.formats.reading import ReadOptions
 from hvd_detect.data.images import upright_size
 from hvd_detect.data.problems import DataError, Problem
 
@@ -33,7 +33,7 @@ class LabelFiles:
     def __repr__(self) -> str:
         return repr((self.name, self.root))
 
-    def builder(self, reading: Reading) -> SplitBuilder:
+    def builder(self, reading: ReadOptions) -> SplitBuilder:
         builder = SplitBuilder(self.name, reading.exif)
         builder.made_from += [*self.made_from, *self.files]
         builder.problems += self.problems
@@ -45,7 +45,7 @@ class Format(NamedTuple):
     suffix: str
     # From a label file and the start of its text.
     recognises: Callable[[Path, str], object]
-    read: Callable[[LabelFiles, Reading], Split]
+    read: Callable[[LabelFiles, ReadOptions], Split]
 
 
 class Parsed(NamedTuple):
@@ -62,10 +62,10 @@ def as_lines(file: Path) -> Parsed:
 
 def read_label_files(
     parse: Callable[[Path], Parsed],
-    figure_of: Callable[[Any, Size], Figure | Boxless | None],
+    figure_of: Callable[[Any, Size], Shape | Boxless | None],
     entry_word: str,
     given: LabelFiles,
-    reading: Reading,
+    reading: ReadOptions,
     joins_copies: bool = False,
 ) -> Split:
     """`figure_of` takes an entry and its image's size. `entry_word` is what an error calls it.

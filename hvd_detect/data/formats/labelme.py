@@ -10,7 +10,7 @@ import numpy as np
 from hvd_detect.data.files.json_files import image_side, read_json
 from hvd_detect.data.formats import drawn_shapes
 from hvd_detect.data.formats.builder import check_count
-from hvd_detect.data.formats.drawn_shapes import REGION, Boxless, Figure, Size, as_points
+from hvd_detect.data.formats.drawn_shapes import REGION, Boxless, Shape, Size, as_points
 from hvd_detect.data.formats.label_files import Format, Parsed, read_label_files
 from hvd_detect.system.limits import MOST_TEXT_BYTES
 
@@ -37,7 +37,7 @@ def _kind(shape: Any) -> str:
     return str(shape.get("shape_type") or "polygon").strip().lower()
 
 
-def _figure(shapes: list[Any], size: Size) -> Figure | Boxless | None:
+def _figure(shapes: list[Any], size: Size) -> Shape | Boxless | None:
     shape, kind = shapes[0], _kind(shapes[0])
     if (name := drawn_shapes.class_name(shape["label"])) == "_background_":
         return None
@@ -48,9 +48,9 @@ def _figure(shapes: list[Any], size: Size) -> Figure | Boxless | None:
             drawn_shapes.hull(np.concatenate(parts)),
             sum(map(drawn_shapes.polygon_area, parts)),
         )
-        return Figure(name, box, [part.ravel() for part in parts], area)
+        return Shape(name, box, [part.ravel() for part in parts], area)
     if kind == "rectangle":
-        return Figure(name, drawn_shapes.hull(as_points(shape["points"], 2)))
+        return Shape(name, drawn_shapes.hull(as_points(shape["points"], 2)))
     if kind in ("rotation", "oriented_rectangle"):
         return drawn_shapes.quadrangle(name, as_points(shape["points"], 4))
     if kind == "circle":

@@ -27,7 +27,7 @@ from hvd_detect.data.discovery.usual_layouts import UsualLayouts, make_source
 from hvd_detect.data.files.text_files import refuse_lfs_pointer, start_of
 from hvd_detect.data.formats import exif
 from hvd_detect.data.formats.class_folders import class_folders, read_class_folders
-from hvd_detect.data.formats.reading import USUAL, Reading
+from hvd_detect.data.formats.reading import USUAL, ReadOptions
 from hvd_detect.data.formats.shapes import generate_shapes
 from hvd_detect.data.problems import DataError, Problem
 from hvd_detect.errors import InputError, suggestion
@@ -40,7 +40,7 @@ _WHOLE_SETS = {".json", ".csv", ".tsv", ".yaml", ".yml", ".xml"}
 
 def sources_of(config: DataConfig) -> Sources:
     assert config.path is not None
-    sources = find_splits(config.path, reading := Reading.of(config))
+    sources = find_splits(config.path, reading := ReadOptions.of(config))
     require_format(reading, [sources], config.path)
     if not config.val:
         return sources
@@ -48,13 +48,13 @@ def sources_of(config: DataConfig) -> Sources:
     return _with_exif_decided(sources)
 
 
-def scored_source(path: str, reading: Reading = USUAL) -> Source:
+def scored_source(path: str, reading: ReadOptions = USUAL) -> Source:
     """The `val` split of a dataset, or else its `test` split, or else all of it."""
     sources = find_splits(path, reading, to_train=False)
     return next(sources[name] for name in ("val", "test", "train") if name in sources)
 
 
-def find_splits(data: str, reading: Reading = USUAL, to_train: bool = True) -> Sources:
+def find_splits(data: str, reading: ReadOptions = USUAL, to_train: bool = True) -> Sources:
     """Each of `train`, `val` and `test` that is there. Undivided data is `train`."""
     if data == SHAPES:
         generate = partial(generate_shapes, keypoints=reading.keypoints)
@@ -88,7 +88,7 @@ def _with_exif_decided(sources: Sources) -> Sources:
     return dict(zip(sources, exif.decided_together(list(sources.values())), strict=True))
 
 
-def require_format(reading: Reading, sets: list[Sources], name: str) -> None:
+def require_format(reading: ReadOptions, sets: list[Sources], name: str) -> None:
     found = sorted({source.format for sources in sets for source in sources.values()})
     if reading.format not in ("auto", *found):
         raise InputError(
@@ -97,7 +97,7 @@ def require_format(reading: Reading, sets: list[Sources], name: str) -> None:
         )
 
 
-def formats_in(folder: Path, reading: Reading) -> list[str]:
+def formats_in(folder: Path, reading: ReadOptions) -> list[str]:
     """Each format in which the folder has labels for boxes."""
     search, found = _Search(folder, reading._replace(wants_classes=False), False), []
     for format in (x for x in get_args(DataFormat) if x not in ("auto", "folders")):
@@ -109,7 +109,7 @@ def formats_in(folder: Path, reading: Reading) -> list[str]:
 class _Search:
     """Looks for labels in the usual places, then further down, and last for a folder per class."""
 
-    def __init__(self, folder: Path, reading: Reading, to_train: bool) -> None:
+    def __init__(self, folder: Path, reading: ReadOptions, to_train: bool) -> None:
         self._folder, self._reading, self._to_train = folder, reading, to_train
 
     @cached_property
@@ -227,7 +227,7 @@ def _named_split(sources: Sources) -> str:
     return split_named(Path(source.name).stem).removeprefix("train")
 
 
-def _by_list(file: Path, reading: Reading) -> Sources:
+def _by_list(file: Path, reading: ReadOptions) -> Sources:
     """The images of a list such as train.txt, or of the lists in Darknet's obj.data."""
     if file.suffix.lower() not in (".txt", ".data", ".names"):
         return {}
@@ -241,7 +241,7 @@ def _by_list(file: Path, reading: Reading) -> Sources:
     return _sources_of(loose, reading, darknet_lists(file))
 
 
-def _sources_of(loose: LooseLayout, reading: Reading, lists: Lists | None = None) -> Sources:
+def _sources_of(loose: LooseLayout, reading: ReadOptions, lists: Lists | None = None) -> Sources:
     if not (format := loose.format):
         return {}
     return {

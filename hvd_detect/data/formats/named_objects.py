@@ -4,7 +4,7 @@ from collections import Counter
 
 from hvd_detect.data.example import Split
 from hvd_detect.data.formats.builder import Locator, SplitBuilder
-from hvd_detect.data.formats.drawn_shapes import REGION, Boxless, Figure
+from hvd_detect.data.formats.drawn_shapes import REGION, Boxless, Shape
 from hvd_detect.data.problems import Problem
 
 ROTATED = "box that is rotated, read as its upright hull"
@@ -19,9 +19,9 @@ class NamedObjects:
         self._builder, self._locate = builder, locate
         self._labels: dict[str, int] = {}
         self._counts = Counter[int]()
-        self._regions: list[tuple[int, int, Figure]] = []
+        self._regions: list[tuple[int, int, Shape]] = []
 
-    def add(self, image: int, number: int, figure: Figure | Boxless) -> None:
+    def add(self, image: int, number: int, figure: Shape | Boxless) -> None:
         builder = self._builder
         if isinstance(figure, Boxless):
             text = f"a {figure.kind[:40]} has no box, and is left out."

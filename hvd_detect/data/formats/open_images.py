@@ -12,10 +12,10 @@ from hvd_detect.data.example import Split
 from hvd_detect.data.files.csv_files import Columns, read_rows
 from hvd_detect.data.files.text_files import first_words, is_number, lines_of, number, start_of
 from hvd_detect.data.formats.builder import SplitBuilder
-from hvd_detect.data.formats.drawn_shapes import Figure, Size
+from hvd_detect.data.formats.drawn_shapes import Shape, Size
 from hvd_detect.data.formats.label_files import Format, as_lines, read_label_files
 from hvd_detect.data.formats.named_objects import NamedObjects
-from hvd_detect.data.formats.reading import Reading
+from hvd_detect.data.formats.reading import ReadOptions
 from hvd_detect.data.images import upright_size
 from hvd_detect.data.problems import DataError, Problem, at_place
 from hvd_detect.system.limits import MOST_FRACTION
@@ -40,7 +40,7 @@ def root_of(file: Path) -> Path:
     return folder if Tree(folder).folders_with(IMAGE_SUFFIXES) else folder.parent
 
 
-def read_open_images(file: Path, root: Path, reading: Reading) -> Split:
+def read_open_images(file: Path, root: Path, reading: ReadOptions) -> Split:
     """The images may lie anywhere under `root`. Few download them all, so most may be absent."""
     builder, tree = SplitBuilder(file, reading.exif), Tree(root)
     pictures = {picture.stem: picture for picture in tree.files(IMAGE_SUFFIXES)}
@@ -68,7 +68,7 @@ def read_open_images(file: Path, root: Path, reading: Reading) -> Split:
             sides = builder.sizes[image][::-1] * 2
             box = [round(x * side, 2) for x, side in zip(corners, sides, strict=True)]
             name = names.get(row["labelname"], row["labelname"])
-            objects.add(image, line, Figure(name, box, crowd=row.get("isgroupof") == "1"))
+            objects.add(image, line, Shape(name, box, crowd=row.get("isgroupof") == "1"))
     if absent:
         text = f"the images of {absent} rows are not under {root}, so those rows are left out."
         builder.problems.append(Problem("warning", str(file), "", text))
@@ -98,11 +98,11 @@ def _recognises_label(file: Path, start: str) -> bool:
     return is_box and file.parent.name == "Label"
 
 
-def _figure(line: str, _: Size) -> Figure:
+def _figure(line: str, _: Size) -> Shape:
     words = line.split()
     if len(words) < 5:
         raise ValueError(f"has {len(words)} values. Write a class, and then the box's corners.")
-    return Figure(" ".join(words[:-4]), [number(word, "each corner") for word in words[-4:]])
+    return Shape(" ".join(words[:-4]), [number(word, "each corner") for word in words[-4:]])
 
 
 # A photograph is downloaded once for each class that it shows, with only that class's boxes.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from hvd_detect.config.schema import DataConfig
 
 
-class Reading(NamedTuple):
+class ReadOptions(NamedTuple):
     # As the keys of these names under `data`.
     label_map: str | None = None
     format: str = "auto"
@@ -16,12 +16,12 @@ class Reading(NamedTuple):
     keypoints: bool = False  # as data.keypoints
 
     @staticmethod
-    def of(config: DataConfig, wants_classes: bool = False) -> "Reading":
+    def of(config: DataConfig, wants_classes: bool = False) -> "ReadOptions":
         keys = config.label_map, config.format, config.exif, config.yolo_points
-        return Reading(*keys, wants_classes, config.keypoints)
+        return ReadOptions(*keys, wants_classes, config.keypoints)
 
 
-USUAL = Reading()
+USUAL = ReadOptions()
 # What a command that only reads data takes.
 READING_KEYS = tuple(
     f"data.{key}" for key in ("label_map", "format", "exif", "yolo_points", "crowds", "keypoints")

@@ -18,7 +18,7 @@ from hvd_detect.data.files.record_files import (
 from hvd_detect.data.formats import tfds
 from hvd_detect.data.formats.builder import SplitBuilder
 from hvd_detect.data.formats.label_map import LabelMap, read_label_map, read_slim_labels
-from hvd_detect.data.formats.reading import USUAL, Reading
+from hvd_detect.data.formats.reading import USUAL, ReadOptions
 from hvd_detect.data.images import stored_size
 from hvd_detect.data.keypoints import numbered
 from hvd_detect.data.outline_store import NO_OUTLINE, count_masks, in_record
@@ -32,7 +32,7 @@ _MIXED = "some records have boxes, and some only image/class/label. Keep the two
 
 
 def read_records(
-    source: str, files: Sequence[str], label_map: str | None, reading: Reading = USUAL
+    source: str, files: Sequence[str], label_map: str | None, reading: ReadOptions = USUAL
 ) -> Split:
     builder, records = SplitBuilder(source, reading.exif), []
     builder.made_from += [*files, *filter(None, [label_map])]

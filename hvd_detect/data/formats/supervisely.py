@@ -11,7 +11,7 @@ import numpy as np
 from hvd_detect.data.files.json_files import image_side, read_json
 from hvd_detect.data.formats import drawn_shapes
 from hvd_detect.data.formats.builder import check_count
-from hvd_detect.data.formats.drawn_shapes import Boxless, Figure, Size, as_points
+from hvd_detect.data.formats.drawn_shapes import Boxless, Shape, Size, as_points
 from hvd_detect.data.formats.label_files import Format, Parsed, read_label_files
 from hvd_detect.system.limits import MOST_TEXT_BYTES
 
@@ -28,7 +28,7 @@ def _parse(file: Path) -> Parsed:
     return Parsed(list(enumerate(content["objects"], 1)), size)
 
 
-def _figure(entry: Any, size: Size) -> Figure | Boxless:
+def _figure(entry: Any, size: Size) -> Shape | Boxless:
     name, kind = (
         drawn_shapes.class_name(entry["classTitle"]),
         str(entry.get("geometryType") or "").strip().lower(),
@@ -43,12 +43,12 @@ def _figure(entry: Any, size: Size) -> Figure | Boxless:
     # Early exports name no geometry.
     points = as_points(entry["points"]["exterior"], 2 if kind else 1)
     if len(points) < 3 or kind == "rectangle":
-        return Figure(name, drawn_shapes.hull(points)) if len(points) > 1 else Boxless("point")
+        return Shape(name, drawn_shapes.hull(points)) if len(points) > 1 else Boxless("point")
     holes = [as_points(each, 3) for each in entry["points"].get("interior") or ()]
     area = drawn_shapes.polygon_area(points) - sum(map(drawn_shapes.polygon_area, holes))
     # One line goes round each hole and back, since what it encloses twice is left empty.
     detours = [part for hole in holes for part in (points[:1], hole, hole[:1], points[:1])]
-    return Figure(
+    return Shape(
         name, drawn_shapes.hull(points), [np.concatenate([points, *detours]).ravel()], area
     )
 

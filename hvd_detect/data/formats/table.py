@@ -8,7 +8,7 @@ from hvd_detect.data.example import Split
 from hvd_detect.data.files.csv_files import Columns, Row, read_rows
 from hvd_detect.data.files.text_files import flag, number, side
 from hvd_detect.data.formats.builder import SplitBuilder
-from hvd_detect.data.formats.reading import Reading
+from hvd_detect.data.formats.reading import ReadOptions
 from hvd_detect.data.images import upright_size
 from hvd_detect.data.problems import at_place
 
@@ -23,7 +23,7 @@ CORNERS = Columns(
 )
 
 
-def read_table(path: Path, columns: Columns, reading: Reading) -> Split:
+def read_table(path: Path, columns: Columns, reading: ReadOptions) -> Split:
     builder, split = SplitBuilder(path, reading.exif), split_word(path.name)
     finder = ImageFinder(path, (split, f"images/{split}", "", "images", "JPEGImages"))
     labels: dict[str, int] = {}

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from hvd_detect.data.files.text_files import number
-from hvd_detect.data.formats.drawn_shapes import REGION, Figure, Size
+from hvd_detect.data.formats.drawn_shapes import REGION, Shape, Size
 from hvd_detect.data.formats.label_files import Format, as_lines, read_label_files
 
 # Its own kit scores neither the first, its ignored regions, nor the last, "others".
@@ -18,7 +18,7 @@ def _recognises(_: Path, start: str) -> object:
     return _LINE.match(re.sub(r" *[,;\t] *", ",", start[: 2**10].replace('"', "")))
 
 
-def _figure(line: str, _: Size) -> Figure | None:
+def _figure(line: str, _: Size) -> Shape | None:
     if not (line := line.replace('"', "").rstrip(",;\t ")):
         return None
     values = [number(word, "each value") for word in re.split("[,;\t]", line)]
@@ -27,7 +27,7 @@ def _figure(line: str, _: Size) -> Figure | None:
     x, y, width, height, counts, id = values[:6]
     if id not in range(len(_NAMES)):
         raise ValueError(f"class {id:g} is not one of VisDrone's, which go from 0 to 11.")
-    return Figure(_NAMES[int(id)], (x, y, x + width, y + height), difficult=not counts)
+    return Shape(_NAMES[int(id)], (x, y, x + width, y + height), difficult=not counts)
 
 
 _read = partial(read_label_files, as_lines, _figure, "line")

@@ -13,9 +13,9 @@ from hvd_detect.data.example import Split
 from hvd_detect.data.files.text_files import flag, number, side
 from hvd_detect.data.files.xml_files import read_xml
 from hvd_detect.data.formats import drawn_shapes
-from hvd_detect.data.formats.drawn_shapes import Figure, Size
+from hvd_detect.data.formats.drawn_shapes import Shape, Size
 from hvd_detect.data.formats.label_files import Format, LabelFiles, Parsed, read_label_files
-from hvd_detect.data.formats.reading import Reading
+from hvd_detect.data.formats.reading import ReadOptions
 from hvd_detect.data.problems import DataError, Problem, at_place
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
@@ -40,7 +40,7 @@ def _parse(file: Path) -> Parsed:
     return Parsed(entries, (height, width), root.findtext("filename", "").strip())
 
 
-def _figure(element: Element, _: Size) -> Figure:
+def _figure(element: Element, _: Size) -> Shape:
     def value(path: str) -> float:
         return number(element.findtext(path, ""), f"<{path}>")
 
@@ -71,7 +71,7 @@ def usual_image_folders(folder: Path) -> list[Path]:
 
 
 def read_voc(
-    source: Path, folder: Path, lists: Sequence[Path], without: Sequence[Path], reading: Reading
+    source: Path, folder: Path, lists: Sequence[Path], without: Sequence[Path], reading: ReadOptions
 ) -> Split:
     """Reads VOC's own layout: the files of `folder` that are in the `lists` but not `without`.
 

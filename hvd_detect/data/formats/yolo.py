@@ -10,7 +10,7 @@ from hvd_detect.data.discovery.tree import Tree
 from hvd_detect.data.example import Split
 from hvd_detect.data.files.text_files import read_lines
 from hvd_detect.data.formats.builder import SplitBuilder
-from hvd_detect.data.formats.reading import Reading
+from hvd_detect.data.formats.reading import ReadOptions
 from hvd_detect.data.formats.yolo_description import Description
 from hvd_detect.data.formats.yolo_lines import Names, YoloLines
 from hvd_detect.data.problems import DataError, Problem
@@ -19,7 +19,7 @@ _TWINS = ("labels", "Labels", "LABELS")
 _NOT_LABELS = ("classes", "labels", "readme")
 
 
-def read_yolo(description: Description, split: str, reading: Reading) -> Split:
+def read_yolo(description: Description, split: str, reading: ReadOptions) -> Split:
     builder = SplitBuilder(f"{description.file} ({split})", reading.exif)
     builder.made_from += [description.file, description.file.parent]
     builder.skeleton = description.skeleton

@@ -16,7 +16,7 @@ from hvd_detect.data.outlines import BITMAP_SIZE
 from hvd_detect.data.transforms.augment import augment, largest_zoom
 from hvd_detect.data.transforms.chain import Transforms
 from hvd_detect.data.transforms.sample import LEAST_VISIBLE
-from hvd_detect.data.transforms.tensor_sample import Scene
+from hvd_detect.data.transforms.tensor_sample import TensorSample
 from hvd_detect.geometry import boxes as box_ops
 
 # Those of a `Batch`, by name.
@@ -119,7 +119,7 @@ def _prepare(
     stored = tf.switch_case(tf.cast(item["numbers"][6], tf.int32), decoders)
     image = tf.cond(orientation == UPRIGHT, lambda: stored, lambda: _turned(stored, orientation))
     image.set_shape([None, None, 3])
-    scene = Scene(image, item["boxes"], item["masks"], item.get("keypoints"))
+    scene = TensorSample(image, item["boxes"], item["masks"], item.get("keypoints"))
     scene = augment(scene, frame, seed, config, canvas, mirrored)
     size = tf.shape(scene.image)[:2]
     boxes = box_ops.clip(scene.boxes, size)

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from hvd_detect.config.schema import AugmentConfig, DataConfig
 from hvd_detect.data.transforms.framing import changes_shape, reframe
-from hvd_detect.data.transforms.tensor_sample import Scene
+from hvd_detect.data.transforms.tensor_sample import TensorSample
 from hvd_detect.geometry.boxes import area, intersection
 
 _CROP_TRIALS = 50
@@ -17,13 +17,13 @@ _COVERAGES = (0.0, 0.1, 0.3, 0.5, 0.7, 0.9, 2.0)
 
 
 def augment(
-    scene: Scene,
+    scene: TensorSample,
     frame: tf.Tensor,
     seed: tf.Tensor,
     data: DataConfig,
     canvas: tf.Tensor | None = None,
     mirrored: Sequence[int] | None = None,
-) -> Scene:
+) -> TensorSample:
     """The augmented scene, within `frame`: the (height, width) that the plain image gets.
 
     An augmentation that changes the image's shape may fill the `canvas` instead.
@@ -83,7 +83,7 @@ def largest_zoom(data: DataConfig) -> float:
     return config.scale[1] / config.crop / (_LEAST_CROP if config.ssd_crop else 1)
 
 
-def _ssd_crop(scene: Scene, seed: tf.Tensor) -> Scene:
+def _ssd_crop(scene: TensorSample, seed: tf.Tensor) -> TensorSample:
     """The first random window that keeps enough of an object."""
     draws = tf.random.stateless_uniform([_CROP_TRIALS, 5], tf.stack([seed, 1]))
     source = tf.cast(tf.shape(scene.image)[1::-1], tf.float32)
@@ -102,8 +102,8 @@ def _ssd_crop(scene: Scene, seed: tf.Tensor) -> Scene:
 
 
 def _crop_and_zoom(
-    scene: Scene, frame: tf.Tensor, draws: tf.Tensor, config: AugmentConfig
-) -> tuple[Scene, tf.Tensor]:
+    scene: TensorSample, frame: tf.Tensor, draws: tf.Tensor, config: AugmentConfig
+) -> tuple[TensorSample, tf.Tensor]:
     """The window that is kept, and the size to resample it to, which the boxes already have."""
     source = tf.cast(tf.shape(scene.image)[:2], tf.float32)
     kept = 1 - (1 - config.crop) * draws[:2]
@@ -125,8 +125,8 @@ def _resized(image: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
 
 
 def _flipped_if(
-    wanted: tf.Tensor, scene: Scene, axis: int, mirrored: Sequence[int] | None
-) -> Scene:
+    wanted: tf.Tensor, scene: TensorSample, axis: int, mirrored: Sequence[int] | None
+) -> TensorSample:
     return tf.cond(wanted, lambda: scene.flipped(axis, mirrored), lambda: scene)
 
 

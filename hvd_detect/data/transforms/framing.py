@@ -5,7 +5,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from hvd_detect.config.schema import AugmentConfig, DataConfig, WindowConfig
-from hvd_detect.data.transforms.tensor_sample import Scene
+from hvd_detect.data.transforms.tensor_sample import TensorSample
 from hvd_detect.geometry.boxes import area, intersection
 
 _TRIALS = 100
@@ -17,7 +17,7 @@ _DRAWS, _WINDOW_DRAWS = 4, 5
 
 
 class Framed(NamedTuple):
-    scene: Scene  # the part of the image that stays
+    scene: TensorSample  # the part of the image that stays
     frame: tf.Tensor  # the size that it is resized to
     margins: tf.Tensor  # [2, 2]: the padding that then goes before and after, on each axis
 
@@ -27,7 +27,7 @@ def changes_shape(config: AugmentConfig) -> bool:
     return bool(config.quarter_turn or config.window.chance or any(config.pad) or squares)
 
 
-def reframe(scene: Scene, canvas: tf.Tensor, seed: tf.Tensor, data: DataConfig) -> Framed:
+def reframe(scene: TensorSample, canvas: tf.Tensor, seed: tf.Tensor, data: DataConfig) -> Framed:
     """The view may reach beyond the image. That part is padded last, when it is smallest."""
     config, draws = data.augment, tf.random.stateless_uniform([6, 2], tf.stack([seed, _DRAWS]))
     if config.quarter_turn:
@@ -70,8 +70,8 @@ def _fitted(size: tf.Tensor, canvas: tf.Tensor, data: DataConfig) -> tf.Tensor:
 
 
 def _window_crop(
-    scene: Scene, is_wanted: tf.Tensor, seed: tf.Tensor, config: WindowConfig
-) -> Scene:
+    scene: TensorSample, is_wanted: tf.Tensor, seed: tf.Tensor, config: WindowConfig
+) -> TensorSample:
     """The first random window that fits the image and holds enough of an object, or else all."""
     draws = tf.random.stateless_uniform([_TRIALS, 4], tf.stack([seed, _WINDOW_DRAWS]))
     size = scene.size

@@ -68,12 +68,12 @@ def opening_summary(plan: Plan, ranks: str) -> str:
     model, train, val = plan.config.model, plan.dataset.train, plan.dataset.val
     origin = model.init_from or ("from scratch" if model.weights == "none" else model.weights)
     resumed = f", resuming after step {plan.start.step}" if plan.start.step else ""
-    is_halved = plan.config.train.allreduce_precision == "float16" and len(plan.local_batches) > 1
+    is_float16 = plan.config.train.allreduce_precision == "float16" and len(plan.local_batches) > 1
     features = {
         f"ghost norm over {model.ghost_size} images": has_norm(model, "ghost"),
         "sync norm": has_norm(model, "sync"),
         f"8 bits after step {model.quantisation.delay}": model.quantisation.enabled,
-        "all-reduce in float16": is_halved,
+        "all-reduce in float16": is_float16,
         "averaged weights are scored": plan.config.optimizer.ema_decay,
     }
     used = "    ".join(name for name, is_on in features.items() if is_on)

@@ -17,7 +17,7 @@ from hvd_detect.training.planning.recipe import Choice
 from hvd_detect.weights.downloads import UnavailableError
 from hvd_detect.weights.pretrained.catalogue import PREFIX
 from hvd_detect.weights.pretrained.opening import is_published, is_zoo, open_published
-from hvd_detect.weights.pretrained.published import Published
+from hvd_detect.weights.pretrained.published import PretrainedSource
 from hvd_detect.weights.pretrained.zoo import PipelineReader
 
 RECIPE = {"train.recipe": "fine_tune"}
@@ -36,7 +36,7 @@ _ALTERNATIVES = """Or start from other weights:
 
 class Start(NamedTuple):
     settings: Settings
-    source: Published | None
+    source: PretrainedSource | None
     choices: list[Choice]  # those among the settings
 
 

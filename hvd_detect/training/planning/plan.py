@@ -31,7 +31,7 @@ from hvd_detect.training.planning.request import Request, Translation
 from hvd_detect.training.planning.resolving import fine_tuned_run, resolve, with_absolute_paths
 from hvd_detect.training.schedule import last_step
 from hvd_detect.weights.pretrained.opening import check_zoo_checkpoint
-from hvd_detect.weights.pretrained.published import Published
+from hvd_detect.weights.pretrained.published import PretrainedSource
 from hvd_detect.weights.pretrained.zoo import PipelineReader
 
 
@@ -47,7 +47,7 @@ class Plan:
     last_step: int
     damaged: tuple[int, ...] = ()  # the steps of checkpoints that were passed over
     config_file: dict[str, Any] | None = None  # as in `State`
-    published: Published | None = None  # what a new run starts from
+    published: PretrainedSource | None = None  # what a new run starts from
 
     @property
     def largest_pass(self) -> int:
@@ -184,7 +184,7 @@ def settle_recipe(
     read_pipeline: PipelineReader | None = None,
     ranks: int = 1,
     users_keys: Set[str] = frozenset(),
-) -> tuple[Config, CheckedData | None, Published | None]:
+) -> tuple[Config, CheckedData | None, PretrainedSource | None]:
     """The valid config of a new run, with what its recipe chooses.
 
     Also the data, if that had to be read, and the published detector that the run starts from.

@@ -14,7 +14,7 @@ from hvd_detect.distributed.placement import Placement, automatic_settings
 from hvd_detect.models.registry import resolve_model
 from hvd_detect.runs import checkpoints
 from hvd_detect.runs.checkpoints import State
-from hvd_detect.weights.pretrained.published import Published
+from hvd_detect.weights.pretrained.published import PretrainedSource
 
 # These are no paths, whatever lies in the working folder.
 _WEIGHTS_WORDS = ("none", "auto", "imagenet")
@@ -24,7 +24,7 @@ def resolve(
     config: Config,
     placements: Sequence[Placement],
     old: State | None,
-    published: Published | None = None,
+    published: PretrainedSource | None = None,
 ) -> Config:
     model, source = config.model, published.config.model if published else None
     if old:

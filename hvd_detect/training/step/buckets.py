@@ -45,18 +45,18 @@ class Buckets:
         slow = [x.shape.rank == 4 and not store.roles[n].in_backbone for n, x in weights.items()]
         cuts = _CUTS if overlap and ranks > 1 else ()
         self.members = divide(self._sizes, slow, cuts)
-        self.is_halved = precision == "float16" and ranks > 1
+        self.is_float16 = precision == "float16" and ranks > 1
         # For each gradient, a slowly falling maximum of its norms' sum over the ranks. That sum
         # bounds every value of every partial sum, and all ranks know it.
         self._recent_norms = tf.Variable(tf.zeros(len(weights)), trainable=False)
 
     @property
     def bytes(self) -> int:
-        return sum(self._sizes) * (2 if self.is_halved else 4)
+        return sum(self._sizes) * (2 if self.is_float16 else 4)
 
     def pack(self, gradients: Sequence[tf.Tensor]) -> list[Bucket]:
         flat = [tf.reshape(gradient, [-1]) for gradient in gradients]
-        if not self.is_halved:
+        if not self.is_float16:
             return [Bucket(tf.concat([flat[i] for i in x], 0), tf.zeros(0)) for x in self.members]
         pairs = zip(flat, tf.unstack(self._scales()), strict=True)
         halves = [tf.cast(each * scale, tf.float16) for each, scale in pairs]
@@ -75,7 +75,7 @@ class Buckets:
             starts = np.cumsum([0, *(self._sizes[i] for i in members)]).tolist()
             for index, start in zip(members, starts, strict=False):
                 flat[index] = tf.slice(values, [start], [self._sizes[index]])
-        if self.is_halved:
+        if self.is_float16:
             factors = tf.unstack(1 / self._scales())
             flat = {i: tf.cast(each, tf.float32) * factors[i] for i, each in flat.items()}
             norms = tf.gather(norms, np.argsort(np.concatenate(self.members)))

@@ -33,11 +33,11 @@ class ControlFlags(NamedTuple):
 
 
 NO_FLAGS = ControlFlags()
-# The encoded `Orders`, and then the fields that the batch has.
+# The encoded `StepControls`, and then the fields that the batch has.
 Inputs = tuple[tf.Tensor, ...]
 
 
-class Orders(NamedTuple):
+class StepControls(NamedTuple):
     """What a step takes from the host, besides its batch."""
 
     rate: float
@@ -47,7 +47,7 @@ class Orders(NamedTuple):
     applies: bool = True  # if not, the step only measures, and changes nothing
 
 
-class Outcome(NamedTuple):
+class StepMetrics(NamedTuple):
     """What a step gives. It is the same on every rank, but for `image_losses`."""
 
     loss: float  # the mean over the global batch, like each of its terms
@@ -57,11 +57,11 @@ class Outcome(NamedTuple):
     overflowed: bool  # in a float16 all-reduce, though each rank's gradients were finite
     counts: list[float]  # the update of each moving normaliser
     flags: ControlFlags
-    rank_seconds: np.ndarray  # [ranks], from their `Orders`
+    rank_seconds: np.ndarray  # [ranks], from their `StepControls`
     image_losses: np.ndarray  # [local batch]
 
 
-class Launched(NamedTuple):
+class PendingStep(NamedTuple):
     results: tf.Tensor  # for `StepGraph.outcome`; a GPU may not have them yet
     clocks: list[tf.Tensor]  # of a timed step: when the gradients, sums and update were ready
     sent: list[tf.Tensor]  # only held, as `GradientSum` asks
@@ -92,7 +92,7 @@ class StepGraph:
         self._graphs = {timed: DirectCall(partial(self._step, timed)) for timed in (False, True)}
         self._terms: list[str] = []
 
-    def encode(self, orders: Orders) -> np.ndarray:
+    def encode(self, orders: StepControls) -> np.ndarray:
         """As one array, since each copy to a GPU has a cost of its own."""
         counted = [row < self._local_batch and row not in orders.unread for row in range(self.rows)]
         seconds = np.zeros(self._world.size)
@@ -103,7 +103,7 @@ class StepGraph:
     def must_compile(self, inputs: Inputs, timed: bool) -> bool:
         return not self._graphs[timed].is_traced(*inputs)
 
-    def launch(self, inputs: Inputs, timed: bool) -> Launched:
+    def launch(self, inputs: Inputs, timed: bool) -> PendingStep:
         """Starts a step. On a GPU, a `timed` one waits for the device, and overlaps nothing."""
         return self._graphs[timed](*inputs)
 
@@ -115,14 +115,14 @@ class StepGraph:
 
         DirectCall(whole_pass)(*inputs)[-1]["totals"].numpy()
 
-    def outcome(self, results: np.ndarray) -> Outcome:
+    def outcome(self, results: np.ndarray) -> StepMetrics:
         sizes = len(self._model.store.normalisers), len(self._terms), len(ControlFlags._fields)
         parts = np.split(results, np.cumsum([4, *sizes, self._world.size]))
         (loss, norm, scale, overflowed), counts, means, raised = (x.tolist() for x in parts[:4])
         terms, flags = dict(zip(self._terms, means, strict=True)), ControlFlags(*map(bool, raised))
-        return Outcome(loss, terms, norm, scale, bool(overflowed), counts, flags, *parts[4:])
+        return StepMetrics(loss, terms, norm, scale, bool(overflowed), counts, flags, *parts[4:])
 
-    def _step(self, timed: bool, orders: tf.Tensor, *fields: tf.Tensor) -> Launched:
+    def _step(self, timed: bool, orders: tf.Tensor, *fields: tf.Tensor) -> PendingStep:
         groups = self._run_pass(Batch.of_present(*fields), orders)
         buckets, totals = [group["bucket"] for group in groups], groups[-1]["totals"]
         clocks = [_clock_after([*buckets, totals])] if timed else []
@@ -132,7 +132,7 @@ class StepGraph:
         with tf.control_dependencies([*clocks, *self._world.confirm([*sums, totals])]):
             results = self._update(sums, totals, orders, groups[0]["image_losses"])
         clocks += [_clock_after([results])] if timed else []
-        return Launched(results, clocks, buckets if self._world.queues_sums else [])
+        return PendingStep(results, clocks, buckets if self._world.queues_sums else [])
 
     def _run_pass(self, batch: Batch, orders: tf.Tensor) -> list[dict[str, tf.Tensor]]:
         """Runs `_compute`. With overlap, each bucket is finished as early as it can be."""
@@ -155,7 +155,7 @@ class StepGraph:
         self._terms = list(sums.terms)
         groups = [{"bucket": each.values} for each in sums.buckets]
         for group, bucket in zip(groups, sums.buckets, strict=True):
-            group |= {"norms": bucket.norms} if self._buckets.is_halved else {}
+            group |= {"norms": bucket.norms} if self._buckets.is_float16 else {}
         known = [tf.stack(list(sums.terms.values())), orders[2 + self.rows :], sums.updates]
         groups[0] |= {"known": tf.concat(known, 0), "image_losses": sums.image_losses}
         groups[-1]["totals"] = tf.concat([groups[0]["known"], *(x.norms for x in sums.buckets)], 0)
@@ -181,8 +181,8 @@ class StepGraph:
             self._ema.update(optimizer.updates())
 
         with tf.control_dependencies([norm]):
-            only_if(allowed, follow, [*model.following, *self._ema.variables.values()], self._xla)
-        was_finite = tf.math.is_finite(tf.reduce_sum(norms)) & self._buckets.is_halved
+            only_if(allowed, follow, [*model.moving_variables, *self._ema.variables.values()], self._xla)
+        was_finite = tf.math.is_finite(tf.reduce_sum(norms)) & self._buckets.is_float16
         overflowed = tf.cast(was_finite & ~tf.math.is_finite(norm), tf.float32)
         changes = split_updates(moving, updates)
         counts = [changes[name] for name in model.store.normalisers]

@@ -37,10 +37,10 @@ from hvd_detect.training.step.direct_calls import DirectCall
 from hvd_detect.training.step.graph import (
     ControlFlags,
     Inputs,
-    Launched,
-    Orders,
-    Outcome,
+    PendingStep,
+    StepControls,
     StepGraph,
+    StepMetrics,
     with_integers,
 )
 from hvd_detect.training.step.optimizer import Ema, Optimizer
@@ -57,7 +57,7 @@ FIRST_TIMED, _TIMED_EVERY = 10, 50
 
 class Step(NamedTuple):
     done: Progress
-    outcome: Outcome
+    outcome: StepMetrics
     rate: float
     seconds: float
     data_seconds: float
@@ -69,7 +69,7 @@ class Step(NamedTuple):
 
 class _Prepared(NamedTuple):
     inputs: Future[Inputs]  # on the device
-    orders: Orders
+    orders: StepControls
     unread: list[str]
 
 
@@ -252,7 +252,11 @@ class Replica:
             stop = stop_cause() is not None
             flags = ControlFlags(stop, wants_save, world.hosts_changed, bool(unread))
             rate = learning_rate(plan.config.optimizer, plan.global_batch, done, plan.last_step)
-            orders, self._busy, self._warm = Orders(rate, flags, self._busy, faults), 0.0, True
+            orders, self._busy, self._warm = (
+                StepControls(rate, flags, self._busy, faults),
+                0.0,
+                True,
+            )
             inputs = self._copy(self._to_device, batch, self._graph.encode(orders))
             self._prepared.append(_Prepared(inputs, orders, unread))
 
@@ -269,7 +273,7 @@ class Replica:
         future.set_result(work(*arguments))
         return future
 
-    def _launch(self, inputs: Inputs, timed: bool) -> Launched:
+    def _launch(self, inputs: Inputs, timed: bool) -> PendingStep:
         config, number = self.plan.config.model, self.done.step + 1
         compiling = self._graph.must_compile(inputs, timed)
         label = f"compiling step {number}" if compiling else f"step {number}"
@@ -290,7 +294,7 @@ class Replica:
                     f"step {number}: out of memory. {fix}, or lower data.size."
                 ) from error
 
-    def _rehearse(self, inputs: Inputs, orders: Orders, timed: bool, is_first: bool) -> None:
+    def _rehearse(self, inputs: Inputs, orders: StepControls, timed: bool, is_first: bool) -> None:
         """Takes the step without its update, to measure what later steps know from earlier ones.
 
         A moving normaliser starts at this step's own mean count. A float16 all-reduce needs the
@@ -298,7 +302,7 @@ class Replica:
         a stop can still end the job at once.
         """
 
-        def rehearsal() -> Outcome:
+        def rehearsal() -> StepMetrics:
             encoded = tf.constant(self._graph.encode(orders._replace(applies=False)))
             results = self._launch((encoded, *inputs[1:]), timed).results
             with self._world.doing(f"step {self.done.step + 1}", "waiting"):
@@ -312,7 +316,7 @@ class Replica:
             for name, count in zip(names, rehearsal().counts, strict=True):
                 if name in self._unprimed and 0 < count < math.inf:
                     moving[name].assign(count)
-        if is_first and (self.buckets.is_halved or not self._unprimed):
+        if is_first and (self.buckets.is_float16 or not self._unprimed):
             rehearsal()
 
     def _read(self, leaving: int) -> list[Step]:
@@ -337,7 +341,7 @@ class Replica:
             steps.append(step)
         return steps
 
-    def _stop_unless_finite(self, outcome: Outcome, done: Progress) -> None:
+    def _stop_unless_finite(self, outcome: StepMetrics, done: Progress) -> None:
         if math.isfinite(outcome.loss):
             if math.isfinite(outcome.gradient_norm):
                 return

@@ -11,7 +11,7 @@ from hvd_detect.weights.downloads import ARCHIVES, unpacked
 from hvd_detect.weights.pretrained.catalogue import PREFIX, fetch, original_of
 from hvd_detect.weights.pretrained.coco import COCO, PEOPLE
 from hvd_detect.weights.pretrained.portrait import OUR_FAULT, ImporterError, check_once
-from hvd_detect.weights.pretrained.published import Converted, Published
+from hvd_detect.weights.pretrained.published import ConvertedModel, PretrainedSource
 from hvd_detect.weights.pretrained.torchvision import convert_torchvision
 from hvd_detect.weights.pretrained.transformers import WEIGHTS_FILES, convert_transformers
 from hvd_detect.weights.pretrained.zoo import PIPELINE, PipelineReader, convert_zoo
@@ -43,7 +43,7 @@ def is_zoo(source: str | Path) -> bool:
 
 def open_published(
     source: str | Path, read_pipeline: PipelineReader | None = None, averaged: bool | None = None
-) -> Published:
+) -> PretrainedSource:
     """Converts a detector, and checks it if it was trained on COCO. This is rank 0's work.
 
     `averaged` overrules what a pipeline config says of averaged weights.
@@ -81,7 +81,7 @@ def open_published(
     if not is_named and converted.classes not in (COCO, PEOPLE):
         original = None
     # The arrays are not kept, since the result goes to every rank.
-    published = Published.of(name, lambda: converted)._replace(convert=convert)
+    published = PretrainedSource.of(name, lambda: converted)._replace(convert=convert)
     check_once(published, converted.arrays, original)
     return published
 
@@ -123,7 +123,7 @@ def _original_of_zoo(folder: Path) -> str | None:
     return original_of(folder.parent if folder.name == _FLOAT else folder)
 
 
-def _explained(name: str, convert: Callable[[], Converted]) -> Converted:
+def _explained(name: str, convert: Callable[[], ConvertedModel]) -> ConvertedModel:
     try:
         return convert()
     except (KeyError, ValueError, IndexError) as error:

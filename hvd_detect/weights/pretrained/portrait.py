@@ -18,7 +18,7 @@ from hvd_detect.system.cache import cache_folder
 from hvd_detect.system.fingerprint import code_fingerprint
 from hvd_detect.weights.pretrained.catalogue import CATALOGUE, PREFIX, PortraitAnswer
 from hvd_detect.weights.pretrained.coco import COCO
-from hvd_detect.weights.pretrained.published import Published
+from hvd_detect.weights.pretrained.published import PretrainedSource
 from hvd_detect.weights.torch_files import Arrays
 
 OUR_FAULT = (
@@ -41,7 +41,7 @@ class ImporterError(RunError):
     """A published detector does not work once we have converted it."""
 
 
-def check_once(source: Published, arrays: Arrays, original: str | None) -> None:
+def check_once(source: PretrainedSource, arrays: Arrays, original: str | None) -> None:
     """Raises if `source` is the catalogue's detector `original`, and does not find the person.
 
     Any other model with COCO's classes may have learnt something else, so it gets only a warning.
@@ -83,7 +83,9 @@ def _blame(name: str, original: str, fault: str) -> str:
     return f"{text} by its name. If you have changed it or trained it further, rename it."
 
 
-def _find_fault(source: Published, arrays: Arrays, known: PortraitAnswer | None) -> str | None:
+def _find_fault(
+    source: PretrainedSource, arrays: Arrays, known: PortraitAnswer | None
+) -> str | None:
     """What is wrong with the detector's answer, if anything."""
     names = np.array(list(source.classes.values()))
     found = _detect(source, arrays, at_own_size=known is not None)
@@ -107,7 +109,7 @@ def _find_fault(source: Published, arrays: Arrays, known: PortraitAnswer | None)
     )
 
 
-def _detect(source: Published, arrays: Arrays, at_own_size: bool) -> Detections:
+def _detect(source: PretrainedSource, arrays: Arrays, at_own_size: bool) -> Detections:
     """The detections as arrays, in the portrait's pixels."""
     from matplotlib.cbook import get_sample_data  # matplotlib takes a second
 
@@ -133,7 +135,7 @@ def _listed(values: np.ndarray | tuple[float, ...], digits: int) -> str:
     return f"[{', '.join(f'{value:.{digits}f}' for value in values)}]"
 
 
-def _key(source: Published, arrays: Arrays, original: str | None) -> str:
+def _key(source: PretrainedSource, arrays: Arrays, original: str | None) -> str:
     """A digest of all that the verdict depends on: our code, and the model as it was converted."""
     described = code_fingerprint(), original, sorted(source.settings.items()), source.classes
     digest = hashlib.sha256(repr(described).encode())

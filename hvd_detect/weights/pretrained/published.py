@@ -8,7 +8,7 @@ from hvd_detect.config.loading import Settings, make_config, settings_from
 from hvd_detect.config.schema import Config
 from hvd_detect.models.registry import resolve_model, spec_of
 from hvd_detect.runs.checkpoints import Progress, State
-from hvd_detect.runs.stored_model import PORTABLE, Trained
+from hvd_detect.runs.stored_model import PORTABLE, StoredModel
 from hvd_detect.weights.torch_files import Arrays
 
 # Its statistics come with it, and its backbone needs no weights of its own.
@@ -16,25 +16,25 @@ _WHOLE = {"model.weights": "none", "model.norm": "frozen", "model.frozen_stages"
 _WHOLE |= {"model.backbone_padding": "exact"}
 
 
-class Converted(NamedTuple):
+class ConvertedModel(NamedTuple):
     settings: Mapping[str, object]  # its architecture, and the size of its images
     classes: dict[int, str]  # by id, in the order of the arrays
     arrays: Arrays  # under our names, and in our layouts
 
 
-class Published(NamedTuple):
+class PretrainedSource(NamedTuple):
     """A converted detector without its arrays, so that it is cheap to send to the ranks."""
 
     name: str
     settings: Settings
     classes: dict[int, str]
-    convert: Callable[[], Converted]
+    convert: Callable[[], ConvertedModel]
 
     @staticmethod
-    def of(name: str, convert: Callable[[], Converted]) -> "Published":
+    def of(name: str, convert: Callable[[], ConvertedModel]) -> "PretrainedSource":
         settings, classes, _ = convert()
         checked = settings_from(_WHOLE | dict(settings), f"{name}, as converted")
-        return Published(name, checked, classes, convert)
+        return PretrainedSource(name, checked, classes, convert)
 
     @property
     def config(self) -> Config:
@@ -44,8 +44,8 @@ class Published(NamedTuple):
     def read_weights(self) -> Arrays:
         return self.convert().arrays
 
-    def as_trained(self) -> Trained:
+    def as_trained(self) -> StoredModel:
         config, labels = self.config, {str(id): label for label, id in enumerate(self.classes)}
         names, targets = tuple(self.classes.values()), spec_of(config.model).targets
         state = State(Progress(), config, names, labels, None, None, targets)
-        return Trained(self.name, state, self.read_weights)
+        return StoredModel(self.name, state, self.read_weights)

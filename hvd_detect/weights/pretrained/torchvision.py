@@ -6,7 +6,7 @@ import numpy as np
 
 from hvd_detect.errors import InputError
 from hvd_detect.weights.pretrained.coco import COCO, LAST_ID
-from hvd_detect.weights.pretrained.published import Converted
+from hvd_detect.weights.pretrained.published import ConvertedModel
 from hvd_detect.weights.torch_files import (
     RESNET,
     Arrays,
@@ -84,7 +84,7 @@ _TWO_STAGE = {
 _RATIOS, _POOL_SIZE = 3, 7
 
 
-def convert_torchvision(path: Path, is_published: bool) -> Converted:
+def convert_torchvision(path: Path, is_published: bool) -> ConvertedModel:
     """`is_published` says that the file is one of torchvision's own, with COCO's weights."""
     tensors = read_tensors(path)
     for start, advice in _OTHERS.items():
@@ -108,10 +108,10 @@ def convert_torchvision(path: Path, is_published: bool) -> Converted:
     of_body["model.pyramid.channels"] = len(arrays["pyramid/output5/bias"])
     # No file holds the epsilon. torchvision sets it to 0 only when it loads its own COCO weights.
     of_body["model.resnet.norm_epsilon"] = 0 if is_published else 1e-5
-    return Converted({**_SHARED, **of_body, **settings}, classes, arrays)
+    return ConvertedModel({**_SHARED, **of_body, **settings}, classes, arrays)
 
 
-def _retinanet(arrays: Arrays) -> Converted:
+def _retinanet(arrays: Arrays) -> ConvertedModel:
     # Their anchors run through the scales first, and ours through the ratios.
     anchors = np.arange(_RATIOS**2).reshape(_RATIOS, -1).T.reshape(-1, 1)
     if len(arrays["head/boxes/bias"]) != 4 * len(anchors):
@@ -120,10 +120,10 @@ def _retinanet(arrays: Arrays) -> Converted:
     classes = _classes(columns, first=0)
     take_outputs(arrays, "head/classes", (anchors * columns + list(classes)).ravel())
     take_outputs(arrays, "head/boxes", (anchors * 4 + np.arange(4)).ravel())
-    return Converted(_RETINANET, classes, arrays)
+    return ConvertedModel(_RETINANET, classes, arrays)
 
 
-def _two_stage(arrays: Arrays) -> Converted:
+def _two_stage(arrays: Arrays) -> ConvertedModel:
     # Their background is the first class, and has boxes and masks too.
     classes = _classes(len(arrays["box_head/classes/bias"]), first=1)
     ids = np.array(list(classes))
@@ -141,7 +141,7 @@ def _two_stage(arrays: Arrays) -> Converted:
         arrays["mask_head/upsample/kernel"] = kernel.reshape(-1, kernel.shape[-1]).T[None, None]
         arrays["mask_head/upsample/bias"] = np.tile(arrays["mask_head/upsample/bias"], 4)
     own = {"model.type": "mask_rcnn" if has_masks else "faster_rcnn", "model.box_head.width": width}
-    return Converted(_TWO_STAGE | own, classes, arrays)
+    return ConvertedModel(_TWO_STAGE | own, classes, arrays)
 
 
 def _classes(columns: int, first: int) -> dict[int, str]:

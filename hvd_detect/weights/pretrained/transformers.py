@@ -12,7 +12,7 @@ import numpy as np
 from hvd_detect.errors import InputError
 from hvd_detect.models.backbones.hgnet_sizes import HGNETS
 from hvd_detect.weights.pretrained.coco import COCO, LAST_ID
-from hvd_detect.weights.pretrained.published import Converted
+from hvd_detect.weights.pretrained.published import ConvertedModel
 from hvd_detect.weights.torch_files import (
     RESNET,
     Arrays,
@@ -112,7 +112,7 @@ _DFINE_CHOICES |= {"eval_idx": -1, "positional_encoding_temperature": 10000}
 _DFINE_CHOICES |= {"layer_norm_eps": 1e-5, "batch_norm_eps": 1e-5}
 
 
-def convert_transformers(folder: Path) -> Converted:
+def convert_transformers(folder: Path) -> ConvertedModel:
     config = _read_json(folder / "config.json")
     kind = config.get("model_type")
     converters = {"detr": (_detr, _DETR, _DETR_CHOICES), "d_fine": (_dfine, _DFINE, _DFINE_CHOICES)}
@@ -140,7 +140,9 @@ def convert_transformers(folder: Path) -> Converted:
     settings, classes, arrays = convert(config, arrays)
     processor = _read_json(folder / _PROCESSOR) if (folder / _PROCESSOR).exists() else {}
     of_images = _image_size(processor) | _pixels(processor, usually_normalises=kind == "detr")
-    return Converted({"model.detections.min_score": 0.0, **settings, **of_images}, classes, arrays)
+    return ConvertedModel(
+        {"model.detections.min_score": 0.0, **settings, **of_images}, classes, arrays
+    )
 
 
 def _without_idle_heads(tensors: Arrays) -> Arrays:
@@ -148,7 +150,7 @@ def _without_idle_heads(tensors: Arrays) -> Arrays:
     return {name: x for name, x in tensors.items() if f"model.decoder.{name}" not in tensors}
 
 
-def _detr(config: Mapping[str, Any], arrays: Arrays) -> Converted:
+def _detr(config: Mapping[str, Any], arrays: Arrays) -> ConvertedModel:
     queries = arrays["decoder/queries/embedding"] = arrays.pop("decoder/queries/kernel").T
     background = len(arrays["head/classes/bias"]) - 1
     classes, columns = _classes(config, background)
@@ -157,10 +159,10 @@ def _detr(config: Mapping[str, Any], arrays: Arrays) -> Converted:
     detr["encoder_layers"] = count_of(arrays, "encoder/layer")
     settings = {"model.type": "detr", "data.size": 1333, "data.short_side": 800}
     settings |= resnet_settings(arrays) | {f"model.detr.{key}": x for key, x in detr.items()}
-    return Converted(settings, classes, arrays)
+    return ConvertedModel(settings, classes, arrays)
 
 
-def _dfine(config: Mapping[str, Any], arrays: Arrays) -> Converted:
+def _dfine(config: Mapping[str, Any], arrays: Arrays) -> ConvertedModel:
     if config.get("tie_word_embeddings", True):
         _untie_heads(arrays)
     classes, columns = _classes(config, len(arrays["selection/classes/bias"]))
@@ -190,7 +192,7 @@ def _dfine(config: Mapping[str, Any], arrays: Arrays) -> Converted:
         "data.size": 640,
         "data.stretch": True,
     }
-    return Converted(settings, classes, arrays)
+    return ConvertedModel(settings, classes, arrays)
 
 
 def _untie_heads(arrays: Arrays) -> None:

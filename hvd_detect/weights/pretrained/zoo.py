@@ -10,7 +10,7 @@ from hvd_detect.data.keypoints import COCO_SIGMAS
 from hvd_detect.errors import InputError
 from hvd_detect.models.model import build_model
 from hvd_detect.weights.pretrained.coco import COCO, LAST_ID, PEOPLE
-from hvd_detect.weights.pretrained.published import Converted, Published
+from hvd_detect.weights.pretrained.published import ConvertedModel, PretrainedSource
 from hvd_detect.weights.tensorflow.importing import import_zoo
 
 PIPELINE = "pipeline.config"
@@ -25,10 +25,12 @@ class Architecture(NamedTuple):
 PipelineReader = Callable[[Path], Architecture]
 
 
-def convert_zoo(folder: Path, architecture: Architecture) -> Converted:
+def convert_zoo(folder: Path, architecture: Architecture) -> ConvertedModel:
     classes = _classes(folder, architecture)
-    described = Converted(architecture.settings, classes, {})
-    model = build_model(Published.of(str(folder), lambda: described).config.model, len(classes))
+    described = ConvertedModel(architecture.settings, classes, {})
+    model = build_model(
+        PretrainedSource.of(str(folder), lambda: described).config.model, len(classes)
+    )
     return described._replace(arrays=import_zoo(model, str(folder), list(classes)).arrays)
 
 

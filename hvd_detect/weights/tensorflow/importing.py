@@ -12,7 +12,7 @@ from hvd_detect.config.validation import has_imagenet_weights
 from hvd_detect.errors import InputError
 from hvd_detect.models.model import Model
 from hvd_detect.nn.scope import Variables
-from hvd_detect.weights.imported import Imported
+from hvd_detect.weights.imported import Weights
 from hvd_detect.weights.tensorflow import tf1_backbones, tf1_heads, tf2_backbones, tf2_heads
 from hvd_detect.weights.tensorflow.finding import OFFER, locate
 from hvd_detect.weights.tensorflow.stored import Layer, MisfitError, Stored
@@ -26,7 +26,7 @@ _NEVER_RUN = (
 )
 
 
-def import_zoo(model: Model, source: str, ids: Sequence[int]) -> Imported:
+def import_zoo(model: Model, source: str, ids: Sequence[int]) -> Weights:
     """The layers that fit. `ids` are those that the label map gives to the model's classes."""
     config, prefix, ours = model.config, locate(source), _by_layer(model.variables)
     backbone = [name for name in ours if name.startswith("backbone/")]
@@ -56,7 +56,7 @@ def import_zoo(model: Model, source: str, ids: Sequence[int]) -> Imported:
         ) from error
     arrays = {f"{name}/{kind}": x for name, layer in fitted.items() for kind, x in layer.items()}
     unused = tuple(x for x in stored.unread if not re.search(_NEVER_RUN, x))
-    return Imported(prefix, arrays, unused=unused)
+    return Weights(prefix, arrays, unused=unused)
 
 
 def _by_layer(variables: Variables) -> dict[str, dict[str, tf.Variable]]:
