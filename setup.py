@@ -63,6 +63,7 @@ setup(
         "PyYAML>=6",
         "requests>=2.32.2",
         "safetensors>=0.8",
+        "tabulate>=0.9",
         "tenacity>=8.2",
         "tensorboard>=2.20,<2.23",  # its protocol buffers and its writer of records
         "tqdm>=4.66",

@@ -11,7 +11,7 @@ from hvd_detect.config import extensions, values
 from hvd_detect.config.keys import FIELDS, OPEN_SECTIONS, flatten, updated
 from hvd_detect.config.schema import Config
 from hvd_detect.config.validation import validate
-from hvd_detect.config.yaml_files import compose
+from hvd_detect.config.values import compose
 from hvd_detect.errors import InputError, suggestion
 from hvd_detect.migrations import missing_from_run_config
 

@@ -1,7 +1,10 @@
 """Console output: whole lines, so that they read well under a launcher's tags and in a log."""
 
 import sys
+from collections.abc import Iterable, Sequence
 from typing import TextIO
+
+from tabulate import tabulate
 
 _lost: OSError | None = None
 
@@ -30,6 +33,15 @@ def forget_lost_output() -> None:
 
 def counted(count: int, noun: str, ending: str = "s") -> str:
     return f"{count} {noun}{'' if count == 1 else ending}"
+
+
+def table(rows: Iterable[Sequence[object]], text_columns: int = 1) -> str:
+    """Lays out rows, with any header as the first. Text is aligned left, and the rest right."""
+    cells = [[str(cell) for cell in row] for row in rows]
+    columns = max(map(len, cells))
+    alignments = ["left" if column < text_columns else "right" for column in range(columns)]
+    # A class that is named 007 must stay as it is.
+    return tabulate(cells, tablefmt="plain", colalign=alignments, disable_numparse=True)
 
 
 def _labelled(label: str, text: str) -> str:

@@ -36,6 +36,15 @@ def refuse_to_replace(
 
 
 @contextmanager
+def drafting(target: Path) -> Iterator[Path]:
+    """A path at which to write a file or folder. It becomes `target` only if the block succeeds."""
+    with scratch_folder(target.parent) as scratch:
+        draft = scratch / target.name
+        yield draft
+        draft.replace(target)
+
+
+@contextmanager
 def scratch_folder(parent: Path) -> Iterator[Path]:
     """A hidden folder there, which is removed afterwards, even if a signal ends the command."""
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import yaml
 
-from hvd_detect.config.yaml_files import compose
+from hvd_detect.config.values import compose
 from hvd_detect.data.discovery.sources import split_named
 from hvd_detect.data.example import Skeleton
 from hvd_detect.data.files.text_files import read_bytes

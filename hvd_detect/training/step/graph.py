@@ -181,7 +181,9 @@ class StepGraph:
             self._ema.update(optimizer.updates())
 
         with tf.control_dependencies([norm]):
-            only_if(allowed, follow, [*model.moving_variables, *self._ema.variables.values()], self._xla)
+            only_if(
+                allowed, follow, [*model.moving_variables, *self._ema.variables.values()], self._xla
+            )
         was_finite = tf.math.is_finite(tf.reduce_sum(norms)) & self._buckets.is_float16
         overflowed = tf.cast(was_finite & ~tf.math.is_finite(norm), tf.float32)
         changes = split_updates(moving, updates)

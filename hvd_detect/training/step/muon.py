@@ -43,7 +43,7 @@ def _inverse_roots(grams: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     by_width = defaultdict(list)
     for index, gram in enumerate(grams):
         by_width[gram.shape[-1]].append(index)
-    roots = {}
+    roots: dict[int, tf.Tensor] = {}
     for indices in by_width.values():
         joined = _inverse_root(tf.concat([grams[index] for index in indices], 0))
         parts = tf.split(joined, [grams[index].shape[0] for index in indices])
