@@ -112,7 +112,7 @@ def fit_slim(job: Job, flags: Flags, overrides: Settings) -> Settings:
     """The settings that need the data's size or the model's layers."""
     from hvd_detect.config.loading import make_config
     from hvd_detect.data.formats.layouts import sources_of
-    from hvd_detect.weights.tensorflow.slim_scopes import prefixes_of
+    from hvd_detect.od_api.slim_scopes import prefixes_of
 
     slim, config = SimpleNamespace(**SLIM_DEFAULTS | flags), make_config(job.checked() | overrides)
     settings: Settings = {}

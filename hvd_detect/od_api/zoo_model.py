@@ -1,15 +1,23 @@
 """The model that a zoo's pipeline config describes, without the job that trained it."""
 
 from pathlib import Path
+from typing import NamedTuple
 
+from hvd_detect.config.loading import Settings
 from hvd_detect.data.keypoints import COCO_SIGMAS
 from hvd_detect.od_api.pipeline import translate_pipeline
 from hvd_detect.od_api.pipeline_file import read_pipeline
-from hvd_detect.weights.pretrained.zoo import Architecture
 
 _KEPT = ("model.", "data.size", "data.short_side", "data.stretch", "data.resize.")
 # These belong to a training.
 _DROPPED = ("model.init_from", "model.norm", "model.frozen_stages", "model.quantisation.")
+
+
+class Architecture(NamedTuple):
+    """A model, as its pipeline config describes it."""
+
+    settings: Settings  # the model's settings, and the size of its images
+    classes: int  # the pipeline's num_classes
 
 
 def read_architecture(path: Path) -> Architecture:
