@@ -18,7 +18,7 @@ from hvd_detect.models.backbones.keras_applications import (
 )
 from hvd_detect.models.backbones.keras_graph import Translation, is_depthwise
 from hvd_detect.models.backbones.keras_network import KerasLayer, by_our_names
-from hvd_detect.models.spec import BackboneUse
+from hvd_detect.models.backbones.specs import BackboneUse
 from hvd_detect.nn.scope import Variables
 from hvd_detect.weights.imported import Weights
 from hvd_detect.weights.tensorflow.slim_scopes import backbone_names

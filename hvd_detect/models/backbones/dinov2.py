@@ -12,7 +12,7 @@ import tensorflow as tf
 from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.geometry.shapes import image_count, reshaped
 from hvd_detect.models.backbones.backbone import IMAGENET, TOP_LEVEL, Backbone
-from hvd_detect.models.spec import BackboneUse
+from hvd_detect.models.backbones.specs import BackboneUse
 from hvd_detect.nn.attention import LINEAR, Attention, Mlp
 from hvd_detect.nn.convolution import padded
 from hvd_detect.nn.layers import ChannelScale, Conv, Layer, gelu, sequential

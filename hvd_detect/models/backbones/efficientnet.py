@@ -4,10 +4,12 @@ import math
 
 from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.models.backbones.backbone import IMAGENET, norm_spec
-from hvd_detect.models.backbones.graph import Graph
+from hvd_detect.models.backbones.graph import Graph, GraphBackbone
 from hvd_detect.models.backbones.graph_builder import INPUT
 from hvd_detect.models.backbones.mobile_blocks import MobileBlocks, divisible
+from hvd_detect.models.backbones.specs import BackboneUse
 from hvd_detect.nn.layers import silu
+from hvd_detect.nn.scope import Scope
 
 # Factors on B0's widths and depths.
 _SCALES = [(1, 1), (1, 1.1), (1.1, 1.2), (1.2, 1.4), (1.4, 1.8), (1.6, 2.2), (1.8, 2.6), (2, 3.1)]
@@ -23,6 +25,10 @@ _STACKS = [
     (320, 1, 3, 1, 5),
 ]
 _LAST_DROP_RATE = 0.2
+
+
+def build(scope: Scope, config: ModelConfig, use: BackboneUse) -> GraphBackbone:
+    return GraphBackbone(scope, efficientnet(config), config, use)
 
 
 def efficientnet(config: ModelConfig) -> Graph:

@@ -8,6 +8,7 @@ import tensorflow as tf
 from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.errors import InputError
 from hvd_detect.models.backbones.backbone import TOP_LEVEL, Backbone, PixelNormalisation
+from hvd_detect.models.backbones.specs import BackboneUse
 from hvd_detect.nn.quantisation import Quantiser
 from hvd_detect.nn.scope import Scope
 
@@ -40,8 +41,10 @@ def weightless(function: Callable[..., tf.Tensor]) -> Callable[[Scope], Callable
 
 
 class GraphBackbone(Backbone):
-    def __init__(self, scope: Scope, graph: Graph, config: ModelConfig) -> None:
+    def __init__(self, scope: Scope, graph: Graph, config: ModelConfig, use: BackboneUse) -> None:
         super().__init__(scope, graph.pixels)
+        if use == "first_maps":
+            graph = graph._replace(ends={n: x for n, x in graph.ends.items() if n < TOP_LEVEL})
         self._graph, self._nodes = graph, {node.name: node for node in graph.nodes}
         self._offered = {**graph.ends, 4: graph.instead_of_4 or graph.ends[4]}
         self.channels = {n: self._nodes[name].channels for n, name in self._offered.items()}

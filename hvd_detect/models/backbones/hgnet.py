@@ -7,6 +7,7 @@ import tensorflow as tf
 from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.models.backbones.backbone import TOP_LEVEL, Backbone, PixelNormalisation, norm_spec
 from hvd_detect.models.backbones.hgnet_sizes import HGNETS, HgnetSize
+from hvd_detect.models.backbones.specs import BackboneUse
 from hvd_detect.nn.convolution import Padding, padded
 from hvd_detect.nn.layers import Conv, Layer, sequential
 from hvd_detect.nn.norms import NormSpec
@@ -42,7 +43,7 @@ class _Convs(NamedTuple):
 
 
 class Hgnet(Backbone):
-    def __init__(self, scope: Scope, config: ModelConfig) -> None:
+    def __init__(self, scope: Scope, config: ModelConfig, use: BackboneUse = "maps") -> None:
         super().__init__(scope, PixelNormalisation(deviation=255.0))
         size, frozen_stages = HGNETS[config.backbone], int(config.frozen_stages)
         conv = _Convs(norm_spec(config, 1e-5), size.has_affine)

@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.models.backbones.backbone import Backbone, PixelNormalisation, norm_spec
+from hvd_detect.models.backbones.specs import BackboneUse
 from hvd_detect.models.necks.pyramid import doubled
 from hvd_detect.nn.layers import Conv, Layer, sequential
 from hvd_detect.nn.norms import NormSpec
@@ -21,7 +22,7 @@ _PIXELS = PixelNormalisation(
 
 
 class Hourglass(Backbone):
-    def __init__(self, scope: Scope, config: ModelConfig) -> None:
+    def __init__(self, scope: Scope, config: ModelConfig, use: BackboneUse = "maps") -> None:
         super().__init__(scope, _PIXELS)
         widths, norm = [each * config.backbone_width for each in _WIDTHS], norm_spec(config, 1e-5)
         width, frozen_stages = widths[0], int(config.frozen_stages)

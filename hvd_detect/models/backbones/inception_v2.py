@@ -6,9 +6,10 @@ import tensorflow as tf
 
 from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.models.backbones.backbone import PLUS_MINUS_ONE, norm_spec
-from hvd_detect.models.backbones.graph import Graph, Node
+from hvd_detect.models.backbones.graph import Graph, GraphBackbone, Node
 from hvd_detect.models.backbones.graph_builder import INPUT, GraphBuilder
-from hvd_detect.models.spec import BackboneUse
+from hvd_detect.models.backbones.specs import BackboneUse
+from hvd_detect.nn.scope import Scope
 
 # The widths of four branches: a 1x1; a 1x1 and a 3x3; a 1x1 and two 3x3; a pool and a 1x1.
 # A block with two halves the map, and has a bare max-pool beside them.
@@ -26,6 +27,10 @@ _BLOCKS = {
 }
 _STEM_MULTIPLIER = 8
 _NARROWEST = 16
+
+
+def build(scope: Scope, config: ModelConfig, use: BackboneUse) -> GraphBackbone:
+    return GraphBackbone(scope, inception_v2(config, use), config, use)
 
 
 def inception_v2(config: ModelConfig, use: BackboneUse) -> Graph:

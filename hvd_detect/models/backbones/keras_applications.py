@@ -11,7 +11,7 @@ from hvd_detect.errors import InputError
 from hvd_detect.models.backbones.efficientnet import EFFICIENTNETS
 from hvd_detect.models.backbones.keras_network import Network, read_network
 from hvd_detect.models.backbones.own import own_function, own_network
-from hvd_detect.models.spec import BackboneUse
+from hvd_detect.models.backbones.specs import BackboneUse
 
 # VGG takes raw pixels less their mean. We divide those by this, and multiply its first kernel.
 VGG_PIXEL_SCALE = 64.0

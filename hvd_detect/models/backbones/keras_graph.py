@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.models.backbones.backbone import PLUS_MINUS_ONE, PixelNormalisation, norm_spec
-from hvd_detect.models.backbones.graph import PIXELS, Graph, Node, weightless
+from hvd_detect.models.backbones.graph import PIXELS, Graph, GraphBackbone, Node, weightless
 from hvd_detect.models.backbones.keras_applications import (
     APPLICATIONS,
     VGG_PIXEL_SCALE,
@@ -25,7 +25,7 @@ from hvd_detect.models.backbones.keras_functions import (
 from hvd_detect.models.backbones.keras_network import KerasLayer, Network, ancestors, refusal
 from hvd_detect.models.backbones.keras_padding import PaddingPlan
 from hvd_detect.models.backbones.keras_support import require_supported
-from hvd_detect.models.spec import BackboneUse
+from hvd_detect.models.backbones.specs import BackboneUse
 from hvd_detect.nn.convolution import margins, padded
 from hvd_detect.nn.layers import ChannelScale, Conv, Dense, Layer, SeparableConv, sequential
 from hvd_detect.nn.norms import LayerNorm, Norm, NormSpec
@@ -36,6 +36,10 @@ _RAW_PIXELS = PixelNormalisation()
 _VGG_PIXELS = PixelNormalisation((103.939, 116.779, 123.68), VGG_PIXEL_SCALE, blue_first=True)
 # Regions come at the size that the dense layers want, and get no class here.
 _NOT_IN_A_BOX_HEAD = ("block5_pool", "flatten1", "predictions")
+
+
+def build(scope: Scope, config: ModelConfig, use: BackboneUse) -> GraphBackbone:
+    return GraphBackbone(scope, translate(config, use), config, use)
 
 
 def translate(config: ModelConfig, use: BackboneUse) -> Graph:

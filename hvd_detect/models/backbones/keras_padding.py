@@ -10,7 +10,7 @@ from hvd_detect.errors import InputError
 from hvd_detect.models.backbones.keras_applications import APPLICATIONS
 from hvd_detect.models.backbones.keras_functions import WINDOWS, pooled_layers
 from hvd_detect.models.backbones.keras_network import KerasLayer, Network, ancestors, refusal
-from hvd_detect.models.spec import BackboneUse
+from hvd_detect.models.backbones.specs import BackboneUse
 from hvd_detect.nn.convolution import Padding
 from hvd_detect.nn.layers import Layer
 

@@ -8,11 +8,12 @@ import tensorflow as tf
 
 from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.models.backbones.backbone import PLUS_MINUS_ONE, norm_spec
-from hvd_detect.models.backbones.graph import Graph, Node
+from hvd_detect.models.backbones.graph import Graph, GraphBackbone, Node
 from hvd_detect.models.backbones.graph_builder import INPUT
 from hvd_detect.models.backbones.mobile_blocks import MobileBlocks, divisible
-from hvd_detect.models.spec import BackboneUse
+from hvd_detect.models.backbones.specs import BackboneUse
 from hvd_detect.nn.layers import hard_silu
+from hvd_detect.nn.scope import Scope
 
 
 class _Network(NamedTuple):
@@ -76,6 +77,10 @@ MOBILEDETS = {
     ),
 }
 _KINDS = {"i": "inverted", "f": "fused", "t": "tucker"}
+
+
+def build(scope: Scope, config: ModelConfig, use: BackboneUse) -> GraphBackbone:
+    return GraphBackbone(scope, mobiledet(config, use), config, use)
 
 
 def mobiledet(config: ModelConfig, use: BackboneUse) -> Graph:

@@ -6,9 +6,10 @@ import tensorflow as tf
 
 from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.models.backbones.backbone import PLUS_MINUS_ONE, norm_spec
-from hvd_detect.models.backbones.graph import Graph, Node, weightless
+from hvd_detect.models.backbones.graph import Graph, GraphBackbone, Node, weightless
 from hvd_detect.models.backbones.graph_builder import INPUT, GraphBuilder
-from hvd_detect.models.spec import BackboneUse
+from hvd_detect.models.backbones.specs import BackboneUse
+from hvd_detect.nn.scope import Scope
 
 # The stem's width, the first cells' width, and the cells of each stage.
 _SIZES = {"nasnet_mobile": (32, 44, 4), "nasnet_large": (96, 168, 6)}
@@ -16,6 +17,10 @@ _SIZES = {"nasnet_mobile": (32, 44, 4), "nasnet_large": (96, 168, 6)}
 # 0 is the cell before, 1 the one before that, and the sums follow.
 _NORMAL = "5:0 3:1", "5:1 3:1", "avg:0 :1", "avg:1 avg:1", "3:0 :0"
 _REDUCTION = "5:0 7:1", "max:0 7:1", "avg:0 5:1", ":3 avg:2", "3:2 max:0"
+
+
+def build(scope: Scope, config: ModelConfig, use: BackboneUse) -> GraphBackbone:
+    return GraphBackbone(scope, nasnet(config, use), config, use)
 
 
 def nasnet(config: ModelConfig, use: BackboneUse) -> Graph:

@@ -14,6 +14,7 @@ from hvd_detect.models.backbones.backbone import (
     cells_inside,
     norm_spec,
 )
+from hvd_detect.models.backbones.specs import BackboneUse
 from hvd_detect.nn.convolution import padded
 from hvd_detect.nn.layers import ACTIVATIONS, Conv, Layer, sequential
 from hvd_detect.nn.quantisation import Quantiser
@@ -33,7 +34,7 @@ _AS_IT_IS = sequential()
 
 
 class ResNet(Backbone):
-    def __init__(self, scope: Scope, config: ModelConfig) -> None:
+    def __init__(self, scope: Scope, config: ModelConfig, use: BackboneUse = "maps") -> None:
         super().__init__(scope, _PIXELS[config.resnet.layout])
         width, frozen_stages = config.backbone_width, int(config.frozen_stages)
         depths, bottleneck = _DEPTHS[config.backbone]
