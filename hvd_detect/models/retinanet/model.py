@@ -5,7 +5,7 @@ import tensorflow as tf
 from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.geometry.anchors import anchors_per_cell, grid_anchors
 from hvd_detect.models.necks.bifpn import one_stage_pyramid
-from hvd_detect.models.one_stage import AnchorOutput, OneStage
+from hvd_detect.models.one_stage.model import AnchorOutput, OneStage
 from hvd_detect.nn.layers import Conv, Tower, per_anchor, sequential
 from hvd_detect.nn.scope import Scope, normal
 

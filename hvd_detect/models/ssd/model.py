@@ -12,7 +12,7 @@ from hvd_detect.models.backbones.backbone import TOP_LEVEL, norm_spec
 from hvd_detect.models.losses import binary_loss, count, hardest
 from hvd_detect.models.necks.bifpn import BiFpn
 from hvd_detect.models.necks.pyramid import Pyramid
-from hvd_detect.models.one_stage import AnchorOutput, OneStage
+from hvd_detect.models.one_stage.model import AnchorOutput, OneStage
 from hvd_detect.nn.layers import Conv, Layer, per_anchor, sequential, silu
 from hvd_detect.nn.scope import Scope, normal
 

@@ -1,0 +1,1 @@
+"""What RetinaNet and SSD share: each anchor gets a class and a box, in one pass."""
