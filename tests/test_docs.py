@@ -1,4 +1,4 @@
-"""Keeps the manual in step with the code. `python -m tests.test_docs` prints the table of keys."""
+"""Keeps the manual in step with the code. `python -m tests.test_docs` rewrites its key tables."""
 
 import importlib
 import re
@@ -10,6 +10,7 @@ import pytest
 from hvd_detect.config.keys import FIELDS, OPEN_SECTIONS
 from hvd_detect.config.loading import make_config, parse_overrides, shipped_names
 from hvd_detect.config.values import describe
+from hvd_detect.models.registry import SPECS
 
 ROOT = Path(__file__).parent.parent
 PAGES = "\n".join(
@@ -17,17 +18,45 @@ PAGES = "\n".join(
 )
 
 
+GENERATED = "<!-- `python -m tests.test_docs` writes the rest of this page. -->\n"
+KEYS = """
+| `model.type` | Its sections under `model` |
+|---|---|
+{sections}
+
+## Every key
+
+| Key | Default | Takes | Meaning |
+|---|---|---|---|
+{ours}
+
+## Keys that imitate the Object Detection API
+
+A translated pipeline config sets these, so that a job learns as it did, and its checkpoints fit.
+A new project can leave them alone.
+
+| Key | Default | Takes | Meaning |
+|---|---|---|---|
+{imitations}
+"""
+OPEN_SECTIONS_TAKE = {"optimizer": "a number", "data": "text", "model": "what its dataclass says"}
+
+
 def table_of_keys():
-    rows = ["| Key | Default | Takes | Meaning |", "|---|---|---|---|"]
+    ours = []
+    imitations = []
     for key, field in FIELDS.items():
         default = list(field.default) if isinstance(field.default, tuple) else field.default
-        takes, meaning = describe(field.type, field.metadata), field.metadata["meaning"]
-        rows.append(f"| `{key}` | {str(default).lower()} | {takes} | {meaning} |")
+        takes = describe(field.type, field.metadata)
+        rows = imitations if field.metadata["od_api"] else ours
+        rows.append(f"| `{key}` | {str(default).lower()} | {takes} | {field.metadata['meaning']} |")
     for key, field in OPEN_SECTIONS.items():
-        kinds = {"optimizer": "a number", "data": "text", "model": "what its dataclass says"}
-        takes = kinds[key.partition(".")[0]]
-        rows.append(f"| `{key}.NAME` | | {takes} | {field.metadata['meaning']} |")
-    return "\n".join(rows)
+        takes = OPEN_SECTIONS_TAKE[key.partition(".")[0]]
+        ours.append(f"| `{key}.NAME` | | {takes} | {field.metadata['meaning']} |")
+    sections = [f"| `{name}` | `{'`, `'.join(spec.sections)}` |" for name, spec in SPECS.items()]
+    return KEYS.format(
+        sections="\n".join(sections), ours="\n".join(ours), imitations="\n".join(imitations)
+    )
 
 
 def test_the_manual_lists_every_key_and_every_shipped_config():
@@ -47,4 +76,6 @@ def test_a_command_in_the_manual_parses(name, line):
 
 
 if __name__ == "__main__":
-    print(table_of_keys())
+    page = ROOT / "docs" / "config.md"
+    by_hand = page.read_text().partition(GENERATED)[0]
+    page.write_text(by_hand + GENERATED + table_of_keys())

@@ -11,29 +11,30 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from hvd_detect.config.keys import FIELDS
+from hvd_detect.config.keys import EXTENSIBLE
 from hvd_detect.errors import InputError
 from hvd_detect.system.quiet_tensorflow import tensorflow
 
-KEYS = tuple(key for key, field in FIELDS.items() if "pattern" in field.metadata)
+KEYS = EXTENSIBLE
 
 _allowed: set[str] = set()
+# The objects that were given in Python, by the names that `register` made for them.
 _objects: dict[str, object] = {}
 
 
 def is_extension(value: str) -> bool:
+    """Whether a setting's value is a module:name."""
     return ":" in value
 
 
 def named_in(settings: Mapping[str, Any]) -> list[tuple[str, str]]:
     """Each key that names an extension, with that name."""
-    values = ((key, settings.get(key) or ()) for key in KEYS)
-    return [
-        (key, name)
-        for key, value in values
-        for name in ([value] if isinstance(value, str) else value)
-        if is_extension(name)
-    ]
+    found = []
+    for key in KEYS:
+        value = settings.get(key) or ()
+        names = [value] if isinstance(value, str) else value
+        found += [(key, name) for name in names if is_extension(name)]
+    return found
 
 
 def allow(names: Iterable[str]) -> None:
@@ -42,7 +43,9 @@ def allow(names: Iterable[str]) -> None:
 
 
 def is_allowed(name: str) -> bool:
-    return name in _objects or bool({name, name.partition(":")[0]} & _allowed)
+    """Whether the user has given that module:name in this process, or has allowed its module."""
+    module = name.partition(":")[0]
+    return name in _objects or name in _allowed or module in _allowed
 
 
 def load(name: str, key: str) -> Any:
@@ -95,9 +98,13 @@ def register(extension: object, taken: set[str]) -> str:
 
 
 def _importable_name(extension: object) -> str | None:
+    """The public module:name under which an imported module holds the object, if one does."""
     # A ModelSpec is defined beside its builder, and not beside its class.
-    homes = (getattr(x, "__module__", None) for x in (getattr(extension, "build", 0), extension))
-    for module in filter(sys.modules.__contains__, (*filter(None, homes), "__main__")):
+    builder = getattr(extension, "build", None)
+    homes = [getattr(builder, "__module__", ""), getattr(extension, "__module__", ""), "__main__"]
+    for module in homes:
+        if module not in sys.modules:
+            continue
         for name, value in vars(sys.modules[module]).items():
             if value is extension and not name.startswith("_"):
                 return f"{_module_name(module)}:{name}"
@@ -105,7 +112,7 @@ def _importable_name(extension: object) -> str | None:
 
 
 def _module_name(module: str) -> str:
-    """Another process knows the running script by its file's name."""
+    """The name under which another process imports a module. For a script, that is its file's."""
     if module != "__main__":
         return module
     main = sys.modules[module]

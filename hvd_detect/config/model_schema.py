@@ -1,8 +1,14 @@
-"""The settings under `model`, each with its type, default, range and meaning."""
+"""The settings under `model` that belong to no one family of models.
 
-from dataclasses import dataclass
-from typing import Any, Literal
+A family's own sections, such as `model.gfl`, are declared in the `config.py` of its folder.
+"""
 
+import pkgutil
+from dataclasses import dataclass, make_dataclass
+from functools import cache
+from typing import TYPE_CHECKING, Any, Literal
+
+from hvd_detect.config import model_specs
 from hvd_detect.config.fields import Auto, extensible, fraction, open_section, setting
 
 # What a model learns from: boxes, masks or keypoints with their boxes, or a class for each image.
@@ -10,229 +16,94 @@ Targets = Literal["boxes", "masks", "keypoints", "classes"]
 MatchBest = Literal["tied", "first", "off"]
 BoxLoss = Literal["l1", "smooth_l1", "l2", "iou", "giou"]
 Pooling = Literal["align", "align_v1", "crop", "plain_crop"]
-ModelName = Literal[
-    "retinanet", "ssd", "gfl", "mask_gfl", "centernet", "keypoint_centernet", "faster_rcnn",
-    "mask_rcnn", "rfcn", "detr", "dfine", "classifier",
-]  # fmt: skip
 NormKind = Literal["auto", "frozen", "group", "ghost", "sync"]
-BackboneName = Literal[
-    "resnet18",
-    "resnet34",
-    "resnet50",
-    "resnet101",
-    "resnet152",
-    "mobilenet_v1",
-    "mobilenet_v2",
-    "mobilenet_v3",
-    "mobilenet_v3_small",
-    "inception_v2",
-    "inception_v3",
-    "inception_resnet_v2",
-    "nasnet_mobile",
-    "nasnet_large",
-    "vgg16",
-    "efficientnet_v2_b0",
-    "efficientnet_v2_s",
-    "convnext_tiny",
-    "hgnet_v2_b0",
-    "hgnet_v2_b2",
-    "hgnet_v2_b4",
-    "hgnet_v2_b5",
-    "dinov2_small",
-    "resnet50_v2",
-    "resnet101_v2",
-    "efficientnet_b0",
-    "efficientnet_b1",
-    "efficientnet_b2",
-    "efficientnet_b3",
-    "efficientnet_b4",
-    "efficientnet_b5",
-    "efficientnet_b6",
-    "efficientnet_b7",
-    "mobiledet_cpu",
-    "mobiledet_dsp",
-    "mobiledet_edgetpu",
-    "mobiledet_gpu",
-    "mobilenet_edgetpu",
-    "hourglass104",
-]
 
-
-def box_scales(centre: float, size: float) -> Any:
-    return setting((centre, size), "factors on the deltas of a box's centre and size", above=0)
+# The sections of this file that a model has only if its spec names them.
+_OPTIONAL_SECTIONS = ("pyramid", "anchors", "keypoints")
 
 
 @dataclass(frozen=True)
 class ResNetConfig:
     layout: Literal["torch", "caffe", "keras"] = setting(
         "torch",
-        "caffe, as in TensorFlow's zoo: the stride comes first, and pixels are not scaled; keras: "
-        "the same, with blue first and torch's pool",
+        "the ResNet's variant. caffe, as in TensorFlow's zoo, strides in a block's first layer and "
+        "does not scale pixels; keras is caffe with BGR pixels and torch's pooling",
+        od_api=True,
     )
-    activation: Literal["relu", "relu6"] = setting("relu", "after each layer")
-    norm_epsilon: float = setting(1e-5, "added to a norm's variance", least=0)
-    strided_head: bool = setting(False, "as a box head, the last stage keeps its stride")
+    activation: Literal["relu", "relu6"] = setting(
+        "relu", "the activation after each of the ResNet's layers", od_api=True
+    )
+    norm_epsilon: float = setting(
+        1e-5, "the epsilon that the ResNet's norms add to the variance", least=0
+    )
+    strided_head: bool = setting(
+        False, "whether the ResNet's last stage keeps its stride as a box head", od_api=True
+    )
 
 
 @dataclass(frozen=True)
 class PyramidConfig:
-    enabled: bool = setting(True, "false: one map at stride 16; the last stage is the box head")
-    channels: int = setting(256, "width of the pyramid and of the heads' convolutions", least=8)
-    min_level: int = setting(3, "the finest map has stride 2^min_level", least=2, most=5)
-    max_level: int = setting(7, "the coarsest map has stride 2^max_level", least=5, most=9)
-    chained: bool = setting(
-        False, "each level merges the smoothed one above, and stride 32 is not smoothed"
+    enabled: bool = setting(
+        True,
+        "whether there is a feature pyramid. Without one, a two-stage model has one map at stride "
+        "16, and the backbone's last stage is its box head",
     )
-    smooth_top: bool = setting(True, "false: stride 32 is not smoothed, as in TensorFlow 1")
-    type: Literal["fpn", "bifpn"] = setting("fpn", "bifpn: EfficientDet's, for a one-stage model")
-    repeats: int = setting(3, "bifpn: passes down and up", least=1)
-    fusion: Literal["weighted", "sum"] = setting("weighted", "bifpn: how a node joins its inputs")
+    channels: int = setting(256, "the width of the pyramid and of the heads' convolutions", least=8)
+    min_level: int = setting(
+        3, "the level of the finest map, whose stride is 2^min_level", least=2, most=5
+    )
+    max_level: int = setting(
+        7, "the level of the coarsest map, whose stride is 2^max_level", least=5, most=9
+    )
+    chained: bool = setting(
+        False,
+        "whether each level of an FPN merges the smoothed level above, with stride 32 unsmoothed",
+        od_api=True,
+    )
+    smooth_top: bool = setting(
+        True, "whether an FPN smooths its map at stride 32; TensorFlow 1's does not", od_api=True
+    )
+    type: Literal["fpn", "bifpn"] = setting(
+        "fpn", "the kind of pyramid; bifpn is EfficientDet's, and is for one-stage models"
+    )
+    repeats: int = setting(3, "how many times a BiFPN passes down and up", least=1)
+    fusion: Literal["weighted", "sum"] = setting("weighted", "how a BiFPN's node joins its inputs")
 
 
 @dataclass(frozen=True)
 class AnchorConfig:
     size: float = setting(4.0, "an anchor's side, in strides of its map", above=0)
-    scales: tuple[float, ...] = setting((1.0, 1.26, 1.587), "multiples of that side", above=0)
-    ratios: tuple[float, ...] = setting((0.5, 1.0, 2.0), "heights over widths", above=0)
-    offset: float | Literal["cell"] = setting(
-        0.5, "the first centre, in pixels; cell: half a stride, where that divides the canvas"
-    )
-    rounded: bool = setting(False, "sides and centres are whole pixels, as torchvision has them")
-
-
-@dataclass(frozen=True)
-class OneStageConfig:
-    convolutions: int = setting(4, "depth of the towers that a pyramid's levels share", least=0)
-    background_iou: float = fraction(0.4, "an anchor below this IoU is a negative")
-    object_iou: float = fraction(0.5, "an anchor from this IoU up is a positive")
-    match_best: MatchBest = setting("tied", "which of an object's best anchors count at any IoU")
-    focal_alpha: float = fraction(0.25, "weight of positives in the focal loss")
-    focal_gamma: float = setting(2.0, "exponent of the focal loss", least=1)
-    score_by_iou: bool = setting(True, "scores learn their box's IoU (quality focal loss)")
-    class_weight: float = setting(1.0, "weight of the classes' loss", least=0)
-    box_loss: BoxLoss | str = extensible("giou", "loss of the boxes")
-    box_weight: float = setting(1.0, "weight of that loss", least=0)
-    box_delta: float = setting(1.0, "where smooth_l1 turns from a square to a line", above=0)
-    box_scales: tuple[float, float] = box_scales(1.0, 1.0)
-
-
-@dataclass(frozen=True)
-class RetinaNetConfig(OneStageConfig):
-    group_norm: bool = setting(True, "group norm in the towers")
-    class_loss: Literal["focal"] | str = extensible("focal", "loss of the classes")
-
-
-@dataclass(frozen=True)
-class SsdConfig(OneStageConfig):
-    background_iou: float = fraction(0.5, "an anchor below this IoU is a negative")
-    score_by_iou: bool = setting(False, "scores learn their box's IoU")
-    box_loss: BoxLoss | str = extensible("smooth_l1", "loss of the boxes")
-    box_scales: tuple[float, float] = box_scales(10.0, 5.0)
-    form: Literal["classic", "lite", "fpn", "fpnlite", "efficientdet", "pooling"] = setting(
-        "classic", "extra layers, a pyramid or pools; see docs/models.md"
-    )
-    separable_extras: bool | Auto = setting("auto", "of the extra layers; auto: in the lite form")
-    norm: NormKind = setting(
-        "auto", "outside the backbone; auto is model.norm, or group for frozen"
-    )
-    kernel_size: int = setting(3, "of the layers that give classes and boxes", least=1, most=7)
-    class_loss: Literal["auto", "softmax", "sigmoid", "focal"] | str = extensible(
-        "auto", "auto is focal with a pyramid, and softmax without"
-    )
-    mining: bool | Auto = setting("auto", "hard negative mining; auto: with softmax")
-    negatives_per_object: float = setting(3.0, "mining: negatives for each positive", above=0)
-    least_negatives: int | Auto = setting(
-        "auto", "mining: in any image; auto is as many as for one positive", least=0
-    )
-    most_mined: int | None = setting(None, "mining: most anchors that count in an image", least=1)
-    anchor_sizes: tuple[float, ...] = setting(
-        (0.2, 0.95),
-        "without a pyramid, in fractions of a side: the first and last, or all",
+    scales: tuple[float, ...] = setting(
+        (1.0, 1.26, 1.587),
+        "the sides of each cell's anchors, as multiples of anchors.size",
         above=0,
     )
-    anchor_ratios: tuple[float, ...] = setting(
-        (1.0, 0.5, 2.0, 0.3333, 3.0), "without a pyramid: heights over widths", above=0
+    ratios: tuple[float, ...] = setting(
+        (0.5, 1.0, 2.0), "the anchors' aspect ratios, as height over width", above=0
     )
-    anchor_between: float | None = setting(
-        1.0, "the ratio of one more anchor, sized halfway to the next map's", above=0
+    offset: float | Literal["cell"] = setting(
+        0.5,
+        "the centre of a map's first cell, in pixels; cell is half a stride, where the stride "
+        "divides the canvas",
     )
-    anchor_smallest: float | Auto | None = setting(
-        "auto", "the least of the first map's three; auto: half its size; none: it has all", above=0
+    rounded: bool = setting(
+        False, "whether the anchors' sides and centres are whole pixels, as in torchvision"
     )
-    anchor_grid: Literal["longer", "fitted", "strides"] = setting(
-        "longer", "cells divide the longer side or each, or follow strides; see docs/models.md"
-    )
-
-    @property
-    def has_pyramid(self) -> bool:
-        return self.form in ("fpn", "fpnlite", "efficientdet")
-
-    @property
-    def is_separable(self) -> bool:
-        return self.form in ("lite", "fpnlite", "efficientdet")
-
-    @property
-    def has_softmax(self) -> bool:
-        return not self.has_pyramid if self.class_loss == "auto" else self.class_loss == "softmax"
-
-    @property
-    def is_mining(self) -> bool:
-        return self.has_softmax if self.mining == "auto" else bool(self.mining)
-
-
-@dataclass(frozen=True)
-class GflConfig:
-    convolutions: int = setting(2, "depth of the towers that a pyramid's levels share", least=0)
-    bins: int = setting(12, "an edge's distances from its cell: 0, 1, 2, ... strides", least=4)
-    positives: int = setting(7, "cells that learn each object", least=1)
-    score_power: float = setting(
-        0.5, "exponent of a cell's score in its alignment", least=0, most=2
-    )
-    iou_power: float = setting(4.0, "exponent of its box's IoU", above=0, most=8)
-    class_loss: Literal["focal"] | str = extensible("focal", "loss of the classes")
-    class_weight: float = setting(2.0, "weight of that loss", least=0)
-    box_loss: Literal["giou"] | str = extensible("giou", "loss of the boxes")
-    box_weight: float = setting(2.0, "weight of that loss", least=0)
-    edge_weight: float = setting(0.5, "weight of the distribution focal loss", least=0)
-
-
-@dataclass(frozen=True)
-class CenterNetConfig:
-    neck: Literal["fpn", "deconvolution"] = setting(
-        "fpn", "how the maps come to stride 4; an hourglass needs neither"
-    )
-    neck_widths: tuple[int, int, int] = setting((256, 128, 64), "at strides 16, 8 and 4", least=8)
-    separable_neck: bool = setting(False, "its 3x3 convolutions are separable")
-    norm: NormKind = setting("auto", "the neck's; auto is model.norm, or group for frozen")
-    head_width: int = setting(256, "of each head's hidden layer", least=8)
-    separable_heads: bool = setting(False, "those layers are separable")
-    peak_iou: float = setting(0.7, "larger: a centre's peak is narrower", above=0, most=0.99)
-    focal_gamma: float = setting(2.0, "exponent of the focal loss", least=1)
-    penalty_power: float = setting(4.0, "larger: cells near a peak are punished less", least=1)
-    class_weight: float = setting(1.0, "weight of the centres' loss", least=0)
-    size_weight: float = setting(0.1, "weight of the sizes' L1, in cells", least=0)
-    offset_weight: float = setting(1.0, "weight of the offsets' L1", least=0)
-    giou_weight: float = setting(0.0, "weight of the boxes' GIoU, on each peak's cells", least=0)
-    keypoint_weights: tuple[float, float, float] = setting(
-        (1.0, 1.0, 0.1), "of the keypoints' heatmaps, their offsets and their regression", least=0
-    )
-    keypoint_spreads: tuple[float, ...] | None = setting(
-        None, "for each keypoint, a factor on the width of its peak", above=0
-    )
-    offset_radius: int = setting(
-        1, "cells around a keypoint that learn its offset", least=0, most=8
-    )
-    offset_per_keypoint: bool = setting(True, "false: all keypoints share one map of offsets")
 
 
 @dataclass(frozen=True)
 class KeypointConfig:
-    names: tuple[str, ...] | None = setting(None, "in their order; none: the data's")
+    names: tuple[str, ...] | None = setting(
+        None, "the keypoints' names, in their order; none takes the data's"
+    )
     mirrored: tuple[int, ...] | None = setting(
-        None, "what each becomes in a flip, from 0; none: the data's, or by left and right", least=0
+        None,
+        "the index, from 0, that each keypoint takes in a flip; none takes the data's, or pairs "
+        "the names with left and right",
+        least=0,
     )
     edges: tuple[int, ...] | None = setting(
-        None, "pairs that pictures join, from 0; none: the data's", least=0
+        None, "the pairs of keypoints, from 0, that pictures join; none takes the data's", least=0
     )
     labels: tuple[int, ...] | None = setting(
         None, "the classes that have keypoints, from 0; training sets it from the data", least=0
@@ -240,201 +111,124 @@ class KeypointConfig:
 
 
 @dataclass(frozen=True)
-class SetPredictionConfig:
-    width: int = setting(256, "of a query", least=8)
-    heads: int = setting(8, "of each attention", least=1)
-    mlp_width: int = setting(2048, "of the MLP in each layer", least=1)
-    decoder_layers: int = setting(6, "depth of the decoder", least=1)
-    queries: int = setting(100, "most objects that an image can be found to have", least=1)
-    class_weight: float = setting(1.0, "weight of the classes' loss", least=0)
-    box_weight: float = setting(5.0, "weight of the boxes' L1, in the loss and the match", least=0)
-    giou_weight: float = setting(2.0, "weight of their GIoU, likewise", least=0)
-
-
-@dataclass(frozen=True)
-class DetrConfig(SetPredictionConfig):
-    encoder_layers: int = setting(6, "depth of the encoder", least=0)
-    dropout: float = setting(0.1, "fraction of each layer's branch dropped", least=0, most=0.95)
-    background_weight: float = fraction(0.1, "of an unmatched query in the classes' loss")
-
-
-@dataclass(frozen=True)
-class DFineConfig(SetPredictionConfig):
-    mlp_width: int = setting(1024, "of the MLP in each decoder layer", least=1)
-    decoder_layers: int = setting(3, "depth of the decoder", least=1)
-    queries: int = setting(300, "most cells that become queries", least=1)
-    neck_mlp_width: int = setting(1024, "of the MLP in the neck's transformer layer", least=1)
-    fusion_width: int = setting(64, "of the branches that merge two maps", least=2)
-    fusion_blocks: int = setting(1, "depth of each of those", least=0)
-    norm: NormKind = setting("auto", "the neck's; auto is model.norm, or group for frozen")
-    points: tuple[int, ...] | None = setting(
-        None, "that a head samples on each map; none: 3, 6 and 3, or 12 shared evenly", least=1
-    )
-    bins: int = setting(33, "of each edge; an odd number", least=5)
-    spread: float = setting(4.0, "larger: more of the bins lie near the first box's edge", above=0)
-    denoising: int = setting(100, "pairs of queries that start from disturbed boxes", least=1)
-    edge_weight: float = setting(0.15, "weight of the bins' loss", least=0)
-    distillation_weight: float = setting(1.5, "weight of learning the last layer's bins", least=0)
-
-    def points_on(self, maps: int) -> tuple[int, ...]:
-        return self.points or ((3, 6, 3) if maps == 3 else (12 // maps,) * maps)
-
-
-@dataclass(frozen=True)
-class ClassifierConfig:
-    dropout: float = setting(0.2, "fraction of features dropped in training", least=0, most=0.95)
-    label_smoothing: float = fraction(
-        0.0, "fraction of each target that is spread over all classes"
-    )
-    class_loss: Literal["softmax"] | str = extensible("softmax", "loss of the classes")
-
-
-@dataclass(frozen=True)
 class QuantisationConfig:
-    enabled: bool = setting(False, "round weights and activations to 8 bits")
-    delay: int = setting(100, "steps in float first, which find the ranges", least=1, most=2**24)
-    momentum: float = fraction(0.99, "of the activations' ranges")
-
-
-@dataclass(frozen=True)
-class RpnConfig:
-    background_iou: float = fraction(0.3, "an anchor below this IoU is a negative")
-    object_iou: float = fraction(0.7, "an anchor from this IoU up is a positive")
-    samples: int = setting(256, "anchors per image in the loss", least=2)
-    object_share: float = fraction(0.5, "largest fraction of positives among those")
-    candidates: int = setting(2000, "best anchors per map that enter NMS", least=1)
-    nms_iou: float = fraction(0.7, "proposals that overlap more are suppressed")
-    proposals: int = setting(1000, "proposals per image", least=1)
-    border: Literal["keep", "clip", "ignore"] = setting(
-        "keep", "anchors that cross the canvas's edge; ignore: clipped, and left out of training"
+    enabled: bool = setting(False, "whether training rounds weights and activations to 8 bits")
+    delay: int = setting(
+        100, "the steps in float before rounding starts, which find the ranges", least=1, most=2**24
     )
-    objectness_weight: float = setting(1.0, "weight of the scores' loss", least=0)
-    box_loss: BoxLoss | str = extensible("l1", "loss of the proposals' boxes")
-    box_weight: float = setting(1.0, "weight of that loss", least=0)
-    box_scales: tuple[float, float] = box_scales(1.0, 1.0)
-    match_best: MatchBest = setting("tied", "which of an object's best anchors count at any IoU")
-    activation: Literal["relu", "relu6"] = setting("relu", "after its convolution")
-    dilation: int = setting(1, "of that convolution", least=1)
-
-
-@dataclass(frozen=True)
-class BoxHeadConfig:
-    object_iou: float = fraction(0.5, "a proposal from this IoU up is a positive")
-    samples: int = setting(512, "proposals per image in the loss", least=4)
-    object_share: float = setting(
-        0.25, "largest fraction of positives among those", above=0, most=1
-    )
-    balance_classes: bool = setting(
-        False, "an image's rare classes are sampled first, and its classes' masks weigh alike"
-    )
-    pooling: Pooling = setting(
-        "align",
-        "RoIAlign, ours or torchvision's; or the Object Detection API's crop, pooled or plain",
-    )
-    pool_size: int = setting(7, "side of a pooled region", least=1)
-    stride_16_size: float = setting(224.0, "side of the boxes that pool at stride 16", above=0)
-    width: int = setting(1024, "units in each of the two dense layers", least=1)
-    jitter: float = setting(
-        0.0,
-        "ground-truth boxes join the proposals with edges moved by up to this fraction",
-        least=0,
-        most=0.4,
-    )
-    per_class: bool = setting(True, "each class refines boxes in its own way")
-    score_by_iou: bool = setting(False, "scores learn their refined box's IoU")
-    class_loss: Literal["softmax", "sigmoid"] | str = extensible(
-        "softmax", "loss of the classes; sigmoid scores each by itself"
-    )
-    class_weight: float = setting(1.0, "weight of that loss", least=0)
-    box_loss: BoxLoss | str = extensible("l1", "loss of the refined boxes")
-    box_weight: float = setting(1.0, "weight of that loss", least=0)
-
-
-@dataclass(frozen=True)
-class MaskHeadConfig:
-    convolutions: int = setting(4, "depth of the head", least=0)
-    pool_size: int = setting(14, "side of a pooled region; masks have twice that", least=1)
-    group_norm: bool = setting(False, "group norm in the head")
-    samples: int = setting(128, "most of the box head's positives that train this one", least=1)
-    weight: float = setting(1.0, "weight of its loss", least=0)
-    zoo_side: int | None = setting(
-        None, "the Object Detection API's head, on the last stage, for masks of this side", least=2
-    )
-    zoo_width: int | Auto = setting("auto", "of that head; auto follows the classes", least=1)
-
-
-@dataclass(frozen=True)
-class RfcnConfig:
-    width: int = setting(1024, "of the layer before the position-sensitive maps", least=1)
-    bins: int = setting(3, "parts of a region along each side", least=1)
-    points: int = setting(6, "samples of each part along each side", least=2)
+    momentum: float = fraction(0.99, "the momentum of the activations' moving ranges")
 
 
 @dataclass(frozen=True)
 class DetectionConfig:
-    limit: int = setting(100, "most detections per image", least=1)
-    min_score: float = fraction(0.05, "lower scores are dropped")
-    nms_iou: float = fraction(0.5, "boxes of one class that overlap more are suppressed")
-    across_classes: bool = setting(False, "so are boxes of different classes")
-    clip_first: bool = setting(True, "boxes and proposals are clipped to the image before NMS")
+    limit: int = setting(100, "the most detections per image", least=1)
+    min_score: float = fraction(0.05, "the score below which a detection is dropped")
+    nms_iou: float = fraction(0.5, "the IoU above which NMS suppresses a box of the same class")
+    across_classes: bool = setting(False, "whether NMS also suppresses boxes of other classes")
+    clip_first: bool = setting(
+        True, "whether boxes and proposals are clipped to the image before NMS", od_api=True
+    )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ModelConfig:
-    type: ModelName | str = extensible("retinanet", "the model")
-    backbone: BackboneName | str = extensible("resnet50", "the feature extractor")
+    """The settings under `model`.
+
+    As `Path()` gives a `PosixPath`, `ModelConfig()` gives an instance of a subclass, which has a
+    further field for each family's section. So `config.gfl.box_weight` works like any other key.
+    """
+
+    type: str = extensible("retinanet", "the kind of model")
+    backbone: str = extensible("resnet50", "the network that extracts the features")
     backbone_padding: Literal["auto", "exact", "same"] = setting(
-        "auto", "your own backbone: same pads its unpadded layers; auto is exact in a new run"
+        "auto",
+        "how your own backbone is padded: same also pads its unpadded layers; auto is exact in a "
+        "new run",
     )
     zoo_backbone: bool = setting(
-        False, "tapped and padded as the Object Detection API has it; see docs/backbones.md"
+        False,
+        "whether the backbone is tapped and padded as in the Object Detection API; see "
+        "docs/backbones.md",
+        od_api=True,
     )
-    atrous: bool = setting(False, "two stages on one map: dilation keeps that map at stride 8")
-    backbone_width: int = setting(64, "scales a ResNet or an hourglass; 64 is whole", least=8)
-    depth_multiplier: float = setting(1.0, "scales a mobile net or Inception v2", least=0.1, most=4)
+    atrous: bool = setting(
+        False, "whether dilation keeps the one map of a two-stage model at stride 8"
+    )
+    backbone_width: int = setting(64, "the width of a ResNet or an hourglass; 64 is full", least=8)
+    depth_multiplier: float = setting(
+        1.0, "the factor on the channels of a mobile backbone or Inception v2", least=0.1, most=4
+    )
     weights: str = setting(
-        "auto", "of the backbone: a hub name, pretrained:NAME, imagenet, a path or none"
+        "auto",
+        "the backbone's first weights: a hub name, pretrained:NAME, imagenet, a path or none",
     )
     pixel_mean: tuple[float, float, float] | None = setting(
-        None, "subtracted from each channel of 0 to 255; none: as is usual for the backbone"
+        None, "what is subtracted from each channel of 0 to 255; none takes the backbone's usual"
     )
     pixel_deviation: tuple[float, float, float] | None = setting(
         None, "what each channel is divided by after model.pixel_mean is subtracted", above=0
     )
-    norm: NormKind = setting("auto", "the backbone's; auto is frozen with weights, group without")
-    ghost_size: int = setting(4, "ghost norm: images in a group", least=2)
-    norm_momentum: float = fraction(0.9, "ghost and sync norm: of the moving statistics")
+    norm: NormKind = setting(
+        "auto", "the backbone's kind of norm; auto is frozen with weights, and group without"
+    )
+    ghost_size: int = setting(4, "the images in each group of a ghost norm", least=2)
+    norm_momentum: float = fraction(0.9, "the momentum of a ghost or sync norm's moving statistics")
     frozen_stages: int | Auto = setting(
-        "auto", "stages not trained, the stem first; auto is 2 with weights", least=0, most=5
+        "auto",
+        "how many of the backbone's stages are not trained, the stem first; auto is 2 with weights",
+        least=0,
+        most=5,
     )
     trainable: tuple[str, ...] | None = setting(
-        None, "train only layers whose names start so, such as [head, backbone/stage4]"
+        None, "the prefixes of the only layers that are trained, such as [head, backbone/stage4]"
     )
     init_from: str | None = setting(
-        None, "to fine-tune: pretrained:NAME, a run, or another library's checkpoint"
+        None, "the model to fine-tune: pretrained:NAME, a run, or another library's checkpoint"
     )
-    init_averaged: bool = setting(False, "from TensorFlow's checkpoint, take the averaged weights")
+    init_averaged: bool = setting(
+        False,
+        "whether model.init_from takes the averaged weights of a TensorFlow checkpoint",
+        od_api=True,
+    )
     init_except: tuple[str, ...] | None = setting(
-        None, "layers whose names start so are not taken from there"
+        None, "the prefixes of the layers that are not taken from model.init_from"
     )
     resnet: ResNetConfig = ResNetConfig()
     pyramid: PyramidConfig = PyramidConfig()
     anchors: AnchorConfig = AnchorConfig()
-    retinanet: RetinaNetConfig = RetinaNetConfig()
-    ssd: SsdConfig = SsdConfig()
-    gfl: GflConfig = GflConfig()
-    centernet: CenterNetConfig = CenterNetConfig()
     keypoints: KeypointConfig = KeypointConfig()
-    detr: DetrConfig = DetrConfig()
-    dfine: DFineConfig = DFineConfig()
-    rpn: RpnConfig = RpnConfig()
-    box_head: BoxHeadConfig = BoxHeadConfig()
-    mask_head: MaskHeadConfig = MaskHeadConfig()
-    rfcn: RfcnConfig = RfcnConfig()
-    classifier: ClassifierConfig = ClassifierConfig()
     quantisation: QuantisationConfig = QuantisationConfig()
     detections: DetectionConfig = DetectionConfig()
-    options: dict[str, str | list[str]] = open_section("the settings of your own model")
+    options: dict[str, str | list[str]] = open_section("a setting of your own model")
+
+    if TYPE_CHECKING:
+        # A family's section. Its reader names the type: `gfl: GflConfig = config.gfl`.
+        def __getattr__(self, section: str) -> Any: ...
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "ModelConfig":
+        return object.__new__(_with_family_sections())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickle finds a class by its name, which the subclass does not have in any module.
+        return ModelConfig, (), vars(self)
+
+    def __eq__(self, other: object) -> bool:
+        """Whether both describe the same model. Other families' sections have no say in that."""
+        if not isinstance(other, ModelConfig):
+            return NotImplemented
+        compared = vars(self).keys() - self.foreign_sections()
+        return all(getattr(self, name) == getattr(other, name) for name in compared)
+
+    def foreign_sections(self) -> set[str]:
+        """The sections that only other families read. A run's config.yaml leaves them out."""
+        declared = model_specs.sections_of(self.type)
+        if declared is None:
+            return set()
+        foreign = {*_OPTIONAL_SECTIONS, *model_specs.family_sections()}.difference(declared)
+        if self.atrous:
+            # Under any model, a dilated backbone is valid only with pyramid.enabled=false.
+            foreign.discard("pyramid")
+        return foreign
 
     @property
     def has_own_backbone(self) -> bool:
@@ -448,3 +242,29 @@ class ModelConfig:
     @property
     def has_dinov2(self) -> bool:
         return self.backbone == "dinov2_small"
+
+
+@cache
+def _with_family_sections() -> type[ModelConfig]:
+    """The subclass that knows each family's sections, and the names of all models and backbones."""
+    added: list[tuple[str, Any, Any]] = [
+        _choice_of("type", tuple(model_specs.models())),
+        _choice_of("backbone", tuple(model_specs.backbones())),
+    ]
+    for name, section in model_specs.family_sections().items():
+        added.append((name, section, section()))
+    return make_dataclass("ModelConfig", added, bases=(ModelConfig,), frozen=True, eq=False)
+
+
+def _choice_of(name: str, choices: tuple[str, ...]) -> tuple[str, Any, Any]:
+    """A field of `ModelConfig` again, now taking one of these choices or a module:name."""
+    declared = ModelConfig.__dataclass_fields__[name]
+    return name, Literal[choices] | str, extensible(declared.default, declared.metadata["meaning"])
+
+
+def __getattr__(name: str) -> Any:
+    """The sections that geometry/anchors.py and tests/pretrained/ still import from here."""
+    family = {"SsdConfig": "ssd", "DetrConfig": "detr", "DFineConfig": "detr"}.get(name)
+    if family is None:
+        raise AttributeError(name)
+    return pkgutil.resolve_name(f"hvd_detect.models.{family}.config:{name}")

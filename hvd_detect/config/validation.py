@@ -1,44 +1,22 @@
-"""Checks of settings against each other. Each kind of model adds its own, in its `ModelSpec`."""
+"""Checks of settings against each other. Each model and backbone adds its own, in its spec."""
 
 from collections.abc import Mapping
 from operator import attrgetter
 
+from hvd_detect.config import model_specs
 from hvd_detect.config.model_schema import ModelConfig
-from hvd_detect.config.schema import Config
+from hvd_detect.config.schema import Config, DataConfig, OptimizerConfig, TrainConfig
 from hvd_detect.errors import InputError
+
+# The keys under data.augment, besides scale, that take a range.
+_RANGES = ("contrast", "saturation", "square_crop", "square_zoom", "window.area", "window.aspect")
 
 
 def validate(config: Config) -> None:
-    data, train, optimizer = config.data, config.train, config.optimizer
-    factor_steps = optimizer.factor_steps or ()
-    keys = "contrast", "saturation", "square_crop", "square_zoom", "window.area", "window.aspect"
-    ranges = {key: attrgetter(key)(data.augment) for key in keys}
-    require(
-        {
-            "set train.epochs or train.steps.": train.epochs or train.steps,
-            "set train.batch_per_rank or train.global_batch.": (
-                train.batch_per_rank or train.global_batch
-            ),
-            "data.more_val adds to data.val. Set that too.": data.val or not data.more_val,
-            "data.augment.scale must list the smaller zoom first.": rises(data.augment.scale),
-            **{
-                f"data.augment.{key} must list the smaller first.": rises(pair or ())
-                for key, pair in ranges.items()
-            },
-            "data.short_side must not be above data.size.": (
-                data.stretch or (data.short_side or 0) <= data.size
-            ),
-            "data.resize.square pads, and data.stretch leaves nothing to pad. Set one of them.": (
-                not (data.stretch and data.resize.square)
-            ),
-            "optimizer.decay_end must be above optimizer.decay_start.": (
-                optimizer.decay_end is None or optimizer.decay_end > optimizer.decay_start
-            ),
-            "optimizer.factor_steps must rise, and have one of optimizer.factors for each.": (
-                rises(factor_steps) and len(factor_steps) == len(optimizer.factors or ())
-            ),
-        }
-    )
+    """Raises an `InputError` that names the first settings which do not go together."""
+    _validate_training(config.train)
+    _validate_data(config.data)
+    _validate_optimizer(config.optimizer)
     _validate_backbone(config.model)
 
 
@@ -50,46 +28,53 @@ def require(conditions: Mapping[str, object]) -> None:
 
 
 def rises(values: tuple[float, ...]) -> bool:
+    """Whether no value is smaller than the one before it."""
     return list(values) == sorted(values)
 
 
 def has_imagenet_weights(model: ModelConfig) -> bool:
     """Whether `model.weights` can give the backbone any."""
-    name = model.backbone
-    without = "inception_v2", "mobiledet", "mobilenet_edgetpu", "hourglass"
-    is_slims = model.zoo_backbone and name.startswith("nasnet")
-    return model.has_own_backbone or not (name.startswith(without) or is_slims)
+    return model_specs.backbone_of(model).can_load_weights
+
+
+def _validate_training(train: TrainConfig) -> None:
+    if not (train.epochs or train.steps):
+        raise InputError("set train.epochs or train.steps.")
+    if not (train.batch_per_rank or train.global_batch):
+        raise InputError("set train.batch_per_rank or train.global_batch.")
+
+
+def _validate_data(data: DataConfig) -> None:
+    if data.more_val and not data.val:
+        raise InputError("data.more_val adds to data.val. Set that too.")
+    if not rises(data.augment.scale):
+        raise InputError("data.augment.scale must list the smaller zoom first.")
+    for key in _RANGES:
+        bounds = attrgetter(key)(data.augment)
+        if bounds and not rises(bounds):
+            raise InputError(f"data.augment.{key} must list the smaller first.")
+    if data.short_side and data.short_side > data.size and not data.stretch:
+        raise InputError("data.short_side must not be above data.size.")
+    if data.stretch and data.resize.square:
+        raise InputError(
+            "data.resize.square pads, and data.stretch leaves nothing to pad. Set one of them."
+        )
+
+
+def _validate_optimizer(optimizer: OptimizerConfig) -> None:
+    if optimizer.decay_end is not None and optimizer.decay_end <= optimizer.decay_start:
+        raise InputError("optimizer.decay_end must be above optimizer.decay_start.")
+    steps = optimizer.factor_steps or ()
+    factors = optimizer.factors or ()
+    if not rises(steps) or len(steps) != len(factors):
+        raise InputError(
+            "optimizer.factor_steps must rise, and have one of optimizer.factors for each."
+        )
 
 
 def _validate_backbone(model: ModelConfig) -> None:
-    name = model.backbone
     if (model.pixel_mean is None) != (model.pixel_deviation is None):
         raise InputError("model.pixel_mean and model.pixel_deviation go together. Set both.")
-    require(
-        {
-            f"{name} has no weights to load. Set model.weights=none, or use model.init_from.": (
-                has_imagenet_weights(model) or model.weights in ("auto", "none")
-            ),
-            "model.atrous is for a ResNet or inception_resnet_v2, with "
-            "model.pyramid.enabled=false.": not model.atrous
-            or (not model.pyramid.enabled and (model.has_resnet or name == "inception_resnet_v2")),
-            f"{name} cannot be quantised. Use a ResNet or a MobileNet.": not (
-                model.quantisation.enabled and name.startswith(("hgnet_v2_b", "dinov2_small"))
-            ),
-            "model.resnet.norm_epsilon=0 is for model.norm=frozen. Set it to 1e-5.": (
-                model.resnet.norm_epsilon or model.norm == "frozen"
-            ),
-            f"model.depth_multiplier is for MobileNets and Inception v2, not {name}. Set it to "
-            "1.": model.depth_multiplier == 1 or name.startswith(("mobile", "inception_v2")),
-            f"model.backbone_width is for ResNets, not {name}. Set it to 64.": (
-                model.backbone_width == 64 or model.has_resnet or name == "hourglass104"
-            ),
-            "ImageNet's weights are for model.resnet.layout=torch. Set that, or "
-            "model.weights=none.": (
-                not model.has_resnet
-                or model.resnet.layout == "torch"
-                or model.weights == "none"
-                or model.init_from
-            ),
-        }
-    )
+    if model.resnet.norm_epsilon == 0 and model.norm != "frozen":
+        raise InputError("model.resnet.norm_epsilon=0 is for model.norm=frozen. Set it to 1e-5.")
+    model_specs.backbone_of(model).validate(model)

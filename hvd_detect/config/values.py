@@ -11,6 +11,7 @@ import yaml
 from hvd_detect.errors import InputError, suggestion
 from hvd_detect.system.limits import MOST_NESTING
 
+# A value as it is typed: one word, or a list of words.
 Text = str | list[str]
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -30,18 +31,21 @@ def parse(text: Text, kind: Any, limits: Mapping[str, Any]) -> Any:
             value = _convert(text, option)
         except (ValueError, KeyError):
             continue
-        items, pattern = value if isinstance(value, tuple) else (value,), limits.get("pattern")
-        is_text = str in (option, *get_args(option))
-        if pattern and is_text and not all(re.fullmatch(pattern, item) for item in items):
+        items = value if isinstance(value, tuple) else (value,)
+        is_text = option is str or str in get_args(option)
+        pattern = limits.get("pattern")
+        if is_text and pattern and not all(re.fullmatch(pattern, item) for item in items):
             continue
         for item in items:
             if type(item) in (int, float):
                 _check_range(item, limits)
         return value
-    words = [str(word) for option in options if _is_choice(option) for word in get_args(option)]
+    words = []
+    for option in filter(_is_choice, options):
+        words += map(str, get_args(option))
     shown = f'"{text}"' if isinstance(text, str) else f"[{', '.join(text)}]"
-    kinds = describe(kind, limits)
-    raise ValueError(f"must be {kinds}, not {shown}.{suggestion(str(text), words)}")
+    expected = describe(kind, limits)
+    raise ValueError(f"must be {expected}, not {shown}.{suggestion(str(text), words)}")
 
 
 def as_text(value: object) -> Text:
@@ -50,14 +54,16 @@ def as_text(value: object) -> Text:
 
 
 def describe(kind: Any, limits: Mapping[str, Any]) -> str:
-    parts, names_code = get_args(kind), "pattern" in limits
+    """What a setting of that type takes, in words, such as "a whole number or none"."""
+    parts = get_args(kind)
+    names_code = "pattern" in limits
     if _is_choice(kind):
         return str(parts[0]) if len(parts) == 1 else f"one of {', '.join(map(str, parts))}"
     if get_origin(kind) is tuple:
-        count = "" if parts[-1] is ... else f"{len(parts)} "
         if names_code:
             choices = limits["pattern"].split("|")[:-1]
             return f"a list of {', '.join([*choices, 'module:name'])}"
+        count = "" if parts[-1] is ... else f"{len(parts)} "
         item = "name" if parts[0] is str else _NAMES[parts[0]].removeprefix("a ")
         return f"a list of {count}{item}s"
     if parts:
@@ -72,12 +78,14 @@ def _is_choice(kind: Any) -> bool:
 
 
 def _convert(text: Text, kind: Any) -> Any:
+    """The text as a value of one type. Raises ValueError or KeyError if it is none."""
     if get_origin(kind) is tuple:
         kinds = get_args(kind)
         if isinstance(text, str) or not text:
             raise ValueError
-        kinds = kinds[:1] * len(text) if kinds[-1] is ... else kinds
-        return tuple(_convert(*pair) for pair in zip(text, kinds, strict=True))
+        if kinds[-1] is ...:
+            kinds = (kinds[0],) * len(text)
+        return tuple(_convert(item, each) for item, each in zip(text, kinds, strict=True))
     if not isinstance(text, str):
         raise ValueError
     word = text.strip().lower()
@@ -106,11 +114,14 @@ def _check_range(number: float, limits: Mapping[str, Any]) -> None:
 
 
 def compose(content: bytes | str, source: str) -> yaml.Node | None:
+    """Parses YAML into nodes, which keep their text and line. `source` names it in errors."""
     try:
         depth = 0
         for event in yaml.parse(content, yaml.BaseLoader):
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if isinstance(event, yaml.CollectionStartEvent):
+                depth += 1
+            elif isinstance(event, yaml.CollectionEndEvent):
+                depth -= 1
             if depth > MOST_NESTING:
                 raise InputError(f"{source} is nested beyond the limit of {MOST_NESTING} levels.")
         return yaml.compose(content, yaml.BaseLoader)

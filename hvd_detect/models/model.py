@@ -10,7 +10,7 @@ import tensorflow as tf
 from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.data.batch import Batch
 from hvd_detect.errors import InputError, suggestion
-from hvd_detect.models.backbones.building import build_backbone
+from hvd_detect.models.backbones.specs import backbone_of
 from hvd_detect.models.detections import Detections
 from hvd_detect.models.registry import spec_of
 from hvd_detect.nn.context import ForwardContext, SumOverRanks, alone, apply_updates
@@ -55,7 +55,7 @@ class Model(ABC):
         self.store, self.variables = scope.store, scope.store.variables
         self._quantisation = scope.quantisation
         backbone = replace(scope.child("backbone"), in_backbone=True)
-        self.backbone = build_backbone(backbone, config, self.spec.backbone_use(config))
+        self.backbone = backbone_of(config).build(backbone, config, self.spec.backbone_use(config))
 
     @abstractmethod
     def losses(self, batch: Batch, context: ForwardContext) -> dict[str, tf.Tensor]:

@@ -2,9 +2,9 @@
 
 import tensorflow as tf
 
-from hvd_detect.config.model_schema import CenterNetConfig
 from hvd_detect.geometry.shapes import reshaped
 from hvd_detect.models.backbones.backbone import cells_inside
+from hvd_detect.models.centernet.config import CenterNetConfig
 from hvd_detect.nn.layers import Conv, Layer, SeparableConv, sequential
 from hvd_detect.nn.scope import Scope, normal
 

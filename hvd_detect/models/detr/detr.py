@@ -3,11 +3,12 @@
 import numpy as np
 import tensorflow as tf
 
-from hvd_detect.config.model_schema import DetrConfig, ModelConfig
+from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.data.batch import Batch
 from hvd_detect.geometry.shapes import image_count, reshaped
 from hvd_detect.models.backbones.backbone import TOP_LEVEL, cells_inside
 from hvd_detect.models.detections import Detections, best_detections
+from hvd_detect.models.detr.config import DetrConfig
 from hvd_detect.models.detr.set_loss import (
     GroundTruth,
     box_terms,

@@ -6,10 +6,11 @@ Its boxes are fractions of the canvas.
 import numpy as np
 import tensorflow as tf
 
-from hvd_detect.config.model_schema import DFineConfig, ModelConfig
+from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.data.batch import Batch
 from hvd_detect.geometry.shapes import reshaped
 from hvd_detect.models.detections import Detections, best_detections
+from hvd_detect.models.detr.config import DFineConfig
 from hvd_detect.models.detr.denoising import Denoising, disturb
 from hvd_detect.models.detr.dfine_losses import (
     Outputs,

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from hvd_detect.config.model_schema import DFineConfig
 from hvd_detect.geometry import boxes as box_ops
+from hvd_detect.models.detr.config import DFineConfig
 from hvd_detect.models.detr.denoising import Denoising
 from hvd_detect.models.detr.edges import EdgeBins
 from hvd_detect.models.detr.set_loss import (

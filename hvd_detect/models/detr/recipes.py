@@ -3,6 +3,7 @@
 from typing import Any
 
 from hvd_detect.config.model_schema import ModelConfig
+from hvd_detect.models.backbones.specs import DFineRecipe, backbone_of
 
 _SHARED = {
     "optimizer.type": "adamw",
@@ -10,20 +11,13 @@ _SHARED = {
     "optimizer.scaling": "sqrt",
     "optimizer.clip_norm": 0.1,
 }
-# The peak rate, and the backbone's, as in D-FINE-seg. Its one-cycle schedule peaks at twice the
-# rates in its config, and for N, S and M gives the backbone the same peak as the rest.
-# N is S's backbone with a narrower decoder.
-_DFINE_N = 1.6e-3, 1.6e-3
-_DFINE_RATES = {
-    "hgnet_v2_b0": (5e-4, 5e-4),
-    "hgnet_v2_b2": (3e-4, 3e-4),
-    "hgnet_v2_b4": (3.2e-4, 2e-5),
-    "hgnet_v2_b5": (4e-4, 4e-6),
-}
-_WITH_FROZEN_NORM = ("hgnet_v2_b4", "hgnet_v2_b5")
+# D-FINE-N has the backbone of S under a narrower decoder, and so its own rates. Like those in
+# the backbones' specs, they are the peaks of D-FINE-seg's schedule: twice what its config says.
+_DFINE_N = DFineRecipe(learning_rate=1.6e-3, backbone_learning_rate=1.6e-3)
 
 
 def detr_recipe() -> dict[str, Any]:
+    """The settings with which a COCO-trained DETR is fine-tuned."""
     return _SHARED | {
         "optimizer.learning_rate": 1e-4,
         "optimizer.rate_factors.backbone": 0.1,
@@ -35,17 +29,19 @@ def detr_recipe() -> dict[str, Any]:
 
 
 def dfine_recipe(config: ModelConfig) -> dict[str, Any]:
-    is_narrow = config.dfine.width < 256
-    rate, backbone_rate = _DFINE_N if is_narrow else _DFINE_RATES[config.backbone]
-    is_frozen = config.backbone in _WITH_FROZEN_NORM
+    """The settings with which a COCO-trained D-FINE of this size is fine-tuned."""
+    recipe = _DFINE_N if config.dfine.width < 256 else backbone_of(config).dfine_recipe
+    assert recipe, "every published D-FINE's backbone has a recipe"
+    backbone_factor = recipe.backbone_learning_rate / recipe.learning_rate
+    is_frozen = recipe.freezes_norm
     return _SHARED | {
-        "optimizer.learning_rate": rate,
-        "optimizer.rate_factors.backbone": round(backbone_rate / rate, 4),
+        "optimizer.learning_rate": recipe.learning_rate,
+        "optimizer.rate_factors.backbone": round(backbone_factor, 4),
         "optimizer.ema_decay": 0.9998,
         # Those rates are for a batch norm that learns.
         "model.norm": "frozen" if is_frozen else "ghost",
         "model.dfine.norm": "ghost" if is_frozen else "auto",
-        "model.frozen_stages": int(is_frozen),
+        "model.frozen_stages": 1 if is_frozen else 0,
         "data.augment.mosaic": 0.8,
         "data.augment.heavy_until": 0.9,
         "data.augment.scale": (0.75, 1.25),

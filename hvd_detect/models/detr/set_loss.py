@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from hvd_detect.config.model_schema import SetPredictionConfig
 from hvd_detect.data.batch import Batch
 from hvd_detect.geometry import boxes as box_ops
 from hvd_detect.geometry.hungarian import cheapest_assignment
+from hvd_detect.models.detr.config import SetPredictionConfig
 
 
 class GroundTruth(NamedTuple):

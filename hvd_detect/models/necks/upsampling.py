@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvd_detect.config.model_schema import CenterNetConfig
 from hvd_detect.models.backbones.backbone import TOP_LEVEL
+from hvd_detect.models.centernet.config import CenterNetConfig
 from hvd_detect.models.necks.pyramid import doubled
 from hvd_detect.nn.convolution import padded
 from hvd_detect.nn.layers import Conv, Layer, SeparableConv, sequential

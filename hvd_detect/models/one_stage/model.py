@@ -6,7 +6,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from hvd_detect.config.extensions import is_extension
-from hvd_detect.config.model_schema import ModelConfig, RetinaNetConfig, SsdConfig
+from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.data.batch import Batch
 from hvd_detect.geometry import boxes as box_ops
 from hvd_detect.geometry.matching import Matches, match
@@ -20,6 +20,7 @@ from hvd_detect.models.losses import (
     sum_where,
 )
 from hvd_detect.models.model import ClassAxis, Model
+from hvd_detect.models.one_stage.config import OneStageConfig
 from hvd_detect.nn.context import ForwardContext
 from hvd_detect.nn.normaliser import MovingNormaliser
 from hvd_detect.nn.scope import Scope
@@ -39,7 +40,7 @@ class OneStage(Model):
         scope: Scope,
         config: ModelConfig,
         classes: int,
-        head: RetinaNetConfig | SsdConfig,
+        head: OneStageConfig,
         softmax: bool,
     ) -> None:
         """With `softmax`, the background is a last class."""

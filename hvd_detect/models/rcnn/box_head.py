@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from hvd_detect.config.model_schema import BoxHeadConfig
 from hvd_detect.data.batch import Batch
 from hvd_detect.geometry import boxes as box_ops
 from hvd_detect.geometry.matching import Matches, match
@@ -18,6 +17,7 @@ from hvd_detect.geometry.sampling import (
     subsample_labels,
 )
 from hvd_detect.models.losses import binary_loss, box_loss, count, custom_loss, sum_where
+from hvd_detect.models.rcnn.config import BoxHeadConfig
 from hvd_detect.models.rcnn.rpn import Proposals
 from hvd_detect.nn.layers import Dense, Layer
 from hvd_detect.nn.scope import Scope, by_fan_in, normal

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 import tensorflow as tf
 
-from hvd_detect.config.model_schema import BoxHeadConfig, MaskHeadConfig, ModelConfig
+from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.data.batch import Batch
 from hvd_detect.geometry.boxes import area
 from hvd_detect.geometry.roi_align import crop_masks, pool_regions
@@ -16,6 +16,7 @@ from hvd_detect.geometry.shapes import reshaped
 from hvd_detect.models.backbones.backbone import TOP_LEVEL, Backbone
 from hvd_detect.models.losses import binary_loss, sum_where
 from hvd_detect.models.rcnn.box_head import Regions, pooled_regions
+from hvd_detect.models.rcnn.config import BoxHeadConfig, MaskHeadConfig
 from hvd_detect.nn.layers import Conv, Tower
 from hvd_detect.nn.scope import Scope, by_fan_in, normal
 

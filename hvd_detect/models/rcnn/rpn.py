@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from hvd_detect.config.model_schema import AnchorConfig, RpnConfig
+from hvd_detect.config.model_schema import AnchorConfig
 from hvd_detect.data.batch import Batch
 from hvd_detect.geometry import boxes as box_ops
 from hvd_detect.geometry.anchors import anchors_per_cell, grid_anchors
@@ -14,6 +14,7 @@ from hvd_detect.geometry.nms import non_max_suppression
 from hvd_detect.geometry.sampling import random_priority, subsample_labels
 from hvd_detect.geometry.shapes import reshaped
 from hvd_detect.models.losses import binary_loss, box_loss, sum_where
+from hvd_detect.models.rcnn.config import RpnConfig
 from hvd_detect.nn.context import current_context
 from hvd_detect.nn.layers import ACTIVATIONS, Conv, per_anchor
 from hvd_detect.nn.scope import Scope, normal
