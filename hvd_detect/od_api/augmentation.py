@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from hvd_detect.config.loading import Settings
-from hvd_detect.od_api.fields import LEFT_OUT, Fields
+from hvd_detect.od_api.field_verdicts import LEFT_OUT, Fields
 
 _CHANCES = {"random_horizontal_flip": "flip", "random_vertical_flip": "vertical_flip"}
 _CHANCES["random_rotation90"] = "quarter_turn"

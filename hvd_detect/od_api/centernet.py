@@ -7,8 +7,8 @@ import numpy as np
 from hvd_detect.config.loading import Settings
 from hvd_detect.data.formats.label_map import read_label_map
 from hvd_detect.data.keypoints import COCO_SIGMAS
-from hvd_detect.od_api import parts
-from hvd_detect.od_api.fields import Fields
+from hvd_detect.od_api import shared_sections as parts
+from hvd_detect.od_api.field_verdicts import Fields
 from hvd_detect.od_api.pipeline_file import lacking_model
 
 _MOBILE = {"model.backbone": "mobilenet_v2", "model.zoo_backbone": True}

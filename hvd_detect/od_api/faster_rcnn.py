@@ -3,8 +3,8 @@
 import math
 
 from hvd_detect.config.loading import Settings
-from hvd_detect.od_api import parts
-from hvd_detect.od_api.fields import Fields
+from hvd_detect.od_api import shared_sections as parts
+from hvd_detect.od_api.field_verdicts import Fields
 
 _STRIDE, _RFCN = 16, "rfcn_box_predictor"
 # The Object Detection API lets every anchor enter NMS, which ends once it has enough.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from hvd_detect.config.loading import Settings
-from hvd_detect.od_api.fields import Fields
+from hvd_detect.od_api.field_verdicts import Fields
 
 _OPTIMIZERS = {"momentum_optimizer": "sgd", "rms_prop_optimizer": "rmsprop"}
 _OPTIMIZERS |= {"adam_optimizer": "adam"}

@@ -8,12 +8,12 @@ from hvd_detect.errors import InputError
 from hvd_detect.od_api.augmentation import translate_augmentation
 from hvd_detect.od_api.centernet import keypoints_elsewhere, translate_centernet
 from hvd_detect.od_api.faster_rcnn import translate_faster_rcnn
-from hvd_detect.od_api.fields import Fields
-from hvd_detect.od_api.job import NO_LIMIT, Job, settle_weights
-from hvd_detect.od_api.lint import lint_pipeline
+from hvd_detect.od_api.field_verdicts import Fields
 from hvd_detect.od_api.optimizer import translate_optimizer
 from hvd_detect.od_api.report import Report
 from hvd_detect.od_api.ssd import translate_ssd
+from hvd_detect.od_api.translated_job import NO_LIMIT, Job, settle_weights
+from hvd_detect.od_api.usual_mistakes import lint_pipeline
 
 _MODELS = {
     "ssd": translate_ssd,

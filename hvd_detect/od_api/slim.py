@@ -9,8 +9,8 @@ from types import SimpleNamespace
 from hvd_detect.config.loading import Settings
 from hvd_detect.errors import InputError, suggestion
 from hvd_detect.od_api.flags import SLIM, SLIM_DEFAULTS, Flags, names_in, replicas_asked
-from hvd_detect.od_api.job import NO_LIMIT, Job, largest_group, settle_weights
 from hvd_detect.od_api.report import APPROXIMATED, HONOURED, WITHOUT_EFFECT, Line, Report
+from hvd_detect.od_api.translated_job import NO_LIMIT, Job, largest_group, settle_weights
 
 # Our backbone, its multiplier, the image's side, the dropout and the norms' decay.
 _MODELS = {

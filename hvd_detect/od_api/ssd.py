@@ -1,8 +1,8 @@
 """The `ssd` section of a pipeline config. RetinaNet's configs are of this kind too."""
 
 from hvd_detect.config.loading import Settings
-from hvd_detect.od_api import parts
-from hvd_detect.od_api.fields import Fields
+from hvd_detect.od_api import shared_sections as parts
+from hvd_detect.od_api.field_verdicts import Fields
 
 _SHARED = "weight_shared_convolutional_box_predictor"
 _CLASS_LOSSES = {"weighted_sigmoid_focal": "focal", "weighted_sigmoid": "sigmoid"}

@@ -3,9 +3,9 @@
 from hvd_detect.config.keys import updated
 from hvd_detect.config.loading import make_config
 from hvd_detect.models.registry import resolve_model
-from hvd_detect.od_api.job import fit_batch
 from hvd_detect.od_api.pipeline import translate_pipeline
 from hvd_detect.od_api.pipeline_file import read_pipeline
+from hvd_detect.od_api.translated_job import fit_batch
 from hvd_detect.weights.loading import load_first_weights
 
 LAYERS = """conv_hyperparams {

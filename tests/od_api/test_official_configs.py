@@ -7,7 +7,7 @@ import pytest
 from hvd_detect.config.loading import make_config, read_settings
 from hvd_detect.errors import InputError
 from hvd_detect.models.model import build_model
-from hvd_detect.od_api.fields import LEFT_OUT
+from hvd_detect.od_api.field_verdicts import LEFT_OUT
 from hvd_detect.od_api.pipeline_file import pipeline_type
 from tests.launching import ROOT
 from tests.od_api.pipelines import config_of, job_of, model_of

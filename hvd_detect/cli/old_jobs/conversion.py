@@ -9,9 +9,9 @@ from hvd_detect.config.keys import FIELDS
 from hvd_detect.config.loading import make_config
 from hvd_detect.errors import InputError
 from hvd_detect.models.registry import spec_of
-from hvd_detect.od_api.job import fit_batch
 from hvd_detect.od_api.pipeline import translate_pipeline
 from hvd_detect.od_api.pipeline_file import read_pipeline
+from hvd_detect.od_api.translated_job import fit_batch
 from hvd_detect.system import console
 
 

@@ -18,11 +18,11 @@ from hvd_detect.errors import InputError
 from hvd_detect.models.registry import spec_of
 from hvd_detect.od_api import flags as known
 from hvd_detect.od_api.flags import Flags, is_pipeline
-from hvd_detect.od_api.job import Job, fit_batch, has_imagenet_weights
 from hvd_detect.od_api.pipeline import translate_pipeline
 from hvd_detect.od_api.pipeline_file import pipeline_type, read_pipeline
 from hvd_detect.od_api.report import HONOURED, WITHOUT_EFFECT, Line
 from hvd_detect.od_api.slim import fit_slim, translate_slim
+from hvd_detect.od_api.translated_job import Job, fit_batch, has_imagenet_weights
 from hvd_detect.runs import checkpoints
 from hvd_detect.runs.checkpoints import State
 from hvd_detect.system import console

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hvd_detect.config.loading import Settings
 from hvd_detect.data.formats.label_map import read_label_map
-from hvd_detect.od_api.job import NO_LIMIT
+from hvd_detect.od_api.translated_job import NO_LIMIT
 
 # SGD's rate for each image of the batch. The official configs have 0.0003 to 0.002.
 _USUAL_RATE, _HIGHEST_RATE = 6e-4, 4e-3

@@ -4,7 +4,7 @@ import math
 import re
 
 from hvd_detect.config.loading import Settings
-from hvd_detect.od_api.fields import Fields
+from hvd_detect.od_api.field_verdicts import Fields
 from hvd_detect.od_api.pipeline_file import lacking_model
 
 _BACKBONES = {"mobilenet_v3_large": "mobilenet_v3", "nas": "nasnet_large"}
