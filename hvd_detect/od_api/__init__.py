@@ -1,4 +1,4 @@
-"""The Object Detection API's and TF-slim's jobs, translated before training begins.
+"""Translates the jobs of the Object Detection API and TF-slim into our settings.
 
-The rest of the package knows nothing of this one.
+A job is translated before training begins, so training knows nothing of this package.
 """

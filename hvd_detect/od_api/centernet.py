@@ -1,4 +1,4 @@
-"""The `center_net` section of a pipeline config, and what the other sections say of keypoints."""
+"""Translates the `center_net` section of a pipeline config, and all that it says of keypoints."""
 
 from pathlib import Path
 
@@ -7,15 +7,16 @@ import numpy as np
 from hvd_detect.config.loading import Settings
 from hvd_detect.data.formats.label_map import read_label_map
 from hvd_detect.data.keypoints import COCO_SIGMAS
-from hvd_detect.od_api import shared_sections as parts
-from hvd_detect.od_api.field_verdicts import Fields
+from hvd_detect.od_api.field_verdicts import Section
 from hvd_detect.od_api.pipeline_file import lacking_model
+from hvd_detect.od_api.shared_sections import translate_resizer
 
-_MOBILE = {"model.backbone": "mobilenet_v2", "model.zoo_backbone": True}
+_MOBILENET = {"model.backbone": "mobilenet_v2", "model.zoo_backbone": True}
+# Our settings for each of their feature extractors.
 _EXTRACTORS: dict[str, Settings] = {
     "hourglass_104": {"model.backbone": "hourglass104", "model.norm": "sync"},
-    "mobilenet_v2_fpn": _MOBILE | {"model.centernet.neck_widths": (64, 32, 24)},
-    "mobilenet_v2": _MOBILE | {"model.centernet.neck": "deconvolution"},
+    "mobilenet_v2_fpn": _MOBILENET | {"model.centernet.neck_widths": (64, 32, 24)},
+    "mobilenet_v2": _MOBILENET | {"model.centernet.neck": "deconvolution"},
     **{
         f"resnet_v1_{depth}_fpn": {
             "model.backbone": f"resnet{depth}",
@@ -32,23 +33,30 @@ _EXTRACTORS: dict[str, Settings] = {
         for depth in (50, 101)
     },
 }
-_HOURGLASS_PIXELS = (104.01362, 114.03423, 119.9166, 73.60277, 69.89082, 70.91508, True)
-_PERSON = ("person", "/m/01g317")
-_OTHER_TASKS = (
-    "mask_estimation_task densepose_estimation_task track_estimation_task temporal_offset_task"
+# The published hourglass normalises its pixels so, in BGR order. The other networks set neither.
+_HOURGLASS_MEANS = (104.01362, 114.03423, 119.9166)
+_HOURGLASS_DEVIATIONS = (73.60277, 69.89082, 70.91508)
+_NAMES_OF_PERSON = ("person", "/m/01g317")
+_LACKING_TASKS = (
+    "mask_estimation_task",
+    "densepose_estimation_task",
+    "track_estimation_task",
+    "temporal_offset_task",
 )
+_FOCAL_LOSS = "penalty_reduced_logistic_focal_loss"
 
 
-def translate_centernet(net: Fields) -> Settings:
-    centres, boxes = net.object_center_params, net.object_detection_task
-    for name in filter(net.has, _OTHER_TASKS.split()):
-        net.refuse(name, "CenterNet learns only boxes and keypoints here. Remove it.")
+def translate_centernet(net: Section) -> Settings:
+    for name in _LACKING_TASKS:
+        if net.has(name):
+            net.refuse(name, "CenterNet learns only boxes and keypoints here. Remove it.")
     if not net.has("object_detection_task"):
-        raise lacking_model(
-            net.source, "a CenterNet without boxes", "one with object_detection_task"
-        )
-    focal = centres.classification_loss.one_of("penalty_reduced_logistic_focal_loss")[1]
-    boxes.localization_loss.one_of("l1_localization_loss")
+        nearest = "one with object_detection_task"
+        raise lacking_model(net.source, "a CenterNet without boxes", nearest)
+    centres = net.object_center_params
+    boxes = net.object_detection_task
+    focal = centres.classification_loss.require_choice(_FOCAL_LOSS)
+    boxes.localization_loss.require_choice("l1_localization_loss")
     settings: Settings = {
         "model.type": "centernet",
         "model.norm": "ghost",
@@ -64,22 +72,23 @@ def translate_centernet(net: Fields) -> Settings:
         "model.detections.min_score": 0.0,
         "optimizer.weight_decay": 0.0,
     }
-    settings |= _extractor(net.feature_extractor) | parts.resizer(net.image_resizer)
-    tasks = net.keypoint_estimation_task
-    if len(tasks) > 1:
+    settings |= _extractor(net.feature_extractor)
+    settings |= translate_resizer(net.image_resizer)
+    keypoint_tasks = net.keypoint_estimation_task
+    if len(keypoint_tasks) > 1:
         raise lacking_model(net.source, "several keypoint tasks", "one task with all keypoints")
-    return settings | (_keypoints(net, tasks[0]) if tasks else {})
+    if keypoint_tasks:
+        settings |= _keypoints(net, keypoint_tasks[0], centres_focal=focal)
+    return settings
 
 
-def _extractor(extractor: Fields) -> Settings:
+def _extractor(extractor: Section) -> Settings:
     kind = extractor.type.removesuffix("_sep_conv")
     if kind not in _EXTRACTORS:
         name = f'the feature extractor "{kind}"'
         raise lacking_model(extractor.source, name, "--config centernet_r18_small")
     settings = dict(_EXTRACTORS[kind])
-    pixels = *extractor.channel_means, *extractor.channel_stds, extractor.bgr_ordering
-    usual = _HOURGLASS_PIXELS if kind == "hourglass_104" else (False,)
-    if len(pixels) != len(usual) or not np.allclose(pixels, usual, atol=1e-3):
+    if not _has_published_normalisation(extractor, kind):
         how = "pixels are normalised as in this network's published model"
         extractor.approximate("channel_means channel_stds bgr_ordering", how)
     if kind.startswith("mobilenet"):
@@ -92,47 +101,71 @@ def _extractor(extractor: Fields) -> Settings:
     return settings
 
 
-def _keypoints(net: Fields, task: Fields) -> Settings:
-    loss, spreads = task.loss, {each.key: each.value for each in task.keypoint_label_to_std}
-    loss.localization_loss.one_of("l1_localization_loss")
-    focal = loss.classification_loss.one_of("penalty_reduced_logistic_focal_loss")[1]
-    theirs = net.object_center_params.classification_loss.penalty_reduced_logistic_focal_loss
-    focal.require(alpha=theirs.alpha, beta=theirs.beta)
-    names, path = None, net.keypoint_label_map_path
-    if Path(path).is_file():
-        names = read_label_map(path).keypoints or None
-    elif task.keypoint_class_name in _PERSON and spreads.keys() in ({}.keys(), COCO_SIGMAS.keys()):
+def _has_published_normalisation(extractor: Section, kind: str) -> bool:
+    statistics = extractor.channel_means + extractor.channel_stds
+    is_bgr = extractor.bgr_ordering
+    if kind != "hourglass_104":
+        return not statistics and not is_bgr
+    published = _HOURGLASS_MEANS + _HOURGLASS_DEVIATIONS
+    if len(statistics) != len(published):
+        return False
+    return is_bgr and np.allclose(statistics, published, atol=1e-3)
+
+
+def _keypoints(net: Section, task: Section, centres_focal: Section) -> Settings:
+    task.loss.localization_loss.require_choice("l1_localization_loss")
+    focal = task.loss.classification_loss.require_choice(_FOCAL_LOSS)
+    focal.require(alpha=centres_focal.alpha, beta=centres_focal.beta)
+
+    spread_by_name = {entry.key: entry.value for entry in task.keypoint_label_to_std}
+    may_be_coco = not spread_by_name or spread_by_name.keys() == COCO_SIGMAS.keys()
+    label_map = net.keypoint_label_map_path
+    names = None
+    if Path(label_map).is_file():
+        names = read_label_map(label_map).keypoints or None
+    elif task.keypoint_class_name in _NAMES_OF_PERSON and may_be_coco:
         names = tuple(COCO_SIGMAS)
-    if not names:
-        task.approximate("keypoint_label_to_std", f"left out, since {path} names no keypoints")
+    if names:
+        spreads = tuple(spread_by_name.get(name, 1.0) for name in names)
+    else:
+        spreads = None
+        task.approximate("keypoint_label_to_std", f"left out, since {label_map} names no keypoints")
     task.ignore("keypoint_class_name", "the data shows which classes have keypoints")
-    weights = [
-        getattr(task, f"keypoint_{x}_loss_weight") for x in ("heatmap", "offset", "regression")
-    ]
+
     return {
         "model.type": "keypoint_centernet",
         "model.keypoints.names": names,
-        "model.centernet.keypoint_spreads": names and tuple(spreads.get(x, 1.0) for x in names),
-        "model.centernet.keypoint_weights": tuple(task.task_loss_weight * x for x in weights),
+        "model.centernet.keypoint_spreads": spreads,
+        "model.centernet.keypoint_weights": (
+            task.task_loss_weight * task.keypoint_heatmap_loss_weight,
+            task.task_loss_weight * task.keypoint_offset_loss_weight,
+            task.task_loss_weight * task.keypoint_regression_loss_weight,
+        ),
         "model.centernet.offset_radius": task.offset_peak_radius,
         "model.centernet.offset_per_keypoint": task.per_keypoint_offset,
     }
 
 
-def keypoints_elsewhere(pipeline: Fields, names: tuple[str, ...] | None) -> Settings:
-    """What the augmentation and the scoring say of keypoints."""
+def keypoints_outside_model(pipeline: Section, names: tuple[str, ...] | None) -> Settings:
+    """Translates what the augmentation and the evaluation say of the keypoints of these names."""
     settings: Settings = {}
     for step in pipeline.train_config.data_augmentation_options:
         if step.chosen == "random_horizontal_flip":
-            twins = step.random_horizontal_flip.keypoint_flip_permutation
-            settings["model.keypoints.mirrored"] = twins or None
-    scoring = pipeline.eval_config
-    edges = tuple(end for edge in scoring.keypoint_edge for end in (edge.start, edge.end))
-    for metric in (each.coco_keypoint_metrics for each in scoring.parameterized_metric):
+            permutation = step.random_horizontal_flip.keypoint_flip_permutation
+            settings["model.keypoints.mirrored"] = permutation or None
+
+    evaluation = pipeline.eval_config
+    for entry in evaluation.parameterized_metric:
+        metric = entry.coco_keypoint_metrics
         metric.ignore("class_label", "every class with keypoints is scored")
-        sigmas = {each.key: each.value for each in metric.keypoint_label_to_sigmas}
-        if names and sigmas.keys() >= set(names):
+        sigmas = {sigma.key: sigma.value for sigma in metric.keypoint_label_to_sigmas}
+        if names and all(name in sigmas for name in names):
             settings["scoring.sigmas"] = tuple(sigmas[name] for name in names)
         else:
             metric.approximate("keypoint_label_to_sigmas", "scoring.sigmas decides")
-    return settings | {"model.keypoints.edges": edges or None}
+
+    ends_of_edges = []
+    for edge in evaluation.keypoint_edge:
+        ends_of_edges += [edge.start, edge.end]
+    settings["model.keypoints.edges"] = tuple(ends_of_edges) or None
+    return settings

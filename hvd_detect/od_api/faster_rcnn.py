@@ -1,87 +1,107 @@
-"""The `faster_rcnn` section of a pipeline config. Mask R-CNN and R-FCN have it too."""
+"""Translates the `faster_rcnn` section of a pipeline config. Mask R-CNN and R-FCN have it too."""
 
 import math
 
 from hvd_detect.config.loading import Settings
-from hvd_detect.od_api import shared_sections as parts
-from hvd_detect.od_api.field_verdicts import Fields
+from hvd_detect.models.backbones.specs import BACKBONES
+from hvd_detect.od_api import shared_sections as shared
+from hvd_detect.od_api.field_verdicts import Section
 
-_STRIDE, _RFCN = 16, "rfcn_box_predictor"
-# The Object Detection API lets every anchor enter NMS, which ends once it has enough.
+_USUAL_STRIDE = 16
+_DILATED_STRIDE = 8
+# How many anchors enter the proposals' NMS. The Object Detection API lets all enter, but NMS ends
+# once it has enough proposals.
 _CANDIDATES = 24_000
+_PYRAMID_CANDIDATES = 2000
 
 
-def translate_faster_rcnn(rcnn: Fields) -> Settings:
+def translate_faster_rcnn(rcnn: Section) -> Settings:
     extractor = rcnn.feature_extractor
     if rcnn.number_of_stages not in (2, 3):
-        rcnn.refuse(
-            "number_of_stages", "a proposal network is not trained alone here. Set it to 2."
-        )
+        fix = "a proposal network is not trained alone here. Set it to 2."
+        rcnn.refuse("number_of_stages", fix)
     if rcnn.has("hard_example_miner"):
         rcnn.refuse("hard_example_miner", "the second stage samples at random here. Remove it.")
-    backbone = parts.backbone(extractor, "faster_rcnn", "--config faster_rcnn_resnet101")
-    settings: Settings = {"model.type": "faster_rcnn", "model.backbone": backbone}
-    if backbone.startswith("resnet"):
-        settings |= parts.resnet(extractor)
-        settings["model.resnet.strided_head"] = extractor.type.endswith("_keras")
-    has_pyramid, stride = "_fpn" in extractor.type, extractor.first_stage_features_stride
-    can_dilate = backbone.startswith(("resnet", "inception_resnet")) and not has_pyramid
-    if stride != _STRIDE and not (stride == 8 and can_dilate):
-        fix = "only a ResNet or Inception-ResNet without a pyramid has another, 8. Set it to 16."
-        extractor.refuse("first_stage_features_stride", fix)
-    settings |= parts.as_in_the_zoo(backbone) | {"model.atrous": stride == 8}
+    has_pyramid = "_fpn" in extractor.type
+    settings: Settings = {"model.type": "faster_rcnn", **_backbone(extractor, has_pyramid)}
     if has_pyramid:
         extractor.approximate("type conv_hyperparams", "our own pyramid, without norms")
-        settings |= parts.pyramid_anchors(rcnn.first_stage_anchor_generator, extractor.fpn)
+        generator = rcnn.first_stage_anchor_generator
+        settings |= shared.translate_pyramid_anchors(generator, extractor.fpn)
         settings["model.pyramid.channels"] = extractor.fpn.additional_layer_depth
     else:
+        stride = extractor.first_stage_features_stride
         settings |= _grid_anchors(rcnn.first_stage_anchor_generator, stride)
         settings["model.pyramid.channels"] = rcnn.first_stage_box_predictor_depth
-    kind, predictor = rcnn.second_stage_box_predictor.one_of("mask_rcnn_box_predictor", _RFCN)
-    weight = parts.l2_weight(rcnn.first_stage_box_predictor_conv_hyperparams)
-    parts.l2_weight(
-        predictor.conv_hyperparams if kind == _RFCN else predictor.fc_hyperparams, weight
+
+    kind, predictor = rcnn.second_stage_box_predictor.one_of(
+        "mask_rcnn_box_predictor", "rfcn_box_predictor"
     )
-    if weight:
-        rcnn.first_stage_box_predictor_conv_hyperparams.approximate(
-            "regularizer", "it reaches the backbone too"
-        )
+    is_rfcn = kind == "rfcn_box_predictor"
+    rpn_hyperparams = rcnn.first_stage_box_predictor_conv_hyperparams
+    head_hyperparams = predictor.conv_hyperparams if is_rfcn else predictor.fc_hyperparams
+    weight_decay = shared.l2_weight(rpn_hyperparams)
+    shared.report_other_l2_weight(head_hyperparams, weight_decay)
+    if weight_decay:
+        rpn_hyperparams.approximate("regularizer", "it reaches the backbone too")
     settings |= {
         "model.pyramid.enabled": has_pyramid,
         "model.norm": "ghost" if extractor.batch_norm_trainable else "frozen",
         "model.norm_momentum": 0.997,
-        "optimizer.weight_decay": weight,
+        "optimizer.weight_decay": weight_decay,
     }
-    settings |= _first_stage(rcnn, has_pyramid) | _second_stage(rcnn)
-    settings |= _by_position(predictor) if kind == _RFCN else _pooling(rcnn, predictor)
-    if kind != _RFCN and predictor.predict_instance_masks:
-        parts.l2_weight(predictor.conv_hyperparams, weight)
-        settings |= _masks(rcnn, predictor, has_pyramid)
+
+    settings |= _first_stage(rcnn, has_pyramid)
+    settings |= _second_stage(rcnn)
+    if is_rfcn:
+        settings |= _rfcn_head(predictor)
+    else:
+        settings |= _box_head(rcnn, predictor)
+        if predictor.predict_instance_masks:
+            shared.report_other_l2_weight(predictor.conv_hyperparams, weight_decay)
+            settings |= _mask_head(rcnn, predictor, has_pyramid)
     has_softmax = settings["model.box_head.class_loss"] == "softmax"
-    settings |= parts.detections(rcnn.second_stage_post_processing, has_softmax)
-    return settings | parts.resizer(rcnn.image_resizer)
+    settings |= shared.translate_post_processing(rcnn.second_stage_post_processing, has_softmax)
+    return settings | shared.translate_resizer(rcnn.image_resizer)
 
 
-def _grid_anchors(generator: Fields, stride: int) -> Settings:
-    options = generator.one_of("grid_anchor_generator")[1]
-    options.require(height_stride=stride, width_stride=stride, width_offset=options.height_offset)
-    if min(options.height, options.width) < 1:
-        options.refuse("height" if options.height < 1 else "width", "it must be 1 or more.")
+def _backbone(extractor: Section, has_pyramid: bool) -> Settings:
+    nearest = "--config faster_rcnn_resnet101"
+    settings = shared.translate_backbone(extractor, "faster_rcnn", nearest)
+    spec = BACKBONES[settings["model.backbone"]]
+    if spec.reads_resnet_settings:
+        settings["model.resnet.strided_head"] = shared.is_tf2(extractor)
+    stride = extractor.first_stage_features_stride
+    is_dilated = stride == _DILATED_STRIDE and spec.can_dilate and not has_pyramid
+    if stride != _USUAL_STRIDE and not is_dilated:
+        fix = "only a ResNet or Inception-ResNet without a pyramid has another, 8. Set it to 16."
+        extractor.refuse("first_stage_features_stride", fix)
+    settings["model.atrous"] = is_dilated
+    return settings
+
+
+def _grid_anchors(generator: Section, stride: int) -> Settings:
+    anchors = generator.require_choice("grid_anchor_generator")
+    anchors.require(height_stride=stride, width_stride=stride, width_offset=anchors.height_offset)
+    for side in ("height", "width"):
+        if getattr(anchors, side) < 1:
+            anchors.refuse(side, "it must be 1 or more.")
+    # Their base anchor need not be square. Ours is, so its shape goes into the ratios.
+    height, width = anchors.height, anchors.width
+    ratios = tuple(ratio * height / width for ratio in shared.anchor_ratios(anchors))
     return {
-        "model.anchors.size": math.sqrt(options.height * options.width) / stride,
-        "model.anchors.scales": options.scales,
-        "model.anchors.ratios": tuple(
-            x * options.height / options.width for x in parts.ratios(options)
-        ),
-        "model.anchors.offset": options.height_offset,
+        "model.anchors.size": math.sqrt(height * width) / stride,
+        "model.anchors.scales": anchors.scales,
+        "model.anchors.ratios": ratios,
+        "model.anchors.offset": anchors.height_offset,
     }
 
 
-def _first_stage(rcnn: Fields, has_pyramid: bool) -> Settings:
+def _first_stage(rcnn: Section, has_pyramid: bool) -> Settings:
     return {
         "model.rpn.samples": rcnn.first_stage_minibatch_size,
         "model.rpn.object_share": rcnn.first_stage_positive_balance_fraction,
-        "model.rpn.candidates": 2000 if has_pyramid else _CANDIDATES,
+        "model.rpn.candidates": _PYRAMID_CANDIDATES if has_pyramid else _CANDIDATES,
         "model.rpn.nms_iou": rcnn.first_stage_nms_iou_threshold,
         "model.rpn.proposals": rcnn.first_stage_max_proposals,
         "model.rpn.border": "clip" if rcnn.clip_anchors_to_image else "ignore",
@@ -95,11 +115,14 @@ def _first_stage(rcnn: Fields, has_pyramid: bool) -> Settings:
     }
 
 
-def _second_stage(rcnn: Fields) -> Settings:
-    loss, kind = rcnn.second_stage_classification_loss, "weighted_softmax"
-    if loss.chosen:
-        kind, options = loss.one_of(kind, "weighted_sigmoid")
-        options.require(**{"logit_scale": 1.0} if kind == "weighted_softmax" else {})
+def _second_stage(rcnn: Section) -> Settings:
+    """Translates the second stage's sampling and losses."""
+    class_loss = rcnn.second_stage_classification_loss
+    kind = "weighted_softmax"
+    if class_loss.chosen:
+        kind, options = class_loss.one_of("weighted_softmax", "weighted_sigmoid")
+        if kind == "weighted_softmax":
+            options.require(logit_scale=1.0)
     return {
         "model.box_head.samples": rcnn.second_stage_batch_size,
         "model.box_head.object_share": rcnn.second_stage_balance_fraction,
@@ -110,21 +133,23 @@ def _second_stage(rcnn: Fields) -> Settings:
     }
 
 
-def _pooling(rcnn: Fields, predictor: Fields) -> Settings:
-    parts.note_dropout(predictor)
-    crop, stride = rcnn.initial_crop_size, max(rcnn.maxpool_stride, 1)
-    if (rcnn.maxpool_kernel_size, stride) != (1, 1) and (
-        (rcnn.maxpool_kernel_size, stride, crop % 2) != (2, 2, 0)
-    ):
+def _box_head(rcnn: Section, predictor: Section) -> Settings:
+    shared.report_dropout(predictor)
+    crop_size = rcnn.initial_crop_size
+    kernel = rcnn.maxpool_kernel_size
+    stride = max(rcnn.maxpool_stride, 1)
+    is_unpooled = kernel == 1 and stride == 1
+    is_halved = kernel == 2 and stride == 2 and crop_size % 2 == 0
+    if not (is_unpooled or is_halved):
         rcnn.approximate("initial_crop_size maxpool_kernel_size", "the same size, pooled 2 x 2")
     return {
-        "model.box_head.pooling": "plain_crop" if rcnn.maxpool_kernel_size == 1 else "crop",
-        "model.box_head.pool_size": crop // stride,
+        "model.box_head.pooling": "plain_crop" if kernel == 1 else "crop",
+        "model.box_head.pool_size": crop_size // stride,
         "model.box_head.per_class": not predictor.share_box_across_classes,
     }
 
 
-def _by_position(predictor: Fields) -> Settings:
+def _rfcn_head(predictor: Section) -> Settings:
     bins = max(predictor.num_spatial_bins_height, 1)
     predictor.require(num_spatial_bins_width=bins, crop_width=predictor.crop_height)
     predictor.conv_hyperparams.approximate_unless("activation", "RELU", "it is a ReLU")
@@ -136,10 +161,11 @@ def _by_position(predictor: Fields) -> Settings:
     }
 
 
-def _masks(rcnn: Fields, predictor: Fields, has_pyramid: bool) -> Settings:
+def _mask_head(rcnn: Section, predictor: Section, has_pyramid: bool) -> Settings:
     side = max(predictor.mask_height, predictor.mask_width)
     settings: Settings = {
         "model.type": "mask_rcnn",
+        # Their count includes the last layer, which predicts the masks.
         "model.mask_head.convolutions": max(predictor.mask_prediction_num_conv_layers - 1, 0),
         "model.mask_head.weight": rcnn.second_stage_mask_prediction_loss_weight,
     }
@@ -148,9 +174,12 @@ def _masks(rcnn: Fields, predictor: Fields, has_pyramid: bool) -> Settings:
             "mask_height mask_width mask_prediction_conv_depth mask_prediction_num_conv_layers",
             f"our own mask head, on the pyramid, with masks of about {side} x {side}",
         )
-        return settings | {"model.mask_head.pool_size": (side + 1) // 2}
+        # Our head doubles the side of what it pools.
+        settings["model.mask_head.pool_size"] = (side + 1) // 2
+        return settings
     for name in ("mask_height", "mask_width"):
         predictor.approximate_unless(name, side, f"masks are square, {side} x {side}")
     predictor.approximate_unless("convolve_then_upsample_masks", False, "they are enlarged first")
-    width = predictor.mask_prediction_conv_depth or "auto"
-    return settings | {"model.mask_head.zoo_side": side, "model.mask_head.zoo_width": width}
+    settings["model.mask_head.zoo_side"] = side
+    settings["model.mask_head.zoo_width"] = predictor.mask_prediction_conv_depth or "auto"
+    return settings

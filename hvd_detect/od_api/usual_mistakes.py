@@ -1,4 +1,4 @@
-"""Finds the usual mistakes in a pipeline config. Each would cost a run, and none stops one."""
+"""Warns of the usual mistakes in a pipeline config, which waste a run without stopping it."""
 
 import glob
 import re
@@ -9,22 +9,34 @@ from hvd_detect.config.loading import Settings
 from hvd_detect.data.formats.label_map import read_label_map
 from hvd_detect.od_api.translated_job import NO_LIMIT
 
-# SGD's rate for each image of the batch. The official configs have 0.0003 to 0.002.
-_USUAL_RATE, _HIGHEST_RATE = 6e-4, 4e-3
+# SGD's learning rate for each image of the batch. The official configs have 0.0003 to 0.002.
+_USUAL_RATE = 6e-4
+_HIGHEST_RATE = 4e-3
 
 
-def lint_pipeline(settings: Settings, overrides: Settings, classes: int) -> list[str]:
-    paths = settings | overrides
-    return [
-        *_of_rate(settings | {k: v for k, v in overrides.items() if k.startswith("optimizer.")}),
-        *(() if overrides.keys() & {"train.steps", "train.epochs"} else _of_schedule(settings)),
-        *_of_records(paths.get("data.path"), paths.get("data.val")),
-        *_of_classes(paths.get("data.label_map"), classes),
-    ]
+def find_mistakes(settings: Settings, overrides: Settings, num_classes: int) -> list[str]:
+    """Returns a warning for each mistake in a translated pipeline that `overrides` do not mend."""
+    overridden = settings | overrides
+    train_paths = _paths_in(overridden.get("data.path"))
+    val_paths = _paths_in(overridden.get("data.val"))
+
+    warnings = list(_rate_too_high(overridden))
+    if "train.steps" not in overrides and "train.epochs" not in overrides:
+        warnings += _length_unlike_schedule(settings)
+    warnings += _shards_left_out(train_paths)
+    warnings += _shards_left_out(val_paths)
+    warnings += _scored_on_training_data(train_paths, val_paths)
+    warnings += _classes_unlike_label_map(overridden.get("data.label_map"), num_classes)
+    return warnings
 
 
-def _of_rate(settings: Settings) -> Iterator[str]:
-    rate, batch = settings["optimizer.learning_rate"], settings["optimizer.reference_batch"]
+def _paths_in(setting: str | None) -> list[str]:
+    return setting.split(",") if setting else []
+
+
+def _rate_too_high(settings: Settings) -> Iterator[str]:
+    rate = settings["optimizer.learning_rate"]
+    batch = settings["optimizer.reference_batch"]
     if settings["optimizer.type"] == "sgd" and rate > _HIGHEST_RATE * batch:
         yield (
             f"a learning rate of {rate:g} suits a batch_size near {rate / _USUAL_RATE:.0f}, not "
@@ -33,8 +45,9 @@ def _of_rate(settings: Settings) -> Iterator[str]:
         )
 
 
-def _of_schedule(settings: Settings) -> Iterator[str]:
-    steps, end = settings["train.steps"], settings.get("optimizer.decay_end")
+def _length_unlike_schedule(settings: Settings) -> Iterator[str]:
+    steps = settings["train.steps"]
+    end = settings.get("optimizer.decay_end")
     if steps == NO_LIMIT:
         yield "no number of steps is set, so it trains until you stop it."
     if end and steps > end:
@@ -47,28 +60,34 @@ def _of_schedule(settings: Settings) -> Iterator[str]:
         yield f"the run ends at step {steps}, before its schedule first changes the rate."
 
 
-def _of_records(train: str | None, val: str | None) -> Iterator[str]:
-    train_paths, val_paths = (paths.split(",") if paths else [] for paths in (train, val))
-    for paths in (train_paths, val_paths):
-        shards = [shard for path in paths if (shard := re.search(r"-of-(\d+)", path))]
-        is_named = not any(map(glob.has_magic, paths))
-        found = len(paths) if is_named else sum(len(glob.glob(path)) for path in paths)  # noqa: PTH207
-        if shards and 0 < found < int(shards[0][1]):
-            yield (
-                f"{paths[0]} reads {found} of {int(shards[0][1])} shards. For all of them, write "
-                "????? in place of the shard's number."
-            )
-    if both := [
-        x for x in train_paths if Path(x).resolve() in [Path(y).resolve() for y in val_paths]
-    ]:
-        yield f"{both[0]} is both trained on and scored, so the scores will flatter the model."
+def _shards_left_out(paths: list[str]) -> Iterator[str]:
+    shard_name = re.search(r"-of-(\d+)", ",".join(paths))
+    if not shard_name:
+        return
+    shards = int(shard_name[1])
+    if any(map(glob.has_magic, paths)):
+        found = sum(len(glob.glob(path)) for path in paths)  # noqa: PTH207
+    else:
+        found = len(paths)
+    if 0 < found < shards:
+        yield (
+            f"{paths[0]} reads {found} of {shards} shards. For all of them, write ????? in place "
+            "of the shard's number."
+        )
 
 
-def _of_classes(label_map: str | None, classes: int) -> Iterator[str]:
+def _scored_on_training_data(train_paths: list[str], val_paths: list[str]) -> Iterator[str]:
+    for path in train_paths:
+        if any(Path(path).resolve() == Path(scored).resolve() for scored in val_paths):
+            yield f"{path} is both trained on and scored, so the scores will flatter the model."
+            return
+
+
+def _classes_unlike_label_map(label_map: str | None, num_classes: int) -> Iterator[str]:
     if label_map and Path(label_map).is_file():
-        highest = max(map(int, read_label_map(label_map).label_of_id))
-        if highest != classes:
+        highest_id = max(map(int, read_label_map(label_map).label_of_id))
+        if highest_id != num_classes:
             yield (
-                f"num_classes is {classes}, but the ids in {label_map} go up to {highest}. "
+                f"num_classes is {num_classes}, but the ids in {label_map} go up to {highest_id}. "
                 "The label map decides."
             )

@@ -1,1 +1,1 @@
-"""The command lines of the Object Detection API and TF-slim, as requests to our commands."""
+"""Turns the command lines of the Object Detection API and TF-slim into those of our commands."""

@@ -1,4 +1,4 @@
-"""`convert pipeline.config --to yaml`: our config and the report, without the data."""
+"""Runs `convert pipeline.config --to yaml`, which writes our config and a report."""
 
 from pathlib import Path
 from typing import Any
@@ -6,44 +6,57 @@ from typing import Any
 import yaml
 
 from hvd_detect.config.keys import FIELDS
-from hvd_detect.config.loading import make_config
+from hvd_detect.config.loading import Settings, make_config
 from hvd_detect.errors import InputError
 from hvd_detect.models.registry import spec_of
 from hvd_detect.od_api.pipeline import translate_pipeline
 from hvd_detect.od_api.pipeline_file import read_pipeline
 from hvd_detect.od_api.translated_job import fit_batch
 from hvd_detect.system import console
+from hvd_detect.system.output_files import drafting
 
 
 def convert_pipeline(source: Path, folder: Path) -> None:
-    job = translate_pipeline(read_pipeline(source), str(source), {})
-    fitted, job.report.notes[:] = fit_batch(job, {}, ranks=1, resumed=None)
+    """Writes config.yaml and report.txt into `folder`. The pipeline's data need not exist."""
+    job = translate_pipeline(read_pipeline(source), str(source), overrides={})
+    fitted, notes = fit_batch(job, overrides={}, ranks=1, resumed=None)
+    job.report.notes.extend(notes)
     settings = job.checked(fitted)
     try:
-        translated = make_config(settings)
-        spec_of(translated.model).validate(translated)
+        config = make_config(settings)
+        spec_of(config.model).validate(config)
     except InputError as error:
         raise InputError(f"{source}, as translated: {error}") from None
-    nested: dict[str, Any] = {}
-    for key in (
-        key for key in FIELDS if settings.get(key) != FIELDS[key].default and key in settings
-    ):
-        *sections, name = key.split(".")
-        section = nested
-        for each in sections:
-            section = section.setdefault(each, {})
-        section[name] = settings[key]
-    config, report = folder / "config.yaml", folder / "report.txt"
-    if taken := [file for file in (config, report) if file.exists()]:
-        raise InputError(f"{taken[0]} exists, and is left untouched. Name another --output.")
-    text = yaml.safe_dump(nested, sort_keys=False, allow_unicode=True, default_flow_style=None)
+
+    config_path = folder / "config.yaml"
+    report_path = folder / "report.txt"
+    for path in (config_path, report_path):
+        if path.exists():
+            raise InputError(f"{path} exists, and is left untouched. Name another --output.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        report.write_text(job.report.whole(), encoding="utf-8", errors="replace")
-        config.write_text(text, encoding="utf-8")
+        with drafting(config_path) as config_draft, drafting(report_path) as report_draft:
+            config_draft.write_text(_as_yaml(settings), encoding="utf-8")
+            report_draft.write_text(job.report.whole(), encoding="utf-8", errors="replace")
     except OSError as error:
         raise InputError(f"cannot write to {folder}: {error.strerror}.") from error
-    console.say("\n".join([job.report.brief(), *job.report.notes]))
+
+    console.say("\n".join([job.report.brief(), *notes]))
     for warning in job.report.warnings:
         console.warn(f"{source}: {warning}")
-    console.say(f"\nconfig  {config}\nreport  {report}")
+    written = [("config", config_path), ("report", report_path)]
+    console.say("\n" + console.table(written, text_columns=2))
+
+
+def _as_yaml(settings: Settings) -> str:
+    """Returns a config file with the settings that differ from our defaults, in our order."""
+    nested: dict[str, Any] = {}
+    for key, field in FIELDS.items():
+        if key not in settings or settings[key] == field.default:
+            continue
+        *section_names, name = key.split(".")
+        section = nested
+        for section_name in section_names:
+            section = section.setdefault(section_name, {})
+        section[name] = settings[key]
+    return yaml.safe_dump(nested, sort_keys=False, allow_unicode=True, default_flow_style=None)
