@@ -19,6 +19,20 @@ def test_flags_are_read_as_absl_reads_them():
     )
 
 
+def test_a_flagfile_gives_its_flags_in_its_place(tmp_path):
+    text = "# the job\n--batch_size=8\n--optimizer=sgd\ntrain.steps=3\n"
+    words = ["--optimizer=adam", f"--flagfile={saved(tmp_path, text, 'flags')}", "--batch_size=4"]
+    assert split_flags(words, TRAINING) == (
+        {"optimizer": "sgd", "batch_size": 4},
+        ["train.steps=3"],
+    )
+
+
+def test_the_report_lists_flags_in_the_commands_order():
+    flags, _ = split_flags(["--optimizer=sgd", "--num_clones=2", "--batch_size=4"], TRAINING)
+    assert list(flags) == ["optimizer", "num_clones", "batch_size"]
+
+
 @pytest.mark.parametrize(
     ("line", "ranks", "expected"),
     [
@@ -64,6 +78,11 @@ def test_legacy_train_takes_its_config_in_three_files(tmp_path):
         ("--pipeline_config_path=p --model_dir=gs://a/b", "must be on a disk"),
         ("--data=x --model_name=inception_v2 model.weights=auto", "has no ImageNet weights"),
         ("--num_clones=two", "must be a whole number"),
+        ("--run_once=maybe", "must be true or false"),
+        ("--norun_once=true", "--norun_once=true does not take an argument"),
+        ("--model_dir --run_once", "--model_dir has no value. Is a shell variable unset"),
+        ("--run_once --model_dir", "--model_dir. Is a shell variable unset"),
+        ("--flagfile=nowhere", "nowhere.*Check the path after --flagfile"),
         ("--dataset_dir=. --model_name=inception_v4", 'Did you mean "inception_v3"'),
         ("--dataset_dir=. --optimizer=ftrl", "It has: rmsprop, adam"),
         ("--dataset_dir=. --dataset_name=flowers", r"has no flowers_train_\*"),
