@@ -15,7 +15,7 @@ from typing import NoReturn
 from hvd_detect.distributed.launch import read_launch
 from hvd_detect.errors import ExplainedError, RankError
 from hvd_detect.system import console
-from hvd_detect.system.output_files import unfinished
+from hvd_detect.system.output_files import scratch_folders
 
 # Time for the rank that should speak to do so, and for the launcher to end the rest.
 GRACE_SECONDS = 10
@@ -90,7 +90,7 @@ def end(
             console.error(text)
         if _last_duty:
             _last_duty(GRACE_SECONDS / 2)
-        for folder in list(unfinished):
+        for folder in list(scratch_folders):
             shutil.rmtree(folder, ignore_errors=True)
         if tell_others:
             tell_others()

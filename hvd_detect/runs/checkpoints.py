@@ -1,7 +1,6 @@
 """The stored form of a checkpoint: two safetensors files and state.json, with no pickle."""
 
 import json
-import os
 import re
 import shutil
 import tempfile
@@ -20,21 +19,30 @@ from hvd_detect.config.loading import from_yaml
 from hvd_detect.config.model_schema import Targets
 from hvd_detect.config.schema import Config
 from hvd_detect.data.dataset import DataState
-from hvd_detect.data.holdout import Remembered
 from hvd_detect.data.files.text_files import as_unicode, refuse_lfs_pointer
+from hvd_detect.data.holdout import Remembered
 from hvd_detect.errors import InputError
 from hvd_detect.migrations import FORMAT_VERSION, upgrade_state
+from hvd_detect.system.output_files import drafting_at, write_durably  # noqa: F401
 
 Tensors = Mapping[str, np.ndarray]
+# A value of train.batch_per_rank: one size for all ranks, or a size for each.
 PerRank = int | tuple[int, ...] | None
 
 _PARTS = ("weights", "optimizer")
+_CHECKSUM_PIECE_BYTES = 2**22
+# A float32 holds every whole number of up to seven digits.
+_EXACT_IN_FLOAT32 = re.compile("0|[1-9][0-9]{0,6}")
 
 
 class DamagedError(InputError):
+    """A checkpoint's file cannot be read. The arguments are the file's path and the reason."""
+
     @property
     def damage(self) -> str:
-        return "{} is damaged: {}.".format(*self.args)
+        """The message without its advice, for a run that goes back a checkpoint by itself."""
+        path, reason = self.args
+        return f"{path} is damaged: {reason}."
 
     def __str__(self) -> str:
         return f"{self.damage} Name an earlier checkpoint's folder instead."
@@ -48,34 +56,45 @@ class Progress:
 
 @dataclass(frozen=True)
 class State:
+    """All that a checkpoint holds besides its tensors. docs/runs.md lists the stored keys."""
+
     progress: Progress
     config: Config
     classes: tuple[str, ...]
-    # The ids that the training data gave to each class.
+    # The class index for each of the training data's own category ids.
     label_of_id: dict[str, int]
-    # As the user gave it. Resuming with the same value keeps the global batch.
+    # train.batch_per_rank as the user gave it. Resuming with the same value keeps the global batch.
     batch_per_rank: PerRank
-    order_checksum: int | None
+    order_checksum: int | None  # of the training images' ids
     # What the model learns, so that an export is scored without importing the model's module.
     targets: Targets
-    last_step: int | None = None
-    canvas: tuple[int, int] | None = None  # which holds most training images
-    held_out: tuple[Remembered, ...] = ()  # of each dataset
+    last_step: int | None = None  # the step at which the run will end
+    canvas: tuple[int, int] | None = None  # the padded size that holds most training images
+    held_out: tuple[Remembered, ...] = ()  # the held-out images of each dataset
     train_checksum: int | None = None  # of the training images' names and objects
     # What the user's config file said, so that a later edit shows. None if that is not known.
     config_file: dict[str, Any] | None = None
 
     @property
     def past(self) -> DataState:
-        config = self.config
-        return DataState(self.classes, config.data.holdout, self.held_out, config.model.keypoints.names)
+        """What the run remembers of its data, so that the data is read the same way again."""
+        return DataState(
+            classes=self.classes,
+            holdout=self.config.data.holdout,
+            held_out=self.held_out,
+            keypoints=self.config.model.keypoints.names,
+        )
 
     @property
     def class_ids(self) -> list[int]:
-        """The data's id of each class, if a float32 holds them all. Of several, the last."""
+        """The id that exports give each class: the data's own, or else its number from 1.
+
+        The data's ids are used if all are whole numbers that a float32 holds. A class that has
+        several ids takes the last.
+        """
         id_of_label = {label: id for id, label in self.label_of_id.items()}
         ids = [id_of_label.get(label, "") for label in range(len(self.classes))]
-        if all(re.fullmatch("0|[1-9][0-9]{0,6}", id) for id in ids):
+        if all(_EXACT_IN_FLOAT32.fullmatch(id) for id in ids):
             return list(map(int, ids))
         return list(range(1, len(ids) + 1))
 
@@ -85,16 +104,21 @@ def checkpoint_path(run: Path, step: int) -> Path:
 
 
 def saved_steps(run: Path) -> list[int]:
-    names = (re.fullmatch(r"step-(\d{8,})", path.name) for path in run.glob("checkpoints/step-*"))
-    return sorted(int(name[1]) for name in names if name)
+    """Returns the steps of the run's checkpoints, the earliest first."""
+    steps = []
+    for path in run.glob("checkpoints/step-*"):
+        if match := re.fullmatch(r"step-(\d{8,})", path.name):
+            steps.append(int(match[1]))
+    return sorted(steps)
 
 
 def holds_checkpoint(path: Path) -> bool:
+    """Whether `path` is a checkpoint, or a run that has one."""
     return (path / "state.json").exists() or bool(saved_steps(path))
 
 
 def find_checkpoint(path: Path) -> Path:
-    """`path` itself if it is a checkpoint, or else the last one of the run there."""
+    """Returns `path` if it is a checkpoint, or else the last checkpoint of the run there."""
     if (path / "state.json").exists():
         return path
     if steps := saved_steps(path):
@@ -104,58 +128,58 @@ def find_checkpoint(path: Path) -> Path:
 
 
 def describe(state: State) -> dict[str, Any]:
-    """The state as state.json holds it."""
+    """Returns the state in the form that state.json holds."""
     fields = asdict(state)
-    return {"format_version": FORMAT_VERSION, **fields.pop("progress"), **fields}
+    progress = fields.pop("progress")
+    return {"format_version": FORMAT_VERSION, **progress, **fields}
 
 
 def write_checkpoint(run: Path, state: State, weights: Tensors, optimizer: Tensors) -> None:
     """Writes a checkpoint, whose folder appears whole or not at all, even if the power fails."""
-    final = checkpoint_path(run, state.progress.step)
-    partial = final.with_name(".partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    try:
-        partial.mkdir(parents=True)
-        checksums = {}
-        for part, tensors in zip(_PARTS, (weights, optimizer), strict=True):
-            checksums[part] = _write_tensors(partial / f"{part}.safetensors", tensors)
+    checkpoint = checkpoint_path(run, state.progress.step)
+    with drafting_at(checkpoint.with_name(".partial"), checkpoint) as draft:
+        draft.mkdir(parents=True)
+        checksums = {
+            "weights": _write_tensors(draft / "weights.safetensors", weights),
+            "optimizer": _write_tensors(draft / "optimizer.safetensors", optimizer),
+        }
         text = json.dumps(describe(state) | {"crc32": checksums}, indent=1)
-        write_durably(partial / "state.json", text.encode())
-        _sync_names(partial)
-        partial.rename(final)
-        _sync_names(final.parent)
-    finally:
-        # On a full disk, the room is needed.
-        shutil.rmtree(partial, ignore_errors=True)
+        (draft / "state.json").write_bytes(text.encode())
 
 
 def _write_tensors(path: Path, tensors: Tensors) -> int:
-    """Returns the file's checksum. None of this holds the GIL for long, so training can go on."""
+    """Writes a file and returns its checksum. It never holds the GIL long, so training goes on."""
+    # safetensors makes a file that only its owner can read, so note the mode of an ordinary one.
     path.touch()
-    usual_mode, checksum = path.stat().st_mode, 0
+    usual_mode = path.stat().st_mode
     try:
         save_file(dict(tensors), path)
     except SafetensorError as error:
-        raise OSError(str(error).rpartition(": ")[2]) from error
-    # It makes a file that only its owner can read.
+        _, _, reason = str(error).rpartition(": ")
+        raise OSError(reason) from error
     with suppress(OSError):
         path.chmod(usual_mode)
+
+    checksum = 0
     with path.open("rb") as file:
-        while piece := file.read(2**22):
+        while piece := file.read(_CHECKSUM_PIECE_BYTES):
             checksum = zlib.crc32(piece, checksum)
-        os.fsync(file.fileno())
     return checksum
 
 
 def last_good_state(run: Path, with_tensors: bool = True) -> tuple[State | None, dict[int, str]]:
-    """The newest checkpoint that reads whole, and what is wrong with each after it."""
+    """Returns the state of the newest sound checkpoint, and the damage of each later one, by step.
+
+    The state is None if the run has no checkpoint. If all are damaged, this raises.
+    """
     damaged: dict[int, str] = {}
     for step in reversed(saved_steps(run)):
         checkpoint = checkpoint_path(run, step)
         try:
             state = read_state(checkpoint)
-            for part in _PARTS if with_tensors else ():
-                read_tensors(checkpoint, part)
+            if with_tensors:
+                for part in _PARTS:
+                    read_tensors(checkpoint, part)
             return state, damaged
         except DamagedError as error:
             damaged[step] = error.damage
@@ -169,16 +193,18 @@ def last_good_state(run: Path, with_tensors: bool = True) -> tuple[State | None,
 
 
 def set_aside(run: Path, step: int, why: str = "damaged") -> Path:
+    """Hides a checkpoint from the run under a name that starts with `why`, and returns its path."""
     checkpoint = checkpoint_path(run, step)
-    unused = tempfile.mkdtemp(prefix=f"{why}-{checkpoint.name}-", dir=checkpoint.parent)
-    return checkpoint.rename(unused)
+    new_path = tempfile.mkdtemp(prefix=f"{why}-{checkpoint.name}-", dir=checkpoint.parent)
+    return checkpoint.rename(new_path)
 
 
 def remove_checkpoint(run: Path, step: int) -> None:
-    # Renamed first, so that a kill leaves no half of a checkpoint under a checkpoint's name.
-    doomed = run / "checkpoints" / ".removed"
-    shutil.rmtree(doomed, ignore_errors=True)
-    shutil.rmtree(checkpoint_path(run, step).rename(doomed))
+    # It is renamed first, so that a kill leaves no half of a checkpoint under a checkpoint's name.
+    removed = run / "checkpoints" / ".removed"
+    shutil.rmtree(removed, ignore_errors=True)
+    checkpoint_path(run, step).rename(removed)
+    shutil.rmtree(removed)
 
 
 def read_state(checkpoint: Path) -> State:
@@ -188,7 +214,8 @@ def read_state(checkpoint: Path) -> State:
 def read_state_file(path: Path) -> State:
     stored = _read_description(path)
     with _damaged_if_incomplete(path):
-        # YAML reads an escape only for what is not Unicode, such as a byte of a path in Latin-1.
+        # YAML misreads JSON's escapes of some characters. So only what is not Unicode is escaped,
+        # such as a byte of a path in Latin-1.
         text = json.dumps(stored["config"], ensure_ascii=False).encode(errors="backslashreplace")
         return State(
             progress=Progress(stored["step"], stored["position"]),
@@ -211,12 +238,14 @@ def _list_as_tuple(value: Any) -> Any:
 
 
 def read_tensors(checkpoint: Path, part: str) -> dict[str, np.ndarray]:
-    """The tensors of one `part`: "weights" or "optimizer"."""
+    """Reads and verifies one `part` of a checkpoint: its "weights" or its "optimizer"."""
     path = checkpoint / f"{part}.safetensors"
     try:
-        refuse_lfs_pointer(content := path.read_bytes(), path)
-        expected = _read_description(checkpoint / "state.json").get("crc32", {}).get(part)
-        if expected not in (None, zlib.crc32(content)):
+        content = path.read_bytes()
+        refuse_lfs_pointer(content, path)
+        checksums = _read_description(checkpoint / "state.json").get("crc32", {})
+        expected = checksums.get(part)
+        if expected is not None and expected != zlib.crc32(content):
             raise DamagedError(path, "its checksum is not the one in state.json")
         return load(content)
     except (SafetensorError, OSError) as error:
@@ -224,7 +253,7 @@ def read_tensors(checkpoint: Path, part: str) -> dict[str, np.ndarray]:
 
 
 def _read_description(path: Path) -> dict[str, Any]:
-    """The content of a state.json, in today's format."""
+    """Returns the content of a state.json, upgraded to the current format."""
     try:
         stored = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -241,21 +270,3 @@ def _damaged_if_incomplete(path: Path) -> Iterator[None]:
         yield
     except (KeyError, TypeError) as error:
         raise DamagedError(path, repr(error)) from error
-
-
-def _sync_names(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    # Some network and object stores cannot sync a folder, and do not need to.
-    with suppress(OSError):
-        os.fsync(descriptor)
-    os.close(descriptor)
-
-
-def write_durably(path: Path, content: bytes) -> None:
-    """Replace a file in one move, once its bytes are on the disk."""
-    scratch = path.with_name(f".{path.name}.partial")
-    with scratch.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    scratch.replace(path)

@@ -19,11 +19,14 @@ from hvd_detect.system import console
 
 LOCK_NAME = ".lock"
 
-# The last is the kernel's own ENOTSUPP, which Cray's DVS lets out.
-_UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524)
+# This code is meant to stay inside the kernel, but Cray's DVS returns it.
+_ENOTSUPP = 524
+_LOCKS_UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, _ENOTSUPP)
 
 
 class RunLock:
+    """An exclusive lock on a run's folder. Its file says which process and job hold it."""
+
     def __init__(self, run: Path, elastic_job: str | None = None) -> None:
         self._path = run / LOCK_NAME
         self._file: BinaryIO | None = None
@@ -35,11 +38,11 @@ class RunLock:
             self._signature |= {"job": f"SLURM job {number}", "attempt": attempt}
 
     def take(self) -> None:
-        """Makes the folder, if need be. Does nothing the second time."""
+        """Takes the lock, unless this object holds it already. Makes the folder if need be."""
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             while self._file is None:
-                self._file = self._try()
+                self._file = self._try_to_lock()
         except OSError as error:
             raise InputError(
                 f"cannot write to {self._path.parent}: {error.strerror}. Make room or allow "
@@ -53,7 +56,8 @@ class RunLock:
                     self._path.unlink()
             self._file = None
 
-    def _try(self) -> BinaryIO | None:
+    def _try_to_lock(self) -> BinaryIO | None:
+        """Returns the locked and signed file, or None if the caller should try again."""
         file = self._path.open("a+b", buffering=0)
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -62,7 +66,7 @@ class RunLock:
             self._displace_or_refuse()
             return None
         except OSError as error:
-            if error.errno not in _UNSUPPORTED:
+            if error.errno not in _LOCKS_UNSUPPORTED:
                 raise
             console.warn(
                 f"the storage under {self._path.parent} has no file locks, so nothing stops a "
@@ -74,22 +78,22 @@ class RunLock:
             return None
         file.truncate(0)
         file.write(json.dumps(self._signature).encode())
-        # Or NFS would show other hosts an empty file.
+        # Without this, NFS would show other hosts an empty file.
         os.fsync(file.fileno())
         return file
 
     def _displace_or_refuse(self) -> None:
-        holder, who = {}, "another job"
+        """Removes the lock of an earlier attempt of this job, and raises for any other holder."""
+        holder = {}
+        who = "another job"
         # The holder may not have signed yet.
         with suppress(OSError, ValueError, KeyError):
             holder = json.loads(self._path.read_bytes())
             who = f"process {holder['process']} on {holder['host']}"
         if "job" in holder:
             who += f" ({holder['job']})"
-            if (
-                holder["job"] == self._signature.get("job")
-                and holder["attempt"] < self._signature["attempt"]
-            ):
+            is_same_job = holder["job"] == self._signature.get("job")
+            if is_same_job and holder["attempt"] < self._signature["attempt"]:
                 console.say(f"taking {self._path.parent} over from an earlier attempt, {who}")
                 self._path.unlink(missing_ok=True)
                 return
@@ -99,4 +103,5 @@ class RunLock:
         )
 
     def _is_current(self, file: BinaryIO) -> bool:
+        """Whether the open file is still the one at the lock's path."""
         return self._path.exists() and os.path.samestat(os.fstat(file.fileno()), self._path.stat())

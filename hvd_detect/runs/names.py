@@ -1,4 +1,4 @@
-"""The folder of a run that is given no --output."""
+"""Names the folder of a run that is given no --output."""
 
 import re
 from pathlib import Path
@@ -7,19 +7,26 @@ from hvd_detect.config.loading import Settings
 
 
 def default_output(settings: Settings, config: str | None) -> Path:
-    sources = [
-        Path(path).expanduser().resolve()
-        for path in (settings.get("data.path") or "shapes", *(settings.get("data.more") or ()))
-    ]
-    weights = re.fullmatch(r"pretrained:(\w+)", settings.get("model.init_from") or "")
-    config = config or (weights[1] if weights else None)
-    names = []
-    for source in sources:
-        # Many sets have a train.json; their folders tell them apart.
-        folder = source.parent if source.is_file() else source
-        names.append(folder.name if folder.is_dir() else folder.stem)
-        if source.is_file():
-            names.append(source.stem)
+    """Returns runs/DATA-CONFIG. Without a config, a pretrained model's name takes its place."""
+    first_dataset = settings.get("data.path") or "shapes"
+    more_datasets = settings.get("data.more") or ()
+    names = [_dataset_name(path) for path in (first_dataset, *more_datasets)]
+
+    pretrained = re.fullmatch(r"pretrained:(\w+)", settings.get("model.init_from") or "")
     if config:
         names.append(Path(config).stem)
-    return Path("runs", re.sub(r"[*?]", "", "-".join(names)))
+    elif pretrained:
+        names.append(pretrained[1])
+
+    without_wildcards = re.sub(r"[*?]", "", "-".join(names))
+    return Path("runs", without_wildcards)
+
+
+def _dataset_name(given: str) -> str:
+    path = Path(given).expanduser().resolve()
+    if path.is_file():
+        # Many datasets have a train.json, and only their folders tell them apart.
+        return f"{path.parent.name}-{path.stem}"
+    if path.is_dir():
+        return path.name
+    return path.stem

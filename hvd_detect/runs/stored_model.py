@@ -18,53 +18,69 @@ from hvd_detect.runs.folder import chosen_checkpoint
 from hvd_detect.runs.thresholds import stored_threshold
 from hvd_detect.runs.weights import build_stored_model, read_scored_weights, restore
 
-# What suited the GPUs that trained it is slow or missing elsewhere.
+# The precision and XLA that suited the training's GPUs may be slow or missing elsewhere.
 PORTABLE = {"train.precision": "float32", "train.xla": False}
 
 
 @dataclass(frozen=True)
 class StoredModel:
-    name: str
+    """A model's state, with a function that reads its weights when they are needed."""
+
+    name: str  # for messages
     state: State
     read_weights: Callable[[], Tensors]
-    checkpoint: Path | None = None
+    checkpoint: Path | None = None  # None for another library's detector
 
     @property
     def threshold(self) -> float | None:
-        step = self.state.progress.step
-        return stored_threshold(self.checkpoint, step) if self.checkpoint else None
+        """The score from which detections are worth showing, if an evaluation has found it."""
+        if self.checkpoint is None:
+            return None
+        return stored_threshold(self.checkpoint, self.state.progress.step)
 
     @staticmethod
     def of(run: "Path | StoredModel", best: bool = False) -> "StoredModel":
+        """Opens a checkpoint, or a run's last or best one, with the settings that it stores."""
         if isinstance(run, StoredModel):
             if best:
                 raise InputError(f"{run.name} has one set of weights. Leave out --best.")
             return run
         checkpoint = chosen_checkpoint(run, best)
-        state = checkpoints.read_state(checkpoint)
-        return StoredModel(str(checkpoint), state, partial(read_scored_weights, checkpoint), checkpoint)
+        return StoredModel(
+            name=str(checkpoint),
+            state=checkpoints.read_state(checkpoint),
+            read_weights=partial(read_scored_weights, checkpoint),
+            checkpoint=checkpoint,
+        )
 
     @staticmethod
     def read(run: "Path | StoredModel", best: bool, overrides: Settings) -> "StoredModel":
-        """As predicting and exporting need it."""
-        trained = StoredModel.of(run, best)
-        if automatic := [key for key, value in overrides.items() if value == "auto"]:
-            raise InputError(f"{automatic[0]}=auto is for training and scoring. Give it a value.")
-        config = make_config(PORTABLE | overrides, trained.state.config)
-        return replace(trained, state=replace(trained.state, config=config))
+        """Opens a model for predicting or exporting: with portable settings, and the overrides."""
+        stored = StoredModel.of(run, best)
+        for key, value in overrides.items():
+            if value == "auto":
+                raise InputError(f"{key}=auto is for training and scoring. Give it a value.")
+        config = make_config(PORTABLE | overrides, stored.state.config)
+        return replace(stored, state=replace(stored.state, config=config))
 
     def new_model(self) -> Model:
+        """Builds the model with random weights."""
         return build_stored_model(self.state)
 
     def load_model(self) -> Model:
-        self._restore(model := self.new_model())
+        """Builds the model with its stored weights."""
+        model = self.new_model()
+        self._restore(model)
         return model
 
     def restore_on_all_ranks(self, model: Model, world: World) -> None:
+        """Has rank 0 read the weights, and send them to the other ranks."""
         world.from_chief(lambda: self._restore(model))
-        assign(model.variables, world.from_chief(lambda: values_of(model.variables)))
+        values = world.from_chief(lambda: values_of(model.variables))
+        assign(model.variables, values)
 
     def _restore(self, model: Model) -> None:
         # Only training needs the normalisers, which other libraries do not keep.
-        unset = dict.fromkeys(model.store.normalisers, np.zeros((), np.float32))
-        restore(model.variables, {**unset, **self.read_weights()}, self.name)
+        tensors = dict.fromkeys(model.store.normalisers, np.zeros((), np.float32))
+        tensors.update(self.read_weights())
+        restore(model.variables, tensors, self.name)

@@ -1,4 +1,4 @@
-"""TensorBoard summaries."""
+"""Writes TensorBoard's event files, without loading TensorFlow."""
 
 import io
 import socket
@@ -14,7 +14,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 
 def scalars_of(record: Mapping[str, Any]) -> dict[str, float]:
-    """What is worth a curve in a line of metrics.jsonl, by the curve's name."""
+    """Returns the floats in a line of metrics.jsonl, each under the name of its curve."""
     scalars = {f"{record['kind']}/{key}": value for key, value in record.items()}
     scalars |= {f"val_errors/{key}": value for key, value in record.get("errors", {}).items()}
     for name, scores in record.get("classes", {}).items():
@@ -23,6 +23,8 @@ def scalars_of(record: Mapping[str, Any]) -> dict[str, float]:
 
 
 class Summaries:
+    """A new event file in `folder`, for a job that starts at `first_step`."""
+
     def __init__(self, folder: Path, first_step: int) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         # TensorBoard reads the files in order of name.
@@ -55,7 +57,7 @@ class Summaries:
         self._add(step, summary=Summary(value=values))
 
     def _add(self, step: int, **content: Any) -> None:
-        # Not TensorBoard's own writer, on whose thread a full disk would go unseen.
+        # TensorBoard's own writer uses a thread, on which a full disk would go unseen.
         event = Event(wall_time=time.time(), step=step, **content)
         with self._path.open("ab") as file:
             RecordWriter(file).write(event.SerializeToString())

@@ -5,24 +5,32 @@ from contextlib import suppress
 from pathlib import Path
 
 from hvd_detect.errors import InputError
-from hvd_detect.runs.checkpoints import write_durably
 from hvd_detect.runs.folder import LOG, WATCH_LOG, read_records
+from hvd_detect.system.output_files import write_durably
 
 _NAME = "threshold.json"
 
 
 def stored_threshold(checkpoint: Path, step: int) -> float | None:
-    """The one that `evaluate` left with the checkpoint, or else the one in its run's logs."""
-    if (path := checkpoint / _NAME).exists():
+    """Returns the threshold that `evaluate` left with a checkpoint, or else the logged one."""
+    path = checkpoint / _NAME
+    if path.exists():
         try:
             return float(json.loads(path.read_bytes())["threshold"])
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"{path} is damaged. Delete it, and run evaluate again.") from error
     folder = checkpoint.resolve().parent
-    for name in (LOG, WATCH_LOG) if folder.name == "checkpoints" else ():
+    if folder.name != "checkpoints":
+        # The checkpoint has been copied out of its run.
+        return None
+    return _logged_threshold(folder.parent, step)
+
+
+def _logged_threshold(run: Path, step: int) -> float | None:
+    for log in (LOG, WATCH_LOG):
         # A damaged log must not keep a sound checkpoint from being used.
         with suppress(InputError):
-            for record in read_records(folder.parent, name):
+            for record in read_records(run, log):
                 if record["step"] == step and "threshold" in record:
                     return record["threshold"]
     return None

@@ -1,5 +1,11 @@
-"""Keeps commands from replacing a file that they did not write, and from leaving half of one."""
+"""Keeps commands from replacing a file that they did not write, and from leaving half of one.
 
+Every output is first written as a draft, which `move_into_place` then gives its real name. So an
+output is whole or absent, even after a kill or a power cut.
+"""
+
+import os
+import shutil
 import signal
 import tempfile
 import threading
@@ -9,65 +15,148 @@ from pathlib import Path
 
 from hvd_detect.errors import InputError, StoppedError
 
-# The pictures of `predict` and our plots have this among their metadata.
+# Our pictures, plots and pages have this text among their metadata.
 MARK = "written by hvd_detect"
-_ENDS = 2**12  # bytes; a PDF has its metadata at the end
+_MARKED_HEAD_BYTES = 2**12
+_MARKED_TAIL_BYTES = 2**14  # a PDF has its metadata at the end
+
+# The scratch folders in use. A job that exits without unwinding removes them itself.
+scratch_folders: set[str] = set()
 
 
 def is_marked(path: Path) -> bool:
+    """Whether a file has our mark near its start or its end."""
     with suppress(OSError), path.open("rb") as file:
-        start = file.read(_ENDS)
-        file.seek(max(path.stat().st_size - 4 * _ENDS, 0))
-        return MARK.encode() in start + file.read()
+        head = file.read(_MARKED_HEAD_BYTES)
+        file.seek(max(path.stat().st_size - _MARKED_TAIL_BYTES, 0))
+        tail = file.read()
+        return MARK.encode() in head + tail
     return False
 
 
 def refuse_to_replace(
     paths: Iterable[Path], flag: str, is_ours: Callable[[Path], bool] = lambda _: False
 ) -> None:
-    """`is_ours` knows a file without the mark, because its format has no place for one."""
+    """Raises if any path holds something that we did not write. `flag` is what named the paths.
+
+    `is_ours` recognises our files in a format that has no place for the mark.
+    """
     for path in paths:
-        is_taken = path.is_symlink() or path.exists()
-        if is_taken and not (path.is_file() and (is_marked(path) or is_ours(path))):
-            raise InputError(
-                f"{path} was not written by this command, and is left untouched. Move it away, or "
-                f"name another {flag}."
-            )
+        if not (path.is_symlink() or path.exists()):
+            continue
+        if path.is_file() and (is_marked(path) or is_ours(path)):
+            continue
+        raise InputError(
+            f"{path} was not written by this command, and is left untouched. Move it away, or "
+            f"name another {flag}."
+        )
 
 
 @contextmanager
 def drafting(target: Path) -> Iterator[Path]:
-    """A path at which to write a file or folder. It becomes `target` only if the block succeeds."""
+    """Gives a path at which to write a file or folder, which becomes `target` if all goes well.
+
+    Each draft has a scratch folder of its own, so several processes may write the same target.
+    """
     with scratch_folder(target.parent) as scratch:
         draft = scratch / target.name
         yield draft
-        draft.replace(target)
+        move_into_place(draft, target)
+
+
+@contextmanager
+def drafting_at(draft: Path, target: Path) -> Iterator[Path]:
+    """Works like `drafting`, with a fixed path for the draft. It suits a target with one writer.
+
+    A run writes this way, since it may be killed at any time: the next write clears away the draft
+    that a kill has left. Signals are left to the run, which may want to finish writing.
+    """
+    _discard(draft)
+    try:
+        yield draft
+        move_into_place(draft, target)
+    finally:
+        # On a full disk, the room is needed.
+        _discard(draft)
+
+
+def write_durably(path: Path, content: bytes) -> None:
+    """Replaces a file that has one writer, such as a file in a run's folder."""
+    with drafting_at(path.with_name(f".{path.name}.partial"), path) as draft:
+        draft.write_bytes(content)
+
+
+def move_into_place(draft: Path, target: Path) -> None:
+    """Renames a finished file or folder to `target`, once all of it is on the disk."""
+    _sync_contents(draft)
+    draft.replace(target)
+    _sync_names(target.parent)
 
 
 @contextmanager
 def scratch_folder(parent: Path) -> Iterator[Path]:
-    """A hidden folder there, which is removed afterwards, even if a signal ends the command."""
+    """Gives a hidden folder in `parent`, and removes it afterwards, even after a stop signal."""
+    with _signals_as_errors(), tempfile.TemporaryDirectory(prefix=".partial-", dir=parent) as name:
+        scratch_folders.add(name)
+        try:
+            yield Path(name)
+        finally:
+            scratch_folders.discard(name)
 
-    def stop(number: int, _: object) -> None:
+
+@contextmanager
+def _signals_as_errors() -> Iterator[None]:
+    """Turns SIGTERM and SIGHUP into exceptions, where they would end the process on the spot."""
+
+    def stop(number: int, _frame: object) -> None:
         raise StoppedError(f"stopped by {signal.Signals(number).name}. Nothing was written.")
 
-    # A training has handlers of its own, and only the main thread may set any.
-    is_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGTERM, signal.SIGHUP) if is_main else ()
-    taken = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+    # Only the main thread may set a handler, and a training has set its own.
+    unhandled = []
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) == signal.SIG_DFL:
+                unhandled.append(number)
     try:
-        for number in taken:
+        for number in unhandled:
             signal.signal(number, stop)
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=parent) as folder:
-            unfinished.add(folder)
-            try:
-                yield Path(folder)
-            finally:
-                unfinished.discard(folder)
+        yield
     finally:
-        for number in taken:
+        for number in unhandled:
             signal.signal(number, signal.SIG_DFL)
 
 
-# For a job that ends without unwinding.
-unfinished: set[str] = set()
+def _sync_contents(path: Path) -> None:
+    """Waits until a file, or a folder with all that it holds, is on the disk."""
+    if path.is_symlink():
+        return
+    if path.is_dir():
+        for child in path.iterdir():
+            _sync_contents(child)
+        _sync_names(path)
+    else:
+        _fsync(path)
+
+
+def _sync_names(folder: Path) -> None:
+    """Waits until a folder's list of names is on the disk."""
+    # Some network and object stores cannot sync a folder, and do not need to.
+    with suppress(OSError):
+        _fsync(folder)
+
+
+def _fsync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _discard(draft: Path) -> None:
+    """Removes a file or folder if it can. It never raises, which would hide an earlier error."""
+    with suppress(OSError):
+        if draft.is_dir():
+            shutil.rmtree(draft, ignore_errors=True)
+        else:
+            draft.unlink()
