@@ -1,4 +1,4 @@
-"""Where things that can be made again are kept."""
+"""The user's cache, which holds what can be made again: downloads, indexes and builds."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ import platformdirs
 
 
 def cache_folder(*parts: str) -> Path:
-    """A folder under the user's cache, which XDG_CACHE_HOME moves."""
+    """Returns a folder in the cache, and makes it if need be. XDG_CACHE_HOME moves the cache."""
     folder = platformdirs.user_cache_path("hvd_detect").joinpath(*parts)
     folder.mkdir(parents=True, exist_ok=True)
     return folder

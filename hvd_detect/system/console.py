@@ -22,7 +22,7 @@ def error(text: str) -> None:
 
 
 def lost_output() -> OSError | None:
-    """Why something that was said could not be written. A reader that has left is no fault."""
+    """Returns the error, if any, that kept a line from stdout. A closed pipe does not count."""
     return _lost
 
 
@@ -32,7 +32,10 @@ def forget_lost_output() -> None:
 
 
 def counted(count: int, noun: str, ending: str = "s") -> str:
-    return f"{count} {noun}{'' if count == 1 else ending}"
+    """Returns a count with its noun, such as "1 rank" or "4 ranks"."""
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count} {noun}{ending}"
 
 
 def table(rows: Iterable[Sequence[object]], text_columns: int = 1) -> str:
@@ -45,7 +48,10 @@ def table(rows: Iterable[Sequence[object]], text_columns: int = 1) -> str:
 
 
 def _labelled(label: str, text: str) -> str:
-    return f"{label}: " + text.replace("\n", "\n" + " " * (len(label) + 2))
+    """Puts the label before the text's first line, and indents the other lines to match."""
+    prefix = f"{label}: "
+    indent = " " * len(prefix)
+    return prefix + text.replace("\n", "\n" + indent)
 
 
 def _write(stream: TextIO, text: str) -> None:

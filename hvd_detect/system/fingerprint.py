@@ -1,4 +1,4 @@
-"""Tells two checkouts apart, which differ in code though not in version number."""
+"""Tells apart two checkouts that have the same version number, but different code."""
 
 import hashlib
 from functools import cache
@@ -7,5 +7,7 @@ from pathlib import Path
 
 @cache
 def code_fingerprint(subpackage: str = "") -> str:
-    files = sorted((Path(__file__).parents[1] / subpackage).rglob("*.py"))
+    """Returns a hash of the Python source of the whole package, or of one subpackage."""
+    package = Path(__file__).parents[1]
+    files = sorted((package / subpackage).rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -1,10 +1,12 @@
-"""Takes the user's folders out of what is made to be handed on, such as a report."""
+"""Removes the names of the user's folders from output that may be shared, such as a report."""
 
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
+# The text's start, or the place after a space, a quote, an opening bracket, a comma or a "=".
 _WORD_START = r"""(?<![^\s"'(\[,=])"""
+# A root, a home folder, a parent folder, a Windows drive or a URL's scheme.
 _PATH_START = _WORD_START + r"(?:[/\\]+|~\w*/|\.\./|[A-Za-z]:[/\\]+|\w+://)"
 # A folder's name may hold spaces, so only the start of another path shows that it is none.
 _FOLDER = rf"(?!\s)(?:(?!{_PATH_START})[^/\\\n])+(?!{_PATH_START})[/\\]+"
@@ -12,7 +14,7 @@ _FOLDERS_OF_PATH = re.compile(rf"{_PATH_START}(?:{_FOLDER})*(?=\S)")
 
 
 def without_folders(text: str, keeping: str | None = None) -> str:
-    """The text, in which each path that leads out of the working folder is cut to its last part.
+    """Cuts each path in the text to its last part, if it leads out of the working folder.
 
     Paths within `keeping` start with that folder's name instead, so that a reader can find them.
     """
@@ -25,10 +27,11 @@ def without_folders(text: str, keeping: str | None = None) -> str:
 
 
 def short_names(paths: Sequence[str]) -> dict[str, str]:
-    """For each path, the fewest of its last parts that tell it from the others."""
+    """Maps each path to the fewest of its last parts that tell it from the other paths."""
 
     def ending(path: str, parts: int) -> str:
-        return "/".join(Path(path).absolute().parts[1:][-parts:])
+        _root, *names = Path(path).absolute().parts
+        return "/".join(names[-parts:])
 
     def shortest(path: str) -> str:
         others = [other for other in paths if other != path]

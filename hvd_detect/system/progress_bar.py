@@ -10,8 +10,8 @@ from hvd_detect.system import console
 _SECONDS_BETWEEN_LINES = 10
 
 
-class _Lines:
-    """Takes a progress bar as whole lines, which a launcher's tags and a log do not garble."""
+class _WholeLines:
+    """A file for tqdm that prints each update as a line, which a launcher or a log can take."""
 
     @staticmethod
     def write(text: str) -> None:
@@ -20,8 +20,11 @@ class _Lines:
 
 
 def progress_bar(is_alone: bool, **options: Any) -> tqdm:
-    """`is_alone`: no launcher stands between this process and the terminal."""
+    """Returns a bar that redraws itself on a terminal, and prints occasional lines elsewhere.
+
+    `is_alone` says that no launcher stands between this process and the terminal.
+    """
     if is_alone and sys.stderr.isatty():
         return tqdm(**options)
-    as_lines = {"file": _Lines, "mininterval": _SECONDS_BETWEEN_LINES, "ascii": True}
-    return tqdm(**options | as_lines)
+    options.update(file=_WholeLines, mininterval=_SECONDS_BETWEEN_LINES, ascii=True)
+    return tqdm(**options)

@@ -10,16 +10,19 @@ from functools import cache
 from importlib import metadata
 from typing import Any
 
+_STDERR = 2
+
 
 @cache
 def tensorflow() -> Any:
+    """Imports TensorFlow with our defaults for its environment, and returns the module."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    # It is off by default on some CPUs, and a third faster.
+    # oneDNN is a third faster, but off by default on some CPUs.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
-    # Otherwise it takes all the memory of every GPU, in a user's own program too.
+    # TensorFlow would otherwise take all the memory of every GPU, in a user's own program too.
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     _prefer_packaged_ptxas()
-    # The collector would walk the import's objects again and again, for a fifth of its time.
+    # The garbage collector would spend a fifth of the import's time on walking its objects.
     was_collecting = gc.isenabled()
     gc.disable()
     try:
@@ -34,10 +37,11 @@ def tensorflow() -> Any:
 
 
 def _prefer_packaged_ptxas() -> None:
-    """XLA would take the machine's ptxas before the cuda extra's, and CUDA 13's fails on a V100."""
+    """Points XLA to the cuda extra's ptxas. The machine's may be CUDA 13's, which fails a V100."""
     flags = os.environ.get("XLA_FLAGS", "")
-    # Flags that do not start with a hyphen are a file's name.
-    if "xla_gpu_cuda_data_dir" in flags or not (flags.strip() or "-").startswith("-"):
+    # XLA reads a value that does not start with a hyphen as the name of a file of flags.
+    names_a_file = flags.strip() and not flags.strip().startswith("-")
+    if names_a_file or "xla_gpu_cuda_data_dir" in flags:
         return
     with suppress(metadata.PackageNotFoundError):
         folder = metadata.distribution("nvidia-cuda-nvcc-cu12").locate_file("nvidia/cuda_nvcc")
@@ -47,26 +51,29 @@ def _prefer_packaged_ptxas() -> None:
 def prepare_for_saved_models() -> None:
     """Turns oneDNN off: without AVX-512, it runs a SavedModel's one image 800 times slower.
 
-    Call this before `tensorflow`. Our own graphs go round that (nn/convolution.py).
+    Call this before `tensorflow`. Our own graphs avoid the slow kernel (nn/convolution.py).
     """
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 
 
 @contextmanager
 def held_stderr() -> Iterator[None]:
-    """Holds back what libraries log before they read their log level, unless they fail."""
+    """Hides what the block writes to stderr, unless it fails or the user wants TensorFlow's log.
+
+    Native libraries log some lines before they have read their log level.
+    """
     if os.environ["TF_CPP_MIN_LOG_LEVEL"] != "3":
         yield
         return
     with tempfile.TemporaryFile() as held:
-        original = os.dup(2)
-        os.dup2(held.fileno(), 2)
+        original = os.dup(_STDERR)
+        os.dup2(held.fileno(), _STDERR)
         try:
             try:
                 yield
             finally:
                 sys.stderr.flush()
-                os.dup2(original, 2)
+                os.dup2(original, _STDERR)
                 os.close(original)
         except BaseException:
             held.seek(0)
