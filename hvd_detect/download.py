@@ -48,7 +48,7 @@ def _fetch_for(settings: Settings) -> None:
     from hvd_detect.weights.downloads import from_hub, is_hub_name
     from hvd_detect.weights.keras import load_original
     from hvd_detect.weights.pretrained.catalogue import PREFIX, fetch
-    from hvd_detect.weights.torch import HUB_FILE
+    from hvd_detect.weights.pytorch import HUB_FILE
 
     model = resolve_model(make_config(settings).model)
     names = [model.init_from or model.weights]

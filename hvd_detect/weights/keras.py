@@ -20,8 +20,8 @@ from hvd_detect.models.backbones.keras_graph import Translation, is_depthwise
 from hvd_detect.models.backbones.keras_network import KerasLayer, by_our_names
 from hvd_detect.models.backbones.specs import BackboneUse
 from hvd_detect.nn.scope import Variables
-from hvd_detect.weights.imported import Weights
 from hvd_detect.weights.tensorflow.slim_scopes import backbone_names
+from hvd_detect.weights.weights import Weights
 
 _NAMES = {"gamma": "scale", "beta": "bias", "moving_mean": "mean", "moving_variance": "variance"}
 _NAMES |= {"depthwise_kernel": "spatial/depthwise", "pointwise_kernel": "kernel"}

@@ -18,13 +18,13 @@ from hvd_detect.runs.stored_model import StoredModel
 from hvd_detect.runs.weights import find_misfit
 from hvd_detect.system import console
 from hvd_detect.weights.classes import carry_over, respelled
-from hvd_detect.weights.imported import Weights
 from hvd_detect.weights.keras import import_keras
 from hvd_detect.weights.pretrained.catalogue import PREFIX
 from hvd_detect.weights.pretrained.opening import is_copy, open_published
 from hvd_detect.weights.pretrained.published import PretrainedSource
+from hvd_detect.weights.pytorch import fitted_backbone, import_dinov2, import_resnet
 from hvd_detect.weights.tensorflow.importing import import_zoo
-from hvd_detect.weights.torch import fitted_backbone, import_dinov2, import_resnet
+from hvd_detect.weights.weights import Weights
 
 
 def load_first_weights(

@@ -11,7 +11,7 @@ from hvd_detect.errors import InputError
 from hvd_detect.models.backbones.resnet import ResNet
 from hvd_detect.nn.norms import group_norm
 from hvd_detect.nn.scope import Scope, assign
-from hvd_detect.weights.torch import import_resnet
+from hvd_detect.weights.pytorch import import_resnet
 from tests.models.make_references import REFERENCES, picture
 
 

@@ -20,8 +20,8 @@ from hvd_detect.weights.pretrained.catalogue import CATALOGUE
 from hvd_detect.weights.pretrained.coco import COCO
 from hvd_detect.weights.pretrained.opening import open_published
 from hvd_detect.weights.pretrained.transformers import convert_transformers
+from hvd_detect.weights.pytorch import read_tensors
 from hvd_detect.weights.tensorflow.finding import locate
-from hvd_detect.weights.torch_files import read_tensors
 from tests.launching import PYTHON, ROOT, run
 from tests.pretrained.generated import FOLDER, read_reference, tensors, write_model
 

@@ -11,7 +11,7 @@ from hvd_detect.models.backbones.dinov2 import Dinov2
 from hvd_detect.nn.scope import Scope, assign
 from hvd_detect.weights.pretrained.coco import COCO
 from hvd_detect.weights.pretrained.opening import open_published
-from hvd_detect.weights.torch import import_dinov2
+from hvd_detect.weights.pytorch import import_dinov2
 from tests.pretrained import generated
 from tests.pretrained.generated import picture, read_reference, write_model
 from tests.pretrained.hub import or_skip

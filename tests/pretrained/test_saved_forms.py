@@ -54,7 +54,7 @@ def test_of_two_copies_of_a_head_the_decoders_counts_in_any_order(dfine, monkeyp
     """Untied, transformers 5.27 saves a second set of heads, which it never runs."""
     expected, saved = convert_transformers(dfine).arrays, load_file(dfine / "model.safetensors")
     idle = {head[1]: 0 * saved[head[0]] for head in filter(None, map(HEAD.fullmatch, saved))}
-    monkeypatch.setattr("hvd_detect.weights.torch_files.load_file", lambda _: saved | idle)
+    monkeypatch.setattr("hvd_detect.weights.pytorch.load_file", lambda _: saved | idle)
     np.testing.assert_equal(convert_transformers(dfine).arrays, expected)
 
 

@@ -4,8 +4,7 @@ import math
 
 from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.models.backbones.backbone import IMAGENET, norm_spec
-from hvd_detect.models.backbones.graph import Graph, GraphBackbone
-from hvd_detect.models.backbones.graph_builder import INPUT
+from hvd_detect.models.backbones.graph import INPUT, Graph, GraphBackbone
 from hvd_detect.models.backbones.mobile_blocks import MobileBlocks, divisible
 from hvd_detect.models.backbones.specs import BackboneUse
 from hvd_detect.nn.layers import silu

@@ -1,7 +1,7 @@
 """A backbone that is given as a graph of layers, which is cut into stages here."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -9,6 +9,8 @@ from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.errors import InputError
 from hvd_detect.models.backbones.backbone import TOP_LEVEL, Backbone, PixelNormalisation
 from hvd_detect.models.backbones.specs import BackboneUse
+from hvd_detect.nn.layers import Conv, Layer, SeparableConv
+from hvd_detect.nn.norms import Norm, NormSpec
 from hvd_detect.nn.quantisation import Quantiser
 from hvd_detect.nn.scope import Scope
 
@@ -87,3 +89,58 @@ class GraphBackbone(Backbone):
             )
         needed = [name for name in self._nodes if name in levels]
         return {x: 1 if strides[x] <= 2 and levels[x] == 2 else levels[x] for x in needed}
+
+
+INPUT = Node(PIXELS, (), 3, weightless(tf.identity))
+
+
+class GraphBuilder:
+    """Each method adds a node, and returns it."""
+
+    def __init__(self, norm: NormSpec) -> None:
+        self.nodes: list[Node] = []
+        self._norm = norm
+
+    def add(self, node: Node) -> Node:
+        self.nodes.append(node)
+        return node
+
+    def conv(
+        self,
+        name: str,
+        source: Node,
+        width: int,
+        size: int = 1,
+        stride: int = 1,
+        activation: Layer | None = None,
+        separable: bool = False,
+        **options: Any,
+    ) -> Node:
+        """`options` go to `Conv`. A depthwise one has `width` maps for each input."""
+        options = {"norm": self._norm, "activation": activation, "padding": "same"} | options
+        kind, channels = SeparableConv if separable else Conv, (source.channels, width)
+        outputs = source.channels * width if options.get("depthwise") else width
+
+        def make(scope: Any) -> Layer:
+            return kind(scope, channels, size, stride, **options)
+
+        return self.add(Node(name, (source.name,), outputs, make, stride))
+
+    def norm(self, name: str, source: Node) -> Node:
+        width = source.channels
+        return self.add(Node(name, (source.name,), width, lambda x: Norm(x, width, self._norm)))
+
+    def apply(
+        self, name: str, function: Callable[..., tf.Tensor], *sources: Node, stride: int = 1
+    ) -> Node:
+        """A function without weights, which keeps the first source's channels."""
+        names = tuple(each.name for each in sources)
+        return self.add(Node(name, names, sources[0].channels, weightless(function), stride))
+
+    def pool(self, name: str, source: Node, stride: int, average: bool = False) -> Node:
+        operation = tf.nn.avg_pool2d if average else tf.nn.max_pool2d
+        return self.apply(name, lambda x: operation(x, 3, stride, "SAME"), source, stride=stride)
+
+    def concat(self, name: str, *sources: Node) -> Node:
+        names, channels = tuple(x.name for x in sources), sum(x.channels for x in sources)
+        return self.add(Node(name, names, channels, weightless(lambda *x: tf.concat(x, -1))))

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from hvd_detect.config import extensions
 from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.errors import InputError
 from hvd_detect.models.backbones.efficientnet import EFFICIENTNETS
-from hvd_detect.models.backbones.keras_network import Network, read_network
-from hvd_detect.models.backbones.own import own_function, own_network
+from hvd_detect.models.backbones.keras_network import Network, is_functional, read_network
 from hvd_detect.models.backbones.specs import BackboneUse
 
 # VGG takes raw pixels less their mean. We divide those by this, and multiply its first kernel.
@@ -120,3 +120,22 @@ def build_original(name: str, multiplier: float, top: bool, weights: str | None 
         return getattr(keras.applications, function)(
             input_shape=(side, side, 3), include_top=top, weights=weights, **options
         )
+
+
+_WANTED = (
+    "a functional keras.Model, without a call() of its own, that has one input and four outputs: "
+    "its maps at strides 4, 8, 16 and 32"
+)
+
+
+def own_function(name: str) -> Any:
+    return extensions.load(name, "model.backbone")
+
+
+def own_network(name: str, weights: str | None) -> Any:
+    network = own_function(name)()
+    if not is_functional(network) or (len(network.inputs), len(network.outputs)) != (1, 4):
+        raise InputError(f"model.backbone: {name} must return {_WANTED}.")
+    if weights:
+        network.load_weights(weights)
+    return network

@@ -2,8 +2,7 @@
 
 import tensorflow as tf
 
-from hvd_detect.models.backbones.graph import Node
-from hvd_detect.models.backbones.graph_builder import GraphBuilder
+from hvd_detect.models.backbones.graph import GraphBuilder, Node
 from hvd_detect.nn.dropout import Dropout
 from hvd_detect.nn.layers import Layer
 from hvd_detect.nn.norms import NormSpec

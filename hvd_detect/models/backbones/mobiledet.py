@@ -8,8 +8,7 @@ import tensorflow as tf
 
 from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.models.backbones.backbone import PLUS_MINUS_ONE, norm_spec
-from hvd_detect.models.backbones.graph import Graph, GraphBackbone, Node
-from hvd_detect.models.backbones.graph_builder import INPUT
+from hvd_detect.models.backbones.graph import INPUT, Graph, GraphBackbone, Node
 from hvd_detect.models.backbones.mobile_blocks import MobileBlocks, divisible
 from hvd_detect.models.backbones.specs import BackboneUse
 from hvd_detect.nn.layers import hard_silu

@@ -6,8 +6,14 @@ import tensorflow as tf
 
 from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.models.backbones.backbone import PLUS_MINUS_ONE, norm_spec
-from hvd_detect.models.backbones.graph import Graph, GraphBackbone, Node, weightless
-from hvd_detect.models.backbones.graph_builder import INPUT, GraphBuilder
+from hvd_detect.models.backbones.graph import (
+    INPUT,
+    Graph,
+    GraphBackbone,
+    GraphBuilder,
+    Node,
+    weightless,
+)
 from hvd_detect.models.backbones.specs import BackboneUse
 from hvd_detect.nn.scope import Scope
 

@@ -15,8 +15,8 @@ from hvd_detect.weights.pretrained.published import ConvertedModel, PretrainedSo
 from hvd_detect.weights.pretrained.torchvision import convert_torchvision
 from hvd_detect.weights.pretrained.transformers import WEIGHTS_FILES, convert_transformers
 from hvd_detect.weights.pretrained.zoo import PIPELINE, PipelineReader, convert_zoo
+from hvd_detect.weights.pytorch import PICKLED
 from hvd_detect.weights.tensorflow.finding import latest_prefix, locate
-from hvd_detect.weights.torch_files import PICKLED
 
 _FLOAT = "fp32"
 

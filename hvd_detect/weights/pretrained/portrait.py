@@ -19,7 +19,7 @@ from hvd_detect.system.fingerprint import code_fingerprint
 from hvd_detect.weights.pretrained.catalogue import CATALOGUE, PREFIX, PortraitAnswer
 from hvd_detect.weights.pretrained.coco import COCO
 from hvd_detect.weights.pretrained.published import PretrainedSource
-from hvd_detect.weights.torch_files import Arrays
+from hvd_detect.weights.pytorch import Arrays
 
 OUR_FAULT = (
     "Our importer is at fault, not your data or settings. Please report this, and start from "

@@ -9,7 +9,7 @@ from hvd_detect.config.schema import Config
 from hvd_detect.models.registry import resolve_model, spec_of
 from hvd_detect.runs.checkpoints import Progress, State
 from hvd_detect.runs.stored_model import PORTABLE, StoredModel
-from hvd_detect.weights.torch_files import Arrays
+from hvd_detect.weights.pytorch import Arrays
 
 # Its statistics come with it, and its backbone needs no weights of its own.
 _WHOLE = {"model.weights": "none", "model.norm": "frozen", "model.frozen_stages": 2}

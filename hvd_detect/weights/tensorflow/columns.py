@@ -9,7 +9,7 @@ import numpy as np
 
 from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.geometry.anchors import anchors_per_cell
-from hvd_detect.weights.tensorflow.stored import Layer
+from hvd_detect.weights.tensorflow.checkpoint import Layer
 
 _X_FIRST = [1, 0, 3, 2]
 

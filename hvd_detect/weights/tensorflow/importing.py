@@ -12,10 +12,13 @@ from hvd_detect.config.validation import has_imagenet_weights
 from hvd_detect.errors import InputError
 from hvd_detect.models.model import Model
 from hvd_detect.nn.scope import Variables
-from hvd_detect.weights.imported import Weights
-from hvd_detect.weights.tensorflow import tf1_backbones, tf1_heads, tf2_backbones, tf2_heads
+from hvd_detect.weights.tensorflow import tf1 as tf1_backbones
+from hvd_detect.weights.tensorflow import tf1 as tf1_heads
+from hvd_detect.weights.tensorflow import tf2 as tf2_backbones
+from hvd_detect.weights.tensorflow import tf2 as tf2_heads
+from hvd_detect.weights.tensorflow.checkpoint import Layer, MisfitError, Stored
 from hvd_detect.weights.tensorflow.finding import OFFER, locate
-from hvd_detect.weights.tensorflow.stored import Layer, MisfitError, Stored
+from hvd_detect.weights.weights import Weights
 
 _TENSORS = ("kernel", "depthwise", "bias", "scale", "mean", "variance", "weights")
 _NORM_EPSILON = 1e-3
