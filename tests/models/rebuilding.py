@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from hvd_detect.config import extensions
 from hvd_detect.config.model_schema import ModelConfig
-from hvd_detect.models.backbones.building import build_backbone
+from hvd_detect.models.backbones.specs import backbone_of
 from hvd_detect.nn.scope import Scope
 from hvd_detect.weights.keras import import_keras
 
@@ -18,7 +18,7 @@ def backbone(name, use="maps", dtype="float32", **settings):
     config = ModelConfig(**{"backbone": name, "norm": "frozen", "frozen_stages": 2} | settings)
     extensions.allow([name])
     scope = Scope(dtype=dtype)
-    built = build_backbone(scope.child("backbone"), config, use)
+    built = backbone_of(config).build(scope.child("backbone"), config, use)
     return built, SimpleNamespace(config=config, use=use, variables=scope.store.variables)
 
 

@@ -1,1 +1,1 @@
-"""Feature extractors and their pretrained weights."""
+"""The feature extractors. `specs.py` lists them, and `weights/` loads their first weights."""

@@ -17,38 +17,54 @@ TOP_LEVEL = 5
 
 
 class PixelNormalisation(NamedTuple):
-    """From RGB up to 255 to what a network was trained on. The values follow its channel order."""
+    """Turns RGB pixels of 0 to 255 into those that a network was trained on.
+
+    The result is (pixels - mean) / deviation - shift. `mean` and `deviation` are in the network's
+    order of channels.
+    """
 
     mean: tuple[float, ...] | float = 0.0
     deviation: tuple[float, ...] | float = 1.0
     blue_first: bool = False
-    shift: float = 0.0  # subtracted last
+    shift: float = 0.0
 
     def __call__(self, images: tf.Tensor) -> tf.Tensor:
+        """[images, height, width, 3] -> float32 of the same shape"""
         pixels = tf.cast(images, tf.float32)
-        pixels = pixels[..., ::-1] if self.blue_first else pixels
+        if self.blue_first:
+            pixels = pixels[..., ::-1]
         if native_ops():
-            # A runtime is slow to repeat three values, and quick with a whole row of them.
-            row = np.ones((images.shape[2], 3), np.float32)
-            scale, shift = row / self.deviation, row * self.mean / self.deviation + self.shift
-            rows = reshaped(pixels, [images.shape[1], -1]) * scale.ravel() - shift.ravel()
-            return reshaped(rows, images.shape[1:])
-        pixels = pixels - self.mean if self.mean else pixels
-        pixels = pixels / self.deviation if self.deviation != 1 else pixels
-        return pixels - self.shift if self.shift else pixels
+            return self._row_by_row(pixels)
+        if self.mean:
+            pixels = pixels - self.mean
+        if self.deviation != 1:
+            pixels = pixels / self.deviation
+        if self.shift:
+            pixels = pixels - self.shift
+        return pixels
+
+    def _row_by_row(self, pixels: tf.Tensor) -> tf.Tensor:
+        """An export's runtime is slow to broadcast three values, and quick with a whole row."""
+        height, width = pixels.shape[1:3]
+        row = np.ones((width, 3), np.float32)
+        scale = row / self.deviation
+        shift = row * self.mean / self.deviation + self.shift
+        rows = reshaped(pixels, [height, -1]) * scale.ravel() - shift.ravel()
+        return reshaped(rows, pixels.shape[1:])
 
 
-IMAGENET = PixelNormalisation((123.675, 116.28, 103.53), (58.395, 57.12, 57.375))
+IMAGENET = PixelNormalisation(mean=(123.675, 116.28, 103.53), deviation=(58.395, 57.12, 57.375))
 PLUS_MINUS_ONE = PixelNormalisation(deviation=127.5, shift=1.0)
 
 
 class Backbone(ABC):
-    """Gives a map at each level from 2 up. Level n has stride 2^n."""
+    """A feature extractor, which gives a map at each level from 2 up. Level n has stride 2^n."""
 
-    channels: dict[int, int]  # by level
+    channels: dict[int, int]  # of the map at each level
 
     def __init__(self, scope: Scope, pixels: PixelNormalisation) -> None:
-        self.pixels, self._dtype = pixels, scope.dtype
+        self.pixels = pixels
+        self._dtype = scope.dtype
         self._quantiser = Quantiser(scope.child("pixels"))
 
     @property
@@ -56,36 +72,56 @@ class Backbone(ABC):
         return {level: 2**level for level in self.channels}
 
     def __call__(self, images: tf.Tensor, last_level: int = TOP_LEVEL) -> dict[int, tf.Tensor]:
-        """images: [images, height, width, 3], RGB to 255. Returns the maps by level."""
+        """Returns the maps by level, each [images, rows, columns, channels].
+
+        images: [images, height, width, 3], RGB from 0 to 255.
+        """
         return self._maps(self._normalised(images), last_level)
 
     def without_padding(self, images: tf.Tensor, sizes: tf.Tensor) -> dict[int, tf.Tensor]:
-        """The maps. A network that can do so gives each image the cells that it has by itself."""
+        """Returns the maps as each image would have them without the canvas's padding.
+
+        sizes: [images, 2], each image's height and width. A backbone that cannot leave the
+        padding out returns its usual maps.
+        """
         return self(images)
 
-    def _normalised(self, images: tf.Tensor) -> tf.Tensor:
-        return self._quantiser(tf.cast(self.pixels(images), self._dtype))
-
     def last_stage(self, regions: tf.Tensor) -> tf.Tensor:
-        """The last stage as a box head: [regions, side, side, channels[4]] -> [regions, width]."""
+        """Runs the last stage as a box head.
+
+        [regions, side, side, channels[4]] -> [regions, channels[5]]
+        """
         return tf.reduce_mean(self.last_stage_map(regions), [1, 2])
 
     @abstractmethod
     def last_stage_map(self, regions: tf.Tensor) -> tf.Tensor:
-        """The same before its mean."""
+        """Runs the last stage on pooled regions, and keeps its rows and columns.
+
+        [regions, side, side, channels[4]] -> [regions, rows, columns, channels[5]]
+        """
 
     @abstractmethod
-    def _maps(self, x: tf.Tensor, last_level: int) -> dict[int, tf.Tensor]: ...
+    def _maps(self, x: tf.Tensor, last_level: int) -> dict[int, tf.Tensor]:
+        """Returns the maps up to `last_level`. x: normalised pixels, [images, height, width, 3]."""
+
+    def _normalised(self, images: tf.Tensor) -> tf.Tensor:
+        return self._quantiser(tf.cast(self.pixels(images), self._dtype))
 
 
 def cells_inside(x: tf.Tensor, sizes: tf.Tensor, level: int) -> tf.Tensor:
-    """Which cells of a map at that level are no padding: [images, rows, columns, 1]."""
-    down, across = (tf.range(x.shape[1 + n]) * 2**level < sizes[:, n, None] for n in (0, 1))
-    return (down[:, :, None] & across[:, None])[..., None]
+    """Returns which cells of a map lie on the image and not on padding: [images, rows, columns, 1].
+
+    x: the map at that level, [images, rows, columns, channels].
+    sizes: [images, 2], each image's height and width.
+    """
+    rows, columns = x.shape[1:3]
+    row_is_inside = tf.range(rows) * 2**level < sizes[:, 0, None]
+    column_is_inside = tf.range(columns) * 2**level < sizes[:, 1, None]
+    return (row_is_inside[:, :, None] & column_is_inside[:, None])[..., None]
 
 
 def norm_spec(config: ModelConfig, epsilon: float) -> NormSpec:
-    """The norm that `model.norm` chooses."""
+    """Returns the norm that `model.norm` chooses."""
     return NormSpec(
         config.norm, epsilon, ghost_size=config.ghost_size, momentum=config.norm_momentum
     )

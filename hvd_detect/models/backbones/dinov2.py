@@ -4,6 +4,7 @@ Its patches are 16 px here, and 14 in the original, so that its one map lies at 
 importer resamples the kernel that reads them.
 """
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -19,64 +20,90 @@ from hvd_detect.nn.layers import ChannelScale, Conv, Layer, gelu, sequential
 from hvd_detect.nn.norms import LayerNorm
 from hvd_detect.nn.scope import Scope, normal
 
-PATCH, BLOCKS_PER_STAGE = 16, 3
-_WIDTH, _HEADS, _EPSILON = 384, 6, 1e-6
-_GRID = 37  # the side of the learned position code
+PATCH = 16  # px
+STAGES = 4
+BLOCKS_PER_STAGE = 3
+_WIDTH = 384
+_HEADS = 6
+_EPSILON = 1e-6
+_GRID = 37  # the side of the learned position embedding, in patches
 
 
 class Dinov2(Backbone):
     def __init__(self, scope: Scope, config: ModelConfig, use: BackboneUse) -> None:
         super().__init__(scope, IMAGENET)
         frozen_stages = int(config.frozen_stages)
-        stem = scope.child("stem", frozen_stages < 1)
-        self._patches = Conv(stem, (3, _WIDTH), PATCH, PATCH, padding="valid", initial=LINEAR)
-        self._token = stem.add("token", (1, _WIDTH), normal(0.02))
-        self._positions = stem.add("positions", (1 + _GRID**2, _WIDTH), normal(0.02))
-        self._blocks = sequential(
-            *(
-                _Block(scope.child(f"stage{stage}", frozen_stages <= stage).child(f"block{n}"))
-                for stage in range(1, 5)
-                for n in range(BLOCKS_PER_STAGE)
-            ),
-            LayerNorm(scope.child("norm", frozen_stages < 5), _WIDTH, _EPSILON),
+        stem = scope.child("stem", trainable=frozen_stages < 1)
+        self._patches = Conv(
+            stem, (3, _WIDTH), size=PATCH, stride=PATCH, padding="valid", initial=LINEAR
         )
-        self._has_pyramid, self.channels = use != "last_map", {TOP_LEVEL: _WIDTH}
-        if self._has_pyramid:
-            # These layers are new, so the backbone's lower rate is not for them.
-            pyramid = replace(scope.child("pyramid"), in_backbone=False)
-            self.channels = {2: _WIDTH // 8, 3: _WIDTH // 4, 4: _WIDTH, 5: _WIDTH // 2}
-            self._finer = {
-                n: Conv(pyramid.child(f"level{n}"), (self.channels[n + 1], 4 * self.channels[n]), 1)
-                for n in (3, 2)
-            }
-            self._coarser = Conv(pyramid.child("level5"), (_WIDTH, self.channels[5]), 3, 2)
+        self._class_token = stem.add("token", (1, _WIDTH), normal(0.02))
+        # The first position is the class token's, and the grid's follow.
+        self._positions = stem.add("positions", (1 + _GRID**2, _WIDTH), normal(0.02))
 
-    def _maps(self, x: tf.Tensor, last_level: int) -> dict[int, tf.Tensor]:
-        maps = {4: self._transform(x)}
-        if not self._has_pyramid:
-            return {TOP_LEVEL: maps[4]}
-        for level, conv in self._finer.items():
-            # A 2x2 transposed convolution, cut to the size that other backbones give.
-            rows, columns = (-(-side // 2**level) for side in x.shape[1:3])
-            maps[level] = tf.nn.depth_to_space(gelu(conv(maps[level + 1])), 2)[:, :rows, :columns]
-        maps[5] = gelu(self._coarser(maps[4]))
-        return {level: maps[level] for level in range(2, last_level + 1)}
+        blocks: list[Layer] = []
+        for number in range(1, STAGES + 1):
+            stage = scope.child(f"stage{number}", trainable=frozen_stages <= number)
+            blocks += [_Block(stage.child(f"block{n}")) for n in range(BLOCKS_PER_STAGE)]
+        norm = LayerNorm(scope.child("norm", trainable=frozen_stages <= STAGES), _WIDTH, _EPSILON)
+        self._transformer = sequential(*blocks, norm)
+
+        self._has_pyramid = use != "last_map"
+        if self._has_pyramid:
+            self.channels = {2: _WIDTH // 8, 3: _WIDTH // 4, 4: _WIDTH, 5: _WIDTH // 2}
+            # These layers are new, so the backbone's lower learning rate is not for them.
+            self._make_pyramid(replace(scope.child("pyramid"), in_backbone=False))
+        else:
+            self.channels = {TOP_LEVEL: _WIDTH}
+
+    def _make_pyramid(self, scope: Scope) -> None:
+        self._finer = {}
+        for level in (3, 2):
+            # With depth_to_space after it, this is a 2x2 transposed convolution.
+            channels = (self.channels[level + 1], 4 * self.channels[level])
+            self._finer[level] = Conv(scope.child(f"level{level}"), channels, size=1)
+        self._coarser = Conv(scope.child("level5"), (_WIDTH, self.channels[5]), size=3, stride=2)
 
     def last_stage_map(self, regions: tf.Tensor) -> tf.Tensor:
         return gelu(self._coarser(regions))
 
-    def _transform(self, x: tf.Tensor) -> tf.Tensor:
-        patches = self._patches(padded(x, [(0, -side % PATCH) for side in x.shape[1:3]]))
-        images, (rows, columns) = image_count(patches), patches.shape[1:3]
-        grid = tf.matmul(_bicubic(rows), tf.reshape(self._positions[1:], [_GRID, -1]))
-        grid = tf.matmul(_bicubic(columns), tf.reshape(grid, [rows, _GRID, _WIDTH]))
-        first = tf.tile(tf.cast(self._token + self._positions[:1], x.dtype)[None], [images, 1, 1])
-        tokens = reshaped(patches + tf.cast(grid, x.dtype), [-1, _WIDTH])
-        return reshaped(self._blocks(tf.concat([first, tokens], 1))[:, 1:], patches.shape[1:])
+    def _maps(self, x: tf.Tensor, last_level: int) -> dict[int, tf.Tensor]:
+        encoded = self._encode(x)
+        if not self._has_pyramid:
+            return {TOP_LEVEL: encoded}
+        height, width = x.shape[1:3]
+        maps = {4: encoded}
+        for level, conv in self._finer.items():
+            doubled = tf.nn.depth_to_space(gelu(conv(maps[level + 1])), 2)
+            # The map is cut to the size that other backbones give.
+            rows = math.ceil(height / 2**level)
+            columns = math.ceil(width / 2**level)
+            maps[level] = doubled[:, :rows, :columns]
+        maps[5] = gelu(self._coarser(encoded))
+        return {level: maps[level] for level in range(2, last_level + 1)}
+
+    def _encode(self, x: tf.Tensor) -> tf.Tensor:
+        """Runs the transformer: [images, height, width, 3] -> [images, rows, columns, _WIDTH]"""
+        to_whole_patches = [(0, -side % PATCH) for side in x.shape[1:3]]
+        patches = self._patches(padded(x, to_whole_patches))
+        images = image_count(patches)
+        rows, columns = patches.shape[1:3]
+        positions = self._patch_positions(rows, columns)
+
+        class_token = tf.cast(self._class_token + self._positions[:1], x.dtype)
+        class_tokens = tf.tile(class_token[None], [images, 1, 1])
+        patch_tokens = reshaped(patches + tf.cast(positions, x.dtype), [-1, _WIDTH])
+        tokens = self._transformer(tf.concat([class_tokens, patch_tokens], 1))
+        return reshaped(tokens[:, 1:], patches.shape[1:])
+
+    def _patch_positions(self, rows: int, columns: int) -> tf.Tensor:
+        """Returns the position embedding, resampled to [rows, columns, _WIDTH]."""
+        by_row = tf.matmul(_bicubic(rows), tf.reshape(self._positions[1:], [_GRID, -1]))
+        return tf.matmul(_bicubic(columns), tf.reshape(by_row, [rows, _GRID, _WIDTH]))
 
 
 class _Block:
-    """Attention and an MLP, each with its norm before it and a learned scale after."""
+    """Attention and an MLP, each with a norm before it and a learned scale after it."""
 
     def __init__(self, scope: Scope) -> None:
         attention = Attention(scope.child("attention"), _WIDTH, _HEADS)
@@ -94,21 +121,23 @@ class _Block:
         ]
 
     def __call__(self, x: tf.Tensor) -> tf.Tensor:
+        """[images, tokens, _WIDTH] -> the same shape"""
         for branch in self._branches:
             x += branch(x)
         return x
 
 
 def _bicubic(size: int) -> np.ndarray:
-    """The matrix, [size, grid], that resamples the position code as PyTorch's bicubic does.
+    """Returns the matrix, [size, _GRID], that resamples one axis as PyTorch's bicubic does.
 
-    TensorFlow's has another kernel, and no gradient under XLA.
+    TensorFlow's bicubic has another kernel, and no gradient under XLA.
     """
     centres = (np.arange(size)[:, None] + 0.5) * _GRID / size - 0.5
-    taps = np.floor(centres) + np.arange(-1, 3)
-    gaps = abs(taps - centres)
-    weights = np.where(
-        gaps <= 1, (1.25 * gaps - 2.25) * gaps**2 + 1, -0.75 * (gaps - 1) * (gaps - 2) ** 2
-    )
-    cells = np.eye(_GRID)[taps.clip(0, _GRID - 1).astype(int)]
-    return (weights[..., None] * cells).sum(axis=1).astype(np.float32)
+    taps = np.floor(centres) + np.arange(-1, 3)  # [size, 4]
+    distances = abs(taps - centres)
+    # These are the two pieces of Keys's cubic kernel, with a = -0.75.
+    near = (1.25 * distances - 2.25) * distances**2 + 1
+    far = -0.75 * (distances - 1) * (distances - 2) ** 2
+    weights = np.where(distances <= 1, near, far)
+    one_hot_taps = np.eye(_GRID)[taps.clip(0, _GRID - 1).astype(int)]  # [size, 4, _GRID]
+    return (weights[..., None] * one_hot_taps).sum(axis=1).astype(np.float32)

@@ -6,19 +6,64 @@ import tensorflow as tf
 
 from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.models.backbones.backbone import TOP_LEVEL, Backbone, PixelNormalisation, norm_spec
-from hvd_detect.models.backbones.hgnet_sizes import HGNETS, HgnetSize
 from hvd_detect.models.backbones.specs import BackboneUse
 from hvd_detect.nn.convolution import Padding, padded
 from hvd_detect.nn.layers import Conv, Layer, sequential
 from hvd_detect.nn.norms import NormSpec
 from hvd_detect.nn.scope import Scope
 
-# From this level on, a convolution is a pointwise one and then a 5x5 depthwise one.
-_FIRST_LIGHT_LEVEL = 4
+_ByStage = tuple[int, int, int, int]
 
 
-class _Convs(NamedTuple):
-    """Makes the network's activated convolutions."""
+class HgnetSize(NamedTuple):
+    stem: tuple[int, int]  # the channels within the stem, and at its end
+    inner: _ByStage  # the channels within a block
+    outputs: _ByStage  # the channels at a block's end
+    blocks: _ByStage
+    layers: int  # in each block
+    has_affine: bool  # whether a learned scale and shift follow each activation
+
+
+HGNETS = {
+    "hgnet_v2_b0": HgnetSize(
+        stem=(16, 16),
+        inner=(16, 32, 64, 128),
+        outputs=(64, 256, 512, 1024),
+        blocks=(1, 1, 2, 1),
+        layers=3,
+        has_affine=True,
+    ),
+    "hgnet_v2_b2": HgnetSize(
+        stem=(24, 32),
+        inner=(32, 64, 128, 256),
+        outputs=(96, 384, 768, 1536),
+        blocks=(1, 1, 3, 1),
+        layers=4,
+        has_affine=True,
+    ),
+    "hgnet_v2_b4": HgnetSize(
+        stem=(32, 48),
+        inner=(48, 96, 192, 384),
+        outputs=(128, 512, 1024, 2048),
+        blocks=(1, 1, 3, 1),
+        layers=6,
+        has_affine=False,
+    ),
+    "hgnet_v2_b5": HgnetSize(
+        stem=(32, 64),
+        inner=(64, 128, 256, 512),
+        outputs=(128, 512, 1024, 2048),
+        blocks=(1, 2, 5, 2),
+        layers=6,
+        has_affine=False,
+    ),
+}
+# From this level on, a block's layer is a pointwise convolution and then a 5x5 depthwise one.
+FIRST_LIGHT_LEVEL = 4
+
+
+class _ConvMaker(NamedTuple):
+    """Makes the network's usual layer: a convolution, a norm, a ReLU and perhaps an affine."""
 
     norm: NormSpec
     has_affine: bool
@@ -30,76 +75,101 @@ class _Convs(NamedTuple):
         size: int = 1,
         stride: int = 1,
         padding: Padding = "symmetric",
+        depthwise: bool = False,
     ) -> Layer:
-        """With 1 as its second number of channels, it is depthwise."""
-        options = self.norm, tf.nn.relu
-        depthwise = channels[1] == 1
-        conv = Conv(scope, channels, size, stride, *options, padding=padding, depthwise=depthwise)
+        conv = Conv(
+            scope,
+            channels,
+            size,
+            stride,
+            norm=self.norm,
+            activation=tf.nn.relu,
+            padding=padding,
+            depthwise=depthwise,
+        )
         if not self.has_affine:
             return conv
         affine = scope.child("affine")
-        scale, bias = affine.add("scale", (1,), 1.0), affine.add("bias", (1,), 0.0)
+        scale = affine.add("scale", (1,), 1.0)
+        bias = affine.add("bias", (1,), 0.0)
         return lambda x: conv(x) * tf.cast(scale, x.dtype) + tf.cast(bias, x.dtype)
 
 
 class Hgnet(Backbone):
     def __init__(self, scope: Scope, config: ModelConfig, use: BackboneUse = "maps") -> None:
         super().__init__(scope, PixelNormalisation(deviation=255.0))
-        size, frozen_stages = HGNETS[config.backbone], int(config.frozen_stages)
-        conv = _Convs(norm_spec(config, 1e-5), size.has_affine)
-        self._stem = _stem(scope.child("stem", frozen_stages < 1), size, conv)
-        self.channels, inputs = dict(enumerate(size.outputs, 2)), size.stem[1]
-        self._halvings: dict[int, Conv] = {}
+        size = HGNETS[config.backbone]
+        frozen_stages = int(config.frozen_stages)
+        conv = _ConvMaker(norm_spec(config, 1e-5), size.has_affine)
+        self.channels = dict(enumerate(size.outputs, start=2))
+        self._stem = _stem(scope.child("stem", trainable=frozen_stages < 1), size, conv)
+
         self._stages: dict[int, Layer] = {}
-        for level, outputs in self.channels.items():
-            stage, blocks = scope.child(f"stage{level - 1}", frozen_stages < level), []
+        _, channels = size.stem
+        for level, depth in enumerate(size.blocks, start=2):
+            stage = scope.child(f"stage{level - 1}", trainable=frozen_stages < level)
+            layers: list[Layer] = []
             if level > 2:
                 halving = stage.child("halving")
-                self._halvings[level] = Conv(halving, (inputs, 1), 3, 2, conv.norm, depthwise=True)
-            for number in range(size.blocks[level - 2]):
-                blocks.append(_Block(stage.child(f"block{number}"), size, level, inputs, conv))
-                inputs = outputs
-            self._stages[level] = sequential(*blocks)
-
-    def _maps(self, x: tf.Tensor, last_level: int) -> dict[int, tf.Tensor]:
-        features = {2: self._stages[2](self._stem(x))}
-        for level in range(3, last_level + 1):
-            features[level] = self._stages[level](self._halvings[level](features[level - 1]))
-        return features
+                layers.append(
+                    Conv(halving, (channels, 1), size=3, stride=2, norm=conv.norm, depthwise=True)
+                )
+            for number in range(depth):
+                layers.append(_Block(stage.child(f"block{number}"), size, level, channels, conv))
+                channels = self.channels[level]
+            self._stages[level] = sequential(*layers)
 
     def last_stage_map(self, regions: tf.Tensor) -> tf.Tensor:
-        return self._stages[TOP_LEVEL](self._halvings[TOP_LEVEL](regions))
+        return self._stages[TOP_LEVEL](regions)
+
+    def _maps(self, x: tf.Tensor, last_level: int) -> dict[int, tf.Tensor]:
+        x = self._stem(x)
+        maps = {}
+        for level in range(2, last_level + 1):
+            x = self._stages[level](x)
+            maps[level] = x
+        return maps
 
 
-def _stem(scope: Scope, size: HgnetSize, conv: _Convs) -> Layer:
+def _stem(scope: Scope, size: HgnetSize, conv: _ConvMaker) -> Layer:
     width, outputs = size.stem
-    first = conv(scope.child("conv1"), (3, width), 3, 2)
+    first = conv(scope.child("conv1"), (3, width), size=3, stride=2)
     branch = sequential(
-        conv(scope.child("conv2a"), (width, width // 2), 2, padding="same"),
-        conv(scope.child("conv2b"), (width // 2, width), 2, padding="same"),
+        conv(scope.child("conv2a"), (width, width // 2), size=2, padding="same"),
+        conv(scope.child("conv2b"), (width // 2, width), size=2, padding="same"),
     )
 
-    def both_ways(x: tf.Tensor) -> tf.Tensor:
+    def pool_beside_branch(x: tf.Tensor) -> tf.Tensor:
         pooled = tf.nn.max_pool2d(padded(x, [(0, 1), (0, 1)]), 2, 1, "VALID")
         return tf.concat([pooled, branch(x)], -1)
 
-    third = conv(scope.child("conv3"), (2 * width, width), 3, 2)
-    return sequential(first, both_ways, third, conv(scope.child("conv4"), (width, outputs)))
+    return sequential(
+        first,
+        pool_beside_branch,
+        conv(scope.child("conv3"), (2 * width, width), size=3, stride=2),
+        conv(scope.child("conv4"), (width, outputs)),
+    )
 
 
 class _Block:
+    """A chain of layers, whose input and outputs are concatenated and then merged."""
+
     def __init__(
-        self, scope: Scope, size: HgnetSize, level: int, inputs: int, conv: _Convs
+        self, scope: Scope, size: HgnetSize, level: int, inputs: int, conv: _ConvMaker
     ) -> None:
-        inner, outputs = size.inner[level - 2], size.outputs[level - 2]
-        self._is_residual, self._layers = inputs == outputs, list[Layer]()
+        stage = level - 2
+        inner = size.inner[stage]
+        outputs = size.outputs[stage]
+        self._is_residual = inputs == outputs
+        self._layers: list[Layer] = []
         for number in range(size.layers):
-            layer, channels = scope.child(f"layer{number}"), (inner if number else inputs, inner)
-            if level < _FIRST_LIGHT_LEVEL:
-                self._layers.append(conv(layer, channels, 3))
+            layer = scope.child(f"layer{number}")
+            channels = (inputs if number == 0 else inner, inner)
+            if level < FIRST_LIGHT_LEVEL:
+                self._layers.append(conv(layer, channels, size=3))
             else:
-                pointwise = Conv(layer.child("conv1"), channels, 1, 1, conv.norm)
-                spatial = conv(layer.child("conv2"), (inner, 1), 5)
+                pointwise = Conv(layer.child("conv1"), channels, size=1, norm=conv.norm)
+                spatial = conv(layer.child("conv2"), (inner, 1), size=5, depthwise=True)
                 self._layers.append(sequential(pointwise, spatial))
         self._merge = sequential(
             conv(scope.child("merge0"), (inputs + size.layers * inner, outputs // 2)),
@@ -107,8 +177,8 @@ class _Block:
         )
 
     def __call__(self, x: tf.Tensor) -> tf.Tensor:
-        steps = [x]
+        maps = [x]
         for layer in self._layers:
-            steps.append(layer(steps[-1]))
-        merged = self._merge(tf.concat(steps, -1))
+            maps.append(layer(maps[-1]))
+        merged = self._merge(tf.concat(maps, -1))
         return x + merged if self._is_residual else merged

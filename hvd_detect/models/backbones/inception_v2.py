@@ -8,11 +8,14 @@ from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.models.backbones.backbone import PLUS_MINUS_ONE, norm_spec
 from hvd_detect.models.backbones.graph import INPUT, Graph, GraphBackbone, GraphBuilder, Node
 from hvd_detect.models.backbones.specs import BackboneUse
+from hvd_detect.nn.layers import Layer
 from hvd_detect.nn.scope import Scope
 
-# The widths of four branches: a 1x1; a 1x1 and a 3x3; a 1x1 and two 3x3; a pool and a 1x1.
-# A block with two halves the map, and has a bare max-pool beside them.
-_BLOCKS = {
+_Branches = tuple[tuple[int, ...], ...]
+
+# The widths in each block's four branches: a 1x1; a 1x1 and a 3x3; a 1x1 and two 3x3; a pool and
+# a 1x1. A block with only two branches halves the map, and has a bare max-pool beside them.
+_BLOCKS: dict[str, _Branches] = {
     "mixed_3b": ((64,), (64, 64), (64, 96, 96), (32,)),
     "mixed_3c": ((64,), (64, 96), (64, 96, 96), (64,)),
     "mixed_4a": ((128, 160), (64, 96, 96)),
@@ -24,44 +27,69 @@ _BLOCKS = {
     "mixed_5b": ((352,), (192, 320), (160, 224, 224), (128,)),
     "mixed_5c": ((352,), (192, 320), (192, 224, 224), (128,)),
 }
+_ENDS = {2: "conv_2c", 3: "mixed_3c", 4: "mixed_4e", 5: "mixed_5c"}
+_POOLED_BRANCH = 3
 _STEM_MULTIPLIER = 8
 _NARROWEST = 16
 
 
 def build(scope: Scope, config: ModelConfig, use: BackboneUse) -> GraphBackbone:
-    return GraphBackbone(scope, inception_v2(config, use), config, use)
-
-
-def inception_v2(config: ModelConfig, use: BackboneUse) -> Graph:
-    net = GraphBuilder(norm_spec(config, 1e-3))
+    # The Object Detection API's SSD has another activation, and taps level 4 earlier.
     is_zoos_ssd = config.zoo_backbone and use == "wide_maps"
+    net = _InceptionBuilder(config, tf.nn.relu6 if is_zoos_ssd else tf.nn.relu)
 
-    def conv(name: str, source: Node, width: int, size: int, stride: int = 1, **rest: Any) -> Node:
-        width = max(int(width * config.depth_multiplier), _NARROWEST)
-        activation = tf.nn.relu6 if is_zoos_ssd else tf.nn.relu
-        return net.conv(name, source, width, size, stride, activation, **rest)
-
-    def block(name: str, source: Node, branches: tuple[tuple[int, ...], ...]) -> Node:
-        stride, ends = 2 if len(branches) == 2 else 1, []
-        for number, widths in enumerate(branches):
-            x, branch = source, f"{name}/branch{number}"
-            if number == 3:
-                x = net.pool(f"{branch}/pool", x, 1, average=name != "mixed_5c")
-            for place, width in enumerate(widths, 1):
-                step = stride if place == len(widths) else 1
-                x = conv(f"{branch}/conv{place}", x, width, 1 if place == 1 else 3, step)
-            ends.append(x)
-        if stride == 2:
-            ends.append(net.pool(f"{name}/pool", source, 2))
-        return net.concat(name, *ends)
-
-    bare: dict[str, Any] = {"depthwise": True, "norm": None, "initial_bias": None}
-    x = net.conv("conv_1a/spatial", INPUT, _STEM_MULTIPLIER, 7, 2, **bare)
+    x = net.conv(
+        "conv_1a/spatial",
+        INPUT,
+        _STEM_MULTIPLIER,
+        size=7,
+        stride=2,
+        depthwise=True,
+        norm=None,
+        initial_bias=None,
+    )
     # Slim's first layer has a bias and no norm. The Object Detection API gives it a norm.
-    x = conv("conv_1a", x, 64, 1) if config.zoo_backbone else conv("conv_1a", x, 64, 1, norm=None)
-    x = conv("conv_2b", net.pool("pool_2a", x, 2), 64, 1)
-    x = net.pool("pool_3a", conv("conv_2c", x, 192, 3), 2)
+    if config.zoo_backbone:
+        x = net.scaled_conv("conv_1a", x, 64, size=1)
+    else:
+        x = net.scaled_conv("conv_1a", x, 64, size=1, norm=None)
+    x = net.pool("pool_2a", x, stride=2)
+    x = net.scaled_conv("conv_2b", x, 64, size=1)
+    x = net.scaled_conv("conv_2c", x, 192, size=3)
+    x = net.pool("pool_3a", x, stride=2)
     for name, branches in _BLOCKS.items():
-        x = block(name, x, branches)
-    ends = {2: "conv_2c", 3: "mixed_3c", 4: "mixed_4e", 5: "mixed_5c"}
-    return Graph(net.nodes, ends, PLUS_MINUS_ONE, "mixed_4c" if is_zoos_ssd else None)
+        x = net.block(name, x, branches)
+
+    level_4_tap = "mixed_4c" if is_zoos_ssd else None
+    return GraphBackbone(scope, Graph(net.nodes, _ENDS, PLUS_MINUS_ONE, level_4_tap), config, use)
+
+
+class _InceptionBuilder(GraphBuilder):
+    def __init__(self, config: ModelConfig, activation: Layer) -> None:
+        super().__init__(norm_spec(config, 1e-3))
+        self._multiplier = config.depth_multiplier
+        self._activation = activation
+
+    def scaled_conv(
+        self, name: str, source: Node, width: int, size: int, stride: int = 1, **options: Any
+    ) -> Node:
+        """Adds an activated convolution, whose width is scaled by `model.depth_multiplier`."""
+        width = max(int(width * self._multiplier), _NARROWEST)
+        return self.conv(name, source, width, size, stride, self._activation, **options)
+
+    def block(self, name: str, source: Node, branches: _Branches) -> Node:
+        halves = len(branches) == 2
+        outputs = []
+        for number, widths in enumerate(branches):
+            branch = f"{name}/branch{number}"
+            x = source
+            if number == _POOLED_BRANCH:
+                x = self.pool(f"{branch}/pool", x, stride=1, average=name != "mixed_5c")
+            for place, width in enumerate(widths, start=1):
+                size = 1 if place == 1 else 3
+                stride = 2 if halves and place == len(widths) else 1
+                x = self.scaled_conv(f"{branch}/conv{place}", x, width, size, stride)
+            outputs.append(x)
+        if halves:
+            outputs.append(self.pool(f"{name}/pool", source, stride=2))
+        return self.concat(name, *outputs)

@@ -1,4 +1,4 @@
-"""The networks that we take from keras.applications, or from the user, as lists of layers."""
+"""Where a Keras backbone comes from: keras.applications, or a function of the user's."""
 
 import contextlib
 import io
@@ -9,133 +9,173 @@ import tensorflow as tf
 from hvd_detect.config import extensions
 from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.errors import InputError
-from hvd_detect.models.backbones.efficientnet import EFFICIENTNETS
+from hvd_detect.models.backbones.backbone import PixelNormalisation
 from hvd_detect.models.backbones.keras_network import Network, is_functional, read_network
-from hvd_detect.models.backbones.specs import BackboneUse
+from hvd_detect.models.backbones.specs import BackboneUse, backbone_of
 
 # VGG takes raw pixels less their mean. We divide those by this, and multiply its first kernel.
 VGG_PIXEL_SCALE = 64.0
 
 
 class Application(NamedTuple):
+    """A network of keras.applications, and where its levels end."""
+
     function: str
     side: int  # of the images that its ImageNet weights are filed under
     ends: tuple[str, str, str]  # a layer of the last node of levels 2, 3 and 4
     # What SSD reads at level 4 where there is no pyramid: the next block's expansion.
     wide_4: str | None = None
-    # Whether its unpadded layers stay so under a detector, as they line up with the image.
-    keeps_padding: bool = False
     # With model.zoo_backbone, where the Object Detection API's CenterNet reads levels 4 and 5.
     zoo_ends: tuple[str, str] | None = None
+    # Whether its unpadded layers stay so under a detector, because they line up with the image.
+    keeps_padding: bool = False
+    # With model.zoo_backbone, whether its last stage stays unpadded as a box head.
+    keeps_box_head_padding: bool = False
+    # Its pixels, where those are neither raw nor from -1 to 1.
+    pixels: PixelNormalisation | None = None
+    # Further arguments of its function.
+    options: dict[str, Any] | None = None
 
 
-_V3_ENDS = "expanded_conv_2_add", "expanded_conv_5_add", "expanded_conv_11_add"
-_V3_SMALL_ENDS = "expanded_conv_project", "expanded_conv_2_add", "expanded_conv_7_add"
-_NASNET_STEM = "reduction_concat_stem_1"
 APPLICATIONS = {
-    "mobilenet_v1": Application("MobileNet", 224, ("conv_pw_3", "conv_pw_5", "conv_pw_11")),
+    "mobilenet_v1": Application("MobileNet", 224, ends=("conv_pw_3", "conv_pw_5", "conv_pw_11")),
     "mobilenet_v2": Application(
         "MobileNetV2",
         224,
-        ("block_2_add", "block_5_add", "block_12_add"),
-        "block_13_expand",
+        ends=("block_2_add", "block_5_add", "block_12_add"),
+        wide_4="block_13_expand",
         zoo_ends=("block_9_add", "Conv_1"),
     ),
-    "mobilenet_v3": Application("MobileNetV3Large", 224, _V3_ENDS, "expanded_conv_12_expand"),
-    "mobilenet_v3_small": Application(
-        "MobileNetV3Small", 224, _V3_SMALL_ENDS, "expanded_conv_8_expand"
+    "mobilenet_v3": Application(
+        "MobileNetV3Large",
+        224,
+        ends=("expanded_conv_2_add", "expanded_conv_5_add", "expanded_conv_11_add"),
+        wide_4="expanded_conv_12_expand",
+        options={"include_preprocessing": False},
     ),
-    "inception_v3": Application("InceptionV3", 299, ("conv5", "mixed2", "mixed7")),
+    "mobilenet_v3_small": Application(
+        "MobileNetV3Small",
+        224,
+        ends=("expanded_conv_project", "expanded_conv_2_add", "expanded_conv_7_add"),
+        wide_4="expanded_conv_8_expand",
+        options={"include_preprocessing": False},
+    ),
+    "inception_v3": Application("InceptionV3", 299, ends=("conv5", "mixed2", "mixed7")),
     "inception_resnet_v2": Application(
-        "InceptionResNetV2", 299, ("conv5", "block35_10_ac", "block17_20_ac")
+        "InceptionResNetV2",
+        299,
+        ends=("conv5", "block35_10_ac", "block17_20_ac"),
+        keeps_box_head_padding=True,
     ),
     "nasnet_mobile": Application(
-        "NASNetMobile", 224, (_NASNET_STEM, "normal_concat_3", "normal_concat_8")
+        "NASNetMobile", 224, ends=("reduction_concat_stem_1", "normal_concat_3", "normal_concat_8")
     ),
     "nasnet_large": Application(
-        "NASNetLarge", 331, (_NASNET_STEM, "normal_concat_5", "normal_concat_12")
+        "NASNetLarge", 331, ends=("reduction_concat_stem_1", "normal_concat_5", "normal_concat_12")
     ),
-    "vgg16": Application("VGG16", 224, ("block3_conv3", "block4_conv3", "block5_conv3")),
+    "vgg16": Application(
+        "VGG16",
+        224,
+        ends=("block3_conv3", "block4_conv3", "block5_conv3"),
+        pixels=PixelNormalisation((103.939, 116.779, 123.68), VGG_PIXEL_SCALE, blue_first=True),
+    ),
     "efficientnet_v2_b0": Application(
-        "EfficientNetV2B0", 224, ("block2b_add", "block3b_add", "block5e_add")
+        "EfficientNetV2B0", 224, ends=("block2b_add", "block3b_add", "block5e_add")
     ),
     "efficientnet_v2_s": Application(
-        "EfficientNetV2S", 384, ("block2d_add", "block3d_add", "block5i_add")
+        "EfficientNetV2S", 384, ends=("block2d_add", "block3d_add", "block5i_add")
     ),
     "convnext_tiny": Application(
-        "ConvNeXtTiny", 224, ("add3", "add6", "add15"), keeps_padding=True
+        "ConvNeXtTiny", 224, ends=("add3", "add6", "add15"), keeps_padding=True
     ),
-    **{
-        f"resnet{depth}_v2": Application(
-            f"ResNet{depth}V2",
-            224,
-            ("conv2_block2_out", "conv3_block3_out", f"conv4_block{blocks - 1}_out"),
-            keeps_padding=True,
-            zoo_ends=(f"conv4_block{blocks - 1}_out", "conv5_block3_out"),
-        )
-        for depth, blocks in ((50, 6), (101, 23))
-    },
+    "resnet50_v2": Application(
+        "ResNet50V2",
+        224,
+        ends=("conv2_block2_out", "conv3_block3_out", "conv4_block5_out"),
+        zoo_ends=("conv4_block5_out", "conv5_block3_out"),
+        keeps_padding=True,
+    ),
+    "resnet101_v2": Application(
+        "ResNet101V2",
+        224,
+        ends=("conv2_block2_out", "conv3_block3_out", "conv4_block22_out"),
+        zoo_ends=("conv4_block22_out", "conv5_block3_out"),
+        keeps_padding=True,
+    ),
 }
+# We build these networks ourselves, and take only their weights from these functions.
+_WEIGHTS_ONLY = {f"efficientnet_b{number}": f"EfficientNetB{number}" for number in range(8)}
 
-# Each entry holds the user's function, so that no other can come to have its id.
+# Each entry also holds the user's function, so that no other object can come to have its id.
 _networks: dict[tuple[int | str, float, bool], tuple[object, Network]] = {}
 
 
 def network_of(config: ModelConfig, use: BackboneUse) -> Network:
-    """The network's layers, read once. In Python, a name may come to mean another function."""
-    name, options = config.backbone, (config.depth_multiplier, has_dense_layers(config, use))
-    function = own_function(name) if config.has_own_backbone else None
-    key = (name if function is None else id(function), *options)
+    """Returns the layers of the backbone's Keras network, which is built and read only once."""
+    include_top = has_dense_layers(config, use)
+    identity: int | str = config.backbone
+    users_function = None
+    if backbone_of(config).is_users:
+        # In a Python session, one name may come to mean another function.
+        users_function = _users_function(config)
+        identity = id(users_function)
+    key = (identity, config.depth_multiplier, include_top)
     if key not in _networks:
-        _networks[key] = function, read_network(build_original(name, *options), name)
-    return _networks[key][1]
+        model = build_keras_model(config, include_top)
+        _networks[key] = (users_function, read_network(model, config.backbone))
+    _, network = _networks[key]
+    return network
 
 
 def has_dense_layers(config: ModelConfig, use: BackboneUse) -> bool:
-    """VGG has no stage after stride 16, so its dense layers are the box head."""
-    return config.backbone == "vgg16" and use == "regions"
+    """Whether the network is built with its top, whose dense layers serve as the box head."""
+    return backbone_of(config).has_dense_box_head and use == "regions"
 
 
-def function_of(name: str) -> str | None:
-    """In keras.applications. Our own EfficientNets take only their weights from there."""
-    if name in EFFICIENTNETS:
-        return f"EfficientNetB{name[-1]}"
-    return APPLICATIONS[name].function if name in APPLICATIONS else None
+def application_function(config: ModelConfig) -> str | None:
+    """Returns the backbone's name in keras.applications, if it has one."""
+    if application := APPLICATIONS.get(config.backbone):
+        return application.function
+    return _WEIGHTS_ONLY.get(config.backbone)
 
 
-def build_original(name: str, multiplier: float, top: bool, weights: str | None = None) -> Any:
+def build_keras_model(config: ModelConfig, include_top: bool, weights: str | None = None) -> Any:
+    """Builds the original keras.Model on the CPU. `weights` is "imagenet" or a file."""
     import keras
 
     if keras.config.image_data_format() != "channels_last":
         raise InputError("set image_data_format to channels_last in ~/.keras/keras.json.")
-    if not (function := function_of(name)):
+    function = application_function(config)
+    if function is None:
         with tf.device("CPU"):
-            return own_network(name, weights)
-    options: dict[str, Any] = {"alpha": multiplier} if name.startswith("mobilenet") else {}
-    if name.startswith("mobilenet_v3"):
-        options["include_preprocessing"] = False
-    side = APPLICATIONS[name].side if name in APPLICATIONS else None
+            return _build_users_model(config, weights)
+
+    side = None
+    options: dict[str, Any] = {}
+    if application := APPLICATIONS.get(config.backbone):
+        side = application.side
+        options |= application.options or {}
+    if backbone_of(config).width_setting == "depth_multiplier":
+        options["alpha"] = config.depth_multiplier
     # A download's progress bar redraws one line, which a launcher's tags garble.
     with tf.device("CPU"), contextlib.redirect_stdout(io.StringIO()):
         return getattr(keras.applications, function)(
-            input_shape=(side, side, 3), include_top=top, weights=weights, **options
+            input_shape=(side, side, 3), include_top=include_top, weights=weights, **options
         )
 
 
-_WANTED = (
-    "a functional keras.Model, without a call() of its own, that has one input and four outputs: "
-    "its maps at strides 4, 8, 16 and 32"
-)
+def _users_function(config: ModelConfig) -> Any:
+    return extensions.load(config.backbone, "model.backbone")
 
 
-def own_function(name: str) -> Any:
-    return extensions.load(name, "model.backbone")
-
-
-def own_network(name: str, weights: str | None) -> Any:
-    network = own_function(name)()
-    if not is_functional(network) or (len(network.inputs), len(network.outputs)) != (1, 4):
-        raise InputError(f"model.backbone: {name} must return {_WANTED}.")
+def _build_users_model(config: ModelConfig, weights: str | None) -> Any:
+    model = _users_function(config)()
+    if not is_functional(model) or len(model.inputs) != 1 or len(model.outputs) != 4:
+        raise InputError(
+            f"model.backbone: {config.backbone} must return a functional keras.Model, without a "
+            "call() of its own, that has one input and four outputs: its maps at strides 4, 8, 16 "
+            "and 32."
+        )
     if weights:
-        network.load_weights(weights)
-    return network
+        model.load_weights(weights)
+    return model

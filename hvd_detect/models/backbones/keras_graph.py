@@ -9,10 +9,16 @@ import tensorflow as tf
 from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.errors import InputError
 from hvd_detect.models.backbones.backbone import PLUS_MINUS_ONE, PixelNormalisation, norm_spec
-from hvd_detect.models.backbones.graph import PIXELS, Graph, GraphBackbone, Node, weightless
+from hvd_detect.models.backbones.graph import (
+    PIXELS,
+    Graph,
+    GraphBackbone,
+    LayerMaker,
+    Node,
+    weightless,
+)
 from hvd_detect.models.backbones.keras_applications import (
     APPLICATIONS,
-    VGG_PIXEL_SCALE,
     has_dense_layers,
     network_of,
 )
@@ -26,59 +32,71 @@ from hvd_detect.models.backbones.keras_layers import (
     pooled_layers,
     require_supported,
 )
-from hvd_detect.models.backbones.keras_network import KerasLayer, Network, ancestors, refusal
-from hvd_detect.models.backbones.specs import BackboneUse
+from hvd_detect.models.backbones.keras_network import KerasLayer, Network, refusal
+from hvd_detect.models.backbones.specs import BackboneUse, backbone_of
 from hvd_detect.nn.convolution import Padding, margins, padded
 from hvd_detect.nn.layers import ChannelScale, Conv, Dense, Layer, SeparableConv, sequential
 from hvd_detect.nn.norms import LayerNorm, Norm, NormSpec
 from hvd_detect.nn.quantisation import Quantiser
 from hvd_detect.nn.scope import Scope
 
-_RAW_PIXELS = PixelNormalisation()
-_VGG_PIXELS = PixelNormalisation((103.939, 116.779, 123.68), VGG_PIXEL_SCALE, blue_first=True)
-# Regions come at the size that the dense layers want, and get no class here.
+# A box head of dense layers gets regions at the size that it wants, and gives no classes.
 _NOT_IN_A_BOX_HEAD = ("block5_pool", "flatten1", "predictions")
+_OR_PAD_THROUGHOUT = "or set model.backbone_padding=same to pad every layer."
 
 
 def build(scope: Scope, config: ModelConfig, use: BackboneUse) -> GraphBackbone:
-    return GraphBackbone(scope, translate(config, use), config, use)
-
-
-def translate(config: ModelConfig, use: BackboneUse) -> Graph:
-    translation, network = Translation(config, use), network_of(config, use)
-    ends, wide = [translation.node_of[name] for name in network.outputs], None
+    translation = Translation(config, use)
+    network = translation.network
+    # A user's network has an output for each level, and one of Keras's only for the last.
+    last_layers = network.outputs
+    pixels = _usual_pixels(network)
+    level_4_tap = None
     if application := APPLICATIONS.get(config.backbone):
-        ends = [*(translation.node_of[name] for name in application.ends), ends[0]]
+        last_layers = [*application.ends, *network.outputs]
         if config.zoo_backbone and application.zoo_ends and use == "centres":
-            ends[2:] = (translation.node_of[name] for name in application.zoo_ends)
-        wide = translation.node_of.get(application.wide_4 or "")
-    return Graph(
-        translation.nodes,
-        dict(enumerate(ends, 2)),
-        _pixels(network, config),
-        wide if use == "wide_maps" else None,
-    )
+            last_layers[-2:] = application.zoo_ends
+        if application.wide_4 and use == "wide_maps":
+            level_4_tap = translation.node_of.get(application.wide_4)
+        pixels = application.pixels or pixels
+    ends = {level: translation.node_of[name] for level, name in enumerate(last_layers, start=2)}
+    return GraphBackbone(scope, Graph(translation.nodes, ends, pixels, level_4_tap), config, use)
+
+
+def _usual_pixels(network: Network) -> PixelNormalisation:
+    """A network that begins by rescaling gets raw pixels, and any other gets them from -1 to 1."""
+    if all(layer.kind in RESCALINGS for layer in network.readers[network.input.name]):
+        return PixelNormalisation()
+    return PLUS_MINUS_ONE
 
 
 class Translation:
-    """A network as nodes. A node is a layer, with the norm and activation that follow it alone."""
+    """Turns a Keras network into the nodes of a graph.
+
+    A node is one layer, together with a batch norm and an activation that read only that layer.
+
+    nodes: the graph's nodes, each after its inputs.
+    node_of: for each of the network's layers, the name of the node that gives its output.
+    """
 
     def __init__(self, config: ModelConfig, use: BackboneUse) -> None:
-        self._config, self._network = config, network_of(config, use)
-        self._has_box_head = has_dense_layers(config, use)
-        # Otherwise every layer learns and every batch norm has a scale, as checkpoints have it.
-        self._is_exact = config.has_own_backbone and config.backbone_padding != "same"
-        if config.has_own_backbone:
-            require_supported(self._network, config)
+        self.network = network_of(config, use)
+        self._config = config
+        self._has_dense_box_head = has_dense_layers(config, use)
+        is_users = backbone_of(config).is_users
+        # Unless it is exact, every layer learns and every batch norm has a scale and a bias.
+        self._is_exact = is_users and config.backbone_padding != "same"
+        if is_users:
+            require_supported(self.network, config)
         if self._is_exact and use == "regions":
-            _require_separate_last_stage(self._network, config)
-        self._padding = PaddingPlan(self._network, config, use)
-        self._unstrided, self._dilated = _atrous_layers(self._network, config)
-        first, *layers = self._network.layers.values()
+            _require_separate_last_stage(self.network, config)
+        self._padding = _PaddingPlan(self.network, config, use)
+        self._unstrided, self._dilated = _atrous_layers(self.network, config)
+
         self.nodes: list[Node] = []
-        self.node_of = {first.name: PIXELS}
-        for layer in layers:
-            is_unused = self._has_box_head and layer.name in _NOT_IN_A_BOX_HEAD
+        self.node_of = {self.network.input.name: PIXELS}
+        for layer in self.network.layers.values():
+            is_unused = self._has_dense_box_head and layer.name in _NOT_IN_A_BOX_HEAD
             if is_unused or self._padding.leaves_out(layer):
                 self.node_of[layer.name] = self.node_of[layer.inputs[0]]
             elif layer.name not in self.node_of:
@@ -88,84 +106,109 @@ class Translation:
         if layer.name in self._unstrided:
             layer = layer._replace(settings=layer.settings | {"strides": (1, 1)})
         self.node_of[layer.name] = layer.name
-        make: Callable[[Scope], Callable[..., tf.Tensor]]
-        if layer.kind in CONVOLUTIONS or (layer.kind == "Dense" and not self._has_box_head):
-            activation = activation_of(layer)
-            normed = None if activation else self._absorb(layer, "BatchNormalization")
-            activation = activation or self._absorb_activation(normed or layer)
-            make = partial(self._convolution, layer, normed, activation)
-        else:
-            make = partial(self._other, layer, self._absorb_activation(layer) or sequential())
-        inputs = tuple(self.node_of[source] for source in layer.inputs)
-        stride = layer.settings.get("strides", [1])[0]
-        self.nodes.append(
-            Node(layer.name, inputs, layer.channels, make, stride, self._learns(layer))
+        node = Node(
+            name=layer.name,
+            inputs=tuple(self.node_of[source] for source in layer.inputs),
+            channels=layer.channels,
+            make=self._maker(layer),
+            stride=layer.stride,
+            trainable=self._learns(layer),
         )
+        self.nodes.append(node)
 
-    def _absorb(self, layer: KerasLayer, *kinds: str) -> KerasLayer | None:
-        readers = self._network.readers[layer.name]
-        if len(readers) != 1 or readers[0].kind not in kinds or layer.name in self._network.outputs:
+    def _maker(self, layer: KerasLayer) -> LayerMaker:
+        """Returns what makes the layer's node, which absorbs the norm and activation after it."""
+        is_pointwise = layer.kind == "Dense" and not self._has_dense_box_head
+        if not (is_pointwise or layer.kind in CONVOLUTIONS):
+            return partial(self._other, layer, self._absorb_activation(layer) or sequential())
+        norm = None
+        activation = activation_of(layer)
+        if activation is None:
+            norm = self._absorb_norm(layer)
+            activation = self._absorb_activation(norm or layer)
+        return partial(self._convolution, layer, norm, activation)
+
+    def _absorb_norm(self, layer: KerasLayer) -> KerasLayer | None:
+        reader = self._only_reader(layer)
+        if reader is None or reader.kind != "BatchNormalization":
             return None
         # A node is trained or frozen as a whole.
-        if "BatchNormalization" in kinds and self._learns(readers[0]) != self._learns(layer):
+        if self._learns(reader) != self._learns(layer):
             return None
-        self.node_of[readers[0].name] = self.node_of[layer.name]
-        return readers[0]
+        self.node_of[reader.name] = self.node_of[layer.name]
+        return reader
 
     def _absorb_activation(self, layer: KerasLayer) -> Layer | None:
-        activated = self._absorb(layer, "Activation", "ReLU")
-        return activation_of(activated) if activated else None
+        reader = self._only_reader(layer)
+        if reader is None or reader.kind not in ("Activation", "ReLU"):
+            return None
+        self.node_of[reader.name] = self.node_of[layer.name]
+        return activation_of(reader)
+
+    def _only_reader(self, layer: KerasLayer) -> KerasLayer | None:
+        readers = self.network.readers[layer.name]
+        if len(readers) != 1 or layer.name in self.network.outputs:
+            return None
+        return readers[0]
 
     def _learns(self, layer: KerasLayer) -> bool:
         return layer.settings["trainable"] or not self._is_exact
 
     def _convolution(
-        self, layer: KerasLayer, normed: KerasLayer | None, activation: Layer | None, scope: Scope
+        self, layer: KerasLayer, norm: KerasLayer | None, activation: Layer | None, scope: Scope
     ) -> Layer:
-        settings, inputs = layer.settings, self._network.layers[layer.inputs[0]].channels
-        rest: dict[str, Any] = {
-            "norm": self._norm_spec(normed) if normed else None,
+        inputs = self.network.source_of(layer).channels
+        channels = (inputs, layer.channels)
+        options: dict[str, Any] = {
+            "norm": self._norm_spec(norm) if norm else None,
             "activation": activation,
-            "initial_bias": 0.0 if settings["use_bias"] else None,
+            "initial_bias": 0.0 if layer.settings["use_bias"] else None,
         }
-        pointwise = partial(Conv, scope, (inputs, layer.channels), 1, **rest)
         if layer.kind == "Dense":
-            return pointwise()
-        window: dict[str, Any] = {
-            "size": tuple(settings["kernel_size"]),
-            "stride": settings["strides"][0],
+            return Conv(scope, channels, size=1, **options)
+
+        options |= {
+            "size": layer.window,
+            "stride": layer.stride,
             "padding": self._padding.of(layer),
         }
-        check = self._padding.size_check(layer)
+        size_check = self._padding.size_check(layer)
         if layer.kind == "SeparableConv2D":
-            return sequential(
-                check, SeparableConv(scope, (inputs, layer.channels), **window, **rest)
-            )
-        window["dilation"] = 2 if layer.name in self._dilated and max(window["size"]) > 1 else 1
-        depthwise = is_depthwise(layer)
-        channels = inputs, layer.channels // inputs if depthwise else layer.channels
-        return sequential(check, Conv(scope, channels, depthwise=depthwise, **window, **rest))
+            return sequential(size_check, SeparableConv(scope, channels, **options))
+        if layer.name in self._dilated and max(layer.window) > 1:
+            options["dilation"] = 2
+        if layer.is_depthwise:
+            options["depthwise"] = True
+            channels = (inputs, layer.channels // inputs)
+        return sequential(size_check, Conv(scope, channels, **options))
 
     def _other(
         self, layer: KerasLayer, activation: Layer, scope: Scope
     ) -> Callable[..., tf.Tensor]:
         if layer.kind == "Dense":
-            inputs = self._network.layers[layer.inputs[0]].channels
+            # In a box head, it takes a whole region and gives a map of one cell.
+            inputs = self.network.source_of(layer).channels
             dense = Dense(scope, (inputs, layer.channels))
             return lambda x: tf.nn.relu(dense(tf.reshape(x, [-1, inputs])))[:, None, None]
-        if by_channel := self._by_channel(layer, scope):
-            return sequential(by_channel, activation, Quantiser(scope))
+        if channelwise := self._channelwise(layer, scope):
+            return sequential(channelwise, activation, Quantiser(scope))
         function = partial(self._pool, layer) if layer.kind in POOLS else function_of(layer)
-        return weightless(lambda *inputs: activation(function(*inputs)))(scope)
+        make = weightless(lambda *inputs: activation(function(*inputs)))
+        return make(scope)
 
-    def _by_channel(self, layer: KerasLayer, scope: Scope) -> Layer | None:
-        """The layer, if it is of a kind that has a few weights for each channel."""
-        settings, channels = layer.settings, layer.channels
+    def _channelwise(self, layer: KerasLayer, scope: Scope) -> Layer | None:
+        """Makes the layer, if it is of a kind that has a few weights for each channel."""
+        settings = layer.settings
         if layer.kind == "BatchNormalization":
-            return Norm(scope, channels, self._norm_spec(layer))
+            return Norm(scope, layer.channels, self._norm_spec(layer))
         if layer.kind == "LayerNormalization":
-            has = {"has_scale": settings["scale"], "has_bias": settings["center"]}
-            return LayerNorm(scope, channels, settings["epsilon"], **has)
+            return LayerNorm(
+                scope,
+                layer.channels,
+                settings["epsilon"],
+                has_scale=settings["scale"],
+                has_bias=settings["center"],
+            )
         if layer.kind == "LayerScale":
             return ChannelScale(scope, settings["projection_dim"], settings["init_values"])
         return None
@@ -177,108 +220,102 @@ class Translation:
         return spec._replace(has_scale=layer.settings["scale"], has_bias=layer.settings["center"])
 
     def _pool(self, layer: KerasLayer, x: tf.Tensor) -> tf.Tensor:
-        size, stride = layer.settings["pool_size"], layer.settings["strides"][0]
+        pool = POOLS[layer.kind]
         if self._padding.pads_with_zeros(layer):
-            # These zeros take part, which those of "SAME" do not.
-            x = padded(x, margins(x, size, stride, "same"))
-            return POOLS[layer.kind](x, size, stride, "VALID")
+            # These zeros take part in the pool, which those of "SAME" do not.
+            x = padded(x, margins(x, layer.window, layer.stride, "same"))
+            return pool(x, layer.window, layer.stride, "VALID")
         x = self._padding.size_check(layer)(x)
-        return POOLS[layer.kind](x, size, stride, self._padding.of(layer).upper())
-
-
-def is_depthwise(layer: KerasLayer) -> bool:
-    """A convolution in groups counts too, since we take only those with a group per channel."""
-    return layer.kind == "DepthwiseConv2D" or layer.settings.get("groups", 1) > 1
+        return pool(x, layer.window, layer.stride, self._padding.of(layer).upper())
 
 
 def _atrous_layers(network: Network, config: ModelConfig) -> tuple[set[str], set[str]]:
-    """Of the layers that make level 4: those that lose their stride, and those that are dilated."""
+    """Returns level 4's layers that `model.atrous` unstrides, and those that it dilates."""
+    unstrided: set[str] = set()
+    dilated: set[str] = set()
     if not config.atrous:
-        return set(), set()
-    third, fourth = (ancestors(network, [x]) for x in APPLICATIONS[config.backbone].ends[1:])
-    unstrided, dilated = set[str](), set[str]()
-    for layer in (x for name, x in network.layers.items() if name in fourth - third):
-        if layer.settings.get("strides", [1])[0] > 1:
-            unstrided.add(layer.name)
-        elif (unstrided | dilated) & set(layer.inputs):
-            dilated.add(layer.name)
+        return unstrided, dilated
+    _, end_of_3, end_of_4 = APPLICATIONS[config.backbone].ends
+    level_4 = network.ancestors([end_of_4]) - network.ancestors([end_of_3])
+    for name, layer in network.layers.items():
+        if name not in level_4:
+            continue
+        if layer.stride > 1:
+            unstrided.add(name)
+        elif any(source in unstrided or source in dilated for source in layer.inputs):
+            dilated.add(name)
     return unstrided, dilated
-
-
-def _pixels(network: Network, config: ModelConfig) -> PixelNormalisation:
-    if config.backbone == "vgg16":
-        return _VGG_PIXELS
-    first_layers = network.readers[next(iter(network.layers))]
-    return _RAW_PIXELS if all(x.kind in RESCALINGS for x in first_layers) else PLUS_MINUS_ONE
 
 
 def _require_separate_last_stage(network: Network, config: ModelConfig) -> None:
     """As a box head, the last stage is given regions of the third output and nothing else."""
-    earlier = ancestors(network, network.outputs[:3])
+    earlier = network.ancestors(network.outputs[:3])
+    out_of_reach = earlier - {network.outputs[2]}
     for layer in network.layers.values():
-        if layer.name not in earlier and earlier & set(layer.inputs) - {network.outputs[2]}:
+        if layer.name not in earlier and out_of_reach.intersection(layer.inputs):
             cause = "reads a map from before the third output, which a box head does not have"
             fix = "Let the last stage read that output alone, or set model.pyramid.enabled=true."
             raise refusal(config.backbone, layer.keras_name, cause, fix)
 
 
-_OR_THROUGHOUT = "or set model.backbone_padding=same to pad every layer."
+class _PaddingPlan:
+    """Decides how each convolution and pool of a Keras network is padded.
 
-
-class PaddingPlan:
-    """Either all padding is as the network has it, or we pad its unpadded layers for any size."""
+    A detector's maps must line up with the image, so there no layer may drop its border. An exact
+    plan keeps the network's own padding, and refuses a user's network that does not line up. Any
+    other plan pads the unpadded layers, for images of any size.
+    """
 
     def __init__(self, network: Network, config: ModelConfig, use: BackboneUse) -> None:
-        self._network, self._backbone, self._is_detector = (
-            network,
-            config.backbone,
-            use != "last_map",
-        )
-        self._as_they_are: set[str] = set()
-        if config.zoo_backbone and config.backbone == "inception_resnet_v2" and use == "regions":
-            # As a box head, the last stage need not line up with anything.
-            before = ancestors(network, APPLICATIONS[config.backbone].ends)
-            self._as_they_are = network.layers.keys() - before
-        if not config.has_own_backbone:
-            self._is_exact = APPLICATIONS[config.backbone].keeps_padding
-            return
-        self._is_exact = config.backbone_padding != "same" or not self._is_detector
-        if self._is_detector:
-            self._require_maps_for_a_detector()
+        self._network = network
+        self._backbone = config.backbone
+        self._is_detector = use != "last_map"
+        self._exact_layers: set[str] = set()  # in a plan that is not exact as a whole
+        if backbone_of(config).is_users:
+            self._is_exact = config.backbone_padding != "same" or not self._is_detector
+            if self._is_detector:
+                self._require_maps_for_a_detector()
+        else:
+            application = APPLICATIONS[config.backbone]
+            self._is_exact = application.keeps_padding
+            if config.zoo_backbone and application.keeps_box_head_padding and use == "regions":
+                # As a box head, the last stage need not line up with anything.
+                self._exact_layers = network.layers.keys() - network.ancestors(application.ends)
 
     def of(self, layer: KerasLayer) -> Padding:
-        is_exact = self._is_exact or layer.name in self._as_they_are
-        if is_exact or not (self._is_detector or self.pads_with_zeros(layer)):
-            return layer.settings["padding"]
-        return "same"
+        is_exact = self._is_exact or layer.name in self._exact_layers
+        if not is_exact and (self._is_detector or self.pads_with_zeros(layer)):
+            return "same"
+        return layer.settings["padding"]
 
     def leaves_out(self, layer: KerasLayer) -> bool:
-        """Keras fits a ZeroPadding2D to one size of image. The layer that reads it pads for any."""
+        """Whether this is a ZeroPadding2D whose work its reader does.
+
+        Keras fits such a layer to one size of image, whereas its reader can pad for any.
+        """
         if self._is_exact or layer.kind != "ZeroPadding2D":
             return False
         return self._network.readers[layer.name][0].kind != "Cropping2D"
 
     def pads_with_zeros(self, layer: KerasLayer) -> bool:
         """Whether the layer does the work of a ZeroPadding2D that was left out."""
-        return not self._is_exact and self._source(layer).kind == "ZeroPadding2D"
+        return not self._is_exact and self._network.source_of(layer).kind == "ZeroPadding2D"
 
     def size_check(self, layer: KerasLayer) -> Layer:
-        """A layer that passes a map on, unless the map is smaller than an unpadded window."""
-        least = _window(layer) if self.of(layer) == "valid" else (1, 1)
+        """Returns a layer that passes a map on, unless it is smaller than an unpadded window."""
+        least_rows, least_columns = layer.window if self.of(layer) == "valid" else (1, 1)
 
         def check(x: tf.Tensor) -> tf.Tensor:
-            if x.shape[1] < least[0] or x.shape[2] < least[1]:
+            rows, columns = x.shape[1:3]
+            if rows < least_rows or columns < least_columns:
                 raise InputError(
                     f"the images are too small for {self._backbone}: its unpadded layer "
-                    f"{layer.keras_name} gets {x.shape[1]}x{x.shape[2]} cells, and needs "
-                    f"{least[0]}x{least[1]}. Raise data.size, or in a box head the pooled size."
+                    f"{layer.keras_name} gets {rows}x{columns} cells, and needs {least_rows}x"
+                    f"{least_columns}. Raise data.size, or in a box head the pooled size."
                 )
             return x
 
         return check
-
-    def _source(self, layer: KerasLayer) -> KerasLayer:
-        return self._network.layers[layer.inputs[0]]
 
     def _require_maps_for_a_detector(self) -> None:
         pooled_outputs = pooled_layers(self._network).intersection(self._network.outputs)
@@ -288,37 +325,35 @@ class PaddingPlan:
             elif self._is_exact and layer.kind in WINDOWS:
                 self._require_lined_up(layer)
             if self._is_exact and layer.name in pooled_outputs:
-                cause, fix = "is an output, but follows a global pool", "Return the map before it."
-                raise refusal(self._backbone, layer.keras_name, cause, fix)
+                cause = "is an output, but follows a global pool"
+                raise refusal(self._backbone, layer.keras_name, cause, "Return the map before it.")
 
     def _require_unpadded_readers(self, layer: KerasLayer) -> None:
-        paddings = {x.settings.get("padding") for x in self._network.readers[layer.name]}
+        paddings = {reader.settings.get("padding") for reader in self._network.readers[layer.name]}
         if paddings != {"valid"} or layer.name in self._network.outputs:
             cause = "widens a map, so that it no longer lines up with the image"
             fix = 'Let only convolutions or pools with padding="valid" read it.'
             raise refusal(self._backbone, layer.keras_name, cause, fix)
 
     def _require_lined_up(self, layer: KerasLayer) -> None:
-        """With even padding of this much, a side of n * stride gives n cells."""
         if layer.settings["padding"] == "same":
             return
-        source, stride = self._source(layer), layer.settings["strides"][0]
+        source = self._network.source_of(layer)
         is_padded = source.kind == "ZeroPadding2D"
         around = source.settings["padding"] if is_padded else ((0, 0), (0, 0))
-        if all(
-            size - stride <= before + after < size and abs(before - after) <= 1
-            for size, (before, after) in zip(_window(layer), around, strict=True)
-        ):
+        axes = zip(layer.window, around, strict=True)
+        if all(_lines_up(size, layer.stride, *padding) for size, padding in axes):
             return
-        rows, columns = _window(layer)
-        cause = f'has padding="valid" with a {rows}x{columns} window at stride {stride}'
-        fix = f'Give it padding="same", {_OR_THROUGHOUT}'
+        rows, columns = layer.window
+        cause = f'has padding="valid" with a {rows}x{columns} window at stride {layer.stride}'
+        fix = f'Give it padding="same", {_OR_PAD_THROUGHOUT}'
         if is_padded:
             cause += f", after a padding of {around}"
-            fix = f'Give it padding="same" in place of {source.keras_name}, {_OR_THROUGHOUT}'
+            fix = f'Give it padding="same" in place of {source.keras_name}, {_OR_PAD_THROUGHOUT}'
         cause += ", which shifts a detector's maps against the image"
         raise refusal(self._backbone, layer.keras_name, cause, fix)
 
 
-def _window(layer: KerasLayer) -> tuple[int, ...]:
-    return tuple(layer.settings.get("kernel_size") or layer.settings["pool_size"])
+def _lines_up(size: int, stride: int, before: int, after: int) -> bool:
+    """Whether that padding is even, and makes a side of n * stride give exactly n cells."""
+    return size - stride <= before + after < size and abs(before - after) <= 1

@@ -8,10 +8,12 @@ from hvd_detect.nn.layers import Layer
 from hvd_detect.nn.norms import NormSpec
 
 
-def divisible(channels: float) -> int:
-    """The nearest multiple of 8 that loses less than a tenth."""
+def make_divisible(channels: float) -> int:
+    """Returns the nearest multiple of 8, or the next one if that would lose over a tenth."""
     nearest = max(8, int(channels + 4) // 8 * 8)
-    return nearest + 8 * (nearest < 0.9 * channels)
+    if nearest < 0.9 * channels:
+        return nearest + 8
+    return nearest
 
 
 class MobileBlocks(GraphBuilder):
@@ -19,36 +21,46 @@ class MobileBlocks(GraphBuilder):
         super().__init__(norm)
         self.activation = activation
 
-    def inverted(
+    def inverted_bottleneck(
         self,
         name: str,
         source: Node,
+        *,
         width: int,
-        window: tuple[int, int],
+        size: int,
+        stride: int,
         expansion: int,
         squeezed: int = 0,
         fused: bool = False,
     ) -> Node:
-        """An inverted bottleneck (Sandler et al., 2018) whose `window` is a size and a stride.
+        """Adds an inverted bottleneck (Sandler et al., 2018), without its shortcut.
 
-        A `fused` one expands by that window, and has no depthwise layer. `squeezed` is the
-        width of a squeeze-and-excitation, if it has one.
+        squeezed: the width of its squeeze-and-excitation, or 0 for none.
+        fused: the expansion has the window and the stride, and there is no depthwise layer.
         """
-        x, inner = source, source.channels * expansion
-        if expansion > 1:
-            x = self.conv(
-                f"{name}/expand", x, inner, *(window if fused else (1, 1)), self.activation
-            )
+        x = source
+        inner = source.channels * expansion
+        if expansion > 1 and fused:
+            x = self.conv(f"{name}/expand", x, inner, size, stride, self.activation)
+        elif expansion > 1:
+            x = self.conv(f"{name}/expand", x, inner, activation=self.activation)
         if not fused:
-            x = self.conv(f"{name}/depthwise", x, 1, *window, self.activation, depthwise=True)
+            x = self.conv(f"{name}/depthwise", x, 1, size, stride, self.activation, depthwise=True)
         if squeezed:
-            y = self.apply(f"{name}/mean", lambda z: tf.reduce_mean(z, [1, 2], keepdims=True), x)
-            y = self.conv(f"{name}/squeeze", y, squeezed, 1, 1, self.activation, norm=None)
-            y = self.conv(f"{name}/excite", y, inner, 1, 1, tf.sigmoid, norm=None)
-            x = self.apply(f"{name}/gate", tf.multiply, x, y)
+            gate = self.apply(f"{name}/mean", _global_mean, x)
+            gate = self.conv(
+                f"{name}/squeeze", gate, squeezed, activation=self.activation, norm=None
+            )
+            gate = self.conv(f"{name}/excite", gate, inner, activation=tf.sigmoid, norm=None)
+            x = self.apply(f"{name}/gate", tf.multiply, x, gate)
         return self.conv(f"{name}/project", x, width)
 
     def residual(self, name: str, source: Node, branch: Node, drop_rate: float = 0.0) -> Node:
-        """In training, an image skips the branch at `drop_rate`: stochastic depth."""
-        dropout = Dropout(name, drop_rate, shared_axes=(1, 2, 3))
-        return self.apply(name, lambda x, y: x + dropout(y), source, branch)
+        """Adds the sum of both. In training, `drop_rate` of the images skip the branch."""
+        stochastic_depth = Dropout(name, drop_rate, shared_axes=(1, 2, 3))
+        return self.apply(name, lambda x, y: x + stochastic_depth(y), source, branch)
+
+
+def _global_mean(x: tf.Tensor) -> tf.Tensor:
+    """[images, rows, columns, channels] -> [images, 1, 1, channels]"""
+    return tf.reduce_mean(x, [1, 2], keepdims=True)

@@ -9,34 +9,48 @@ import tensorflow as tf
 from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.models.backbones.backbone import PLUS_MINUS_ONE, norm_spec
 from hvd_detect.models.backbones.graph import INPUT, Graph, GraphBackbone, Node
-from hvd_detect.models.backbones.mobile_blocks import MobileBlocks, divisible
+from hvd_detect.models.backbones.mobile_blocks import MobileBlocks, make_divisible
 from hvd_detect.models.backbones.specs import BackboneUse
-from hvd_detect.nn.layers import hard_silu
+from hvd_detect.nn.layers import Layer, hard_silu
 from hvd_detect.nn.scope import Scope
 
 
 class _Network(NamedTuple):
-    stem: int
-    # A word for each block: i is inverted, f fused and t a Tucker block; then the expansion, or a
-    # Tucker block's two ranks in quarters; k5 for a window of 5. A number gives the width from
-    # there on, and the next block has no shortcut. Each string is a level, from 1.
+    """A network that a search has found.
+
+    Each string of `levels` lists the blocks of one level, from level 1 on, as words:
+
+      72    the width of the blocks that follow; the first of them has no shortcut
+      i8    an inverted bottleneck that expands 8 times
+      f4    a fused bottleneck that expands 4 times
+      t13   a Tucker block, whose inner widths are 1/4 of its input's and 3/4 of its output's
+      i8k5  such a block with a 5x5 window, in place of 3x3
+    """
+
+    stem_width: int
     levels: tuple[str, ...]
+    activation: Layer = tf.nn.relu6
+    has_squeeze_excitation: bool = False
+    # MobileNet EdgeTPU rounds widths, names blocks and is tapped as the other MobileNets are.
+    is_mobilenet: bool = False
 
 
-MOBILEDETS = {
+_NETWORKS = {
     "mobiledet_cpu": _Network(
-        16,
-        (
+        stem_width=16,
+        levels=(
             "8 i1",
             "16 i4",
             "32 i8 i4 i4 i4",
             "72 i8k5 i8 i4k5 i4 72 i8 i8 i8 i8",
             "104 i8k5 i4k5 i4k5 i4 144 i8",
         ),
+        activation=hard_silu,
+        has_squeeze_excitation=True,
     ),
     "mobiledet_dsp": _Network(
-        32,
-        (
+        stem_width=32,
+        levels=(
             "24 i1",
             "32 f4 f4 i4 t13",
             "64 f8 i4 f4 f4",
@@ -45,8 +59,8 @@ MOBILEDETS = {
         ),
     ),
     "mobiledet_edgetpu": _Network(
-        32,
-        (
+        stem_width=32,
+        levels=(
             "16 t13",
             "16 f8 f4 f8 f4",
             "40 f8k5 f4 f4 f4",
@@ -55,8 +69,8 @@ MOBILEDETS = {
         ),
     ),
     "mobiledet_gpu": _Network(
-        32,
-        (
+        stem_width=32,
+        levels=(
             "16 t11",
             "32 f8 t11 t11 t11",
             "64 f8 f8 f8 f4",
@@ -65,64 +79,105 @@ MOBILEDETS = {
         ),
     ),
     "mobilenet_edgetpu": _Network(
-        32,
-        (
+        stem_width=32,
+        levels=(
             "16 f1",
             "32 f8 f4 f4 f4",
             "48 f8 f4 f4 f4",
             "96 i8 i4 i4 i4 96 i8 i4 i4 i4",
             "160 i8k5 i4k5 i4k5 i4k5 192 i8",
         ),
+        activation=tf.nn.relu,
+        is_mobilenet=True,
     ),
 }
 _KINDS = {"i": "inverted", "f": "fused", "t": "tucker"}
 
 
 def build(scope: Scope, config: ModelConfig, use: BackboneUse) -> GraphBackbone:
-    return GraphBackbone(scope, mobiledet(config, use), config, use)
+    network = _NETWORKS[config.backbone]
+    net = _MobileDetBuilder(network, config)
+    x = net.conv("conv", INPUT, net.scaled(network.stem_width), 3, 2, network.activation)
+    ends = {}
+    for level, words in enumerate(network.levels, start=1):
+        x = net.level(x, words, stride=1 if level == 1 else 2)
+        if level > 1:
+            ends[level] = x.name
+
+    level_4_tap = None
+    if network.is_mobilenet and use == "wide_maps":
+        level_4_tap = f"{ends[4]}/expand"
+    return GraphBackbone(scope, Graph(net.nodes, ends, PLUS_MINUS_ONE, level_4_tap), config, use)
 
 
-def mobiledet(config: ModelConfig, use: BackboneUse) -> Graph:
-    stem, levels = MOBILEDETS[config.backbone]
-    is_mobilenet = config.backbone.startswith("mobilenet")
-    is_for_cpu = config.backbone.endswith("cpu")
-    activation = tf.nn.relu if is_mobilenet else hard_silu if is_for_cpu else tf.nn.relu6
-    net = MobileBlocks(norm_spec(config, 1e-3 if is_mobilenet else 1e-2), activation)
-    rounded, scale = divisible if is_mobilenet else _nearest, config.depth_multiplier
-    x = net.conv("conv", INPUT, rounded(stem * scale), 3, 2, activation)
-    ends, counts = {}, Counter[str]()
-    for level, words in enumerate(levels, 1):
-        stride, width, has_shortcut = min(level, 2), 0, False
+class _MobileDetBuilder(MobileBlocks):
+    def __init__(self, network: _Network, config: ModelConfig) -> None:
+        epsilon = 1e-3 if network.is_mobilenet else 1e-2
+        super().__init__(norm_spec(config, epsilon), network.activation)
+        self._network = network
+        self._multiplier = config.depth_multiplier
+        self._blocks_so_far = Counter[str]()  # of each kind
+
+    def scaled(self, width: int) -> int:
+        """Returns a width under `model.depth_multiplier`."""
+        if self._network.is_mobilenet:
+            return make_divisible(width * self._multiplier)
+        return _nearest_multiple_of_8(width * self._multiplier)
+
+    def level(self, x: Node, words: str, stride: int) -> Node:
+        """Adds the blocks that `words` lists. The first of them has the stride."""
+        width = 0
+        has_shortcut = False
         for word in words.split():
             if word.isdecimal():
-                width, has_shortcut = rounded(int(word) * scale), False
+                width = self.scaled(int(word))
+                has_shortcut = False
                 continue
-            letter, digits, size = re.findall(r"(\w)(\d+)(?:k(\d))?", word)[0]
-            kind = "block" if is_mobilenet else "plain" if word == "i1" else _KINDS[letter]
-            name, window = f"{kind}{counts[kind]}", (int(size or 3), stride)
-            if letter == "t":
-                y = _tucker(net, name, x, width, window, digits)
-            else:
-                squeezed = _nearest(x.channels * int(digits) / 4) if is_for_cpu else 0
-                y = net.inverted(name, x, width, window, int(digits), squeezed, letter == "f")
-            x = net.residual(name, x, y) if has_shortcut else y
-            counts[kind], stride, has_shortcut = counts[kind] + 1, 1, True
-        ends[level] = x.name
-    del ends[1]
-    wide = f"{ends[4]}/expand" if is_mobilenet and use == "wide_maps" else None
-    return Graph(net.nodes, ends, PLUS_MINUS_ONE, wide)
+            name = self._next_name(word)
+            branch = self._block(name, x, word, width, stride)
+            x = self.residual(name, x, branch) if has_shortcut else branch
+            stride = 1
+            has_shortcut = True
+        return x
+
+    def _next_name(self, word: str) -> str:
+        """Returns a block's kind and its number among those of that kind, as TF-slim counts."""
+        if self._network.is_mobilenet:
+            kind = "block"
+        elif word == "i1":
+            kind = "plain"
+        else:
+            kind = _KINDS[word[0]]
+        number = self._blocks_so_far[kind]
+        self._blocks_so_far[kind] += 1
+        return f"{kind}{number}"
+
+    def _block(self, name: str, x: Node, word: str, width: int, stride: int) -> Node:
+        letter, digits, window = re.findall(r"(\w)(\d+)(?:k(\d))?", word)[0]
+        size = int(window or 3)
+        if letter == "t":
+            input_quarters, output_quarters = map(int, digits)
+            reduced = _nearest_multiple_of_8(x.channels * input_quarters / 4)
+            inner = _nearest_multiple_of_8(width * output_quarters / 4)
+            x = self.conv(f"{name}/reduce", x, reduced, activation=self.activation)
+            x = self.conv(f"{name}/conv", x, inner, size, stride, self.activation)
+            return self.conv(f"{name}/project", x, width)
+
+        expansion = int(digits)
+        squeezed = 0
+        if self._network.has_squeeze_excitation:
+            squeezed = _nearest_multiple_of_8(x.channels * expansion / 4)
+        return self.inverted_bottleneck(
+            name,
+            x,
+            width=width,
+            size=size,
+            stride=stride,
+            expansion=expansion,
+            squeezed=squeezed,
+            fused=letter == "f",
+        )
 
 
-def _tucker(
-    net: MobileBlocks, name: str, source: Node, width: int, window: tuple[int, int], ranks: str
-) -> Node:
-    first, second = (
-        _nearest(x * int(n) / 4) for x, n in zip((source.channels, width), ranks, strict=True)
-    )
-    x = net.conv(f"{name}/reduce", source, first, activation=net.activation)
-    x = net.conv(f"{name}/conv", x, second, *window, net.activation)
-    return net.conv(f"{name}/project", x, width)
-
-
-def _nearest(channels: float) -> int:
+def _nearest_multiple_of_8(channels: float) -> int:
     return max(8, int(channels / 8 + 0.5) * 8)

@@ -1,6 +1,7 @@
 """ResNet-18 to 152: as timm and torchvision have it, or as Caffe and TensorFlow's zoo do."""
 
 import math
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -20,119 +21,163 @@ from hvd_detect.nn.layers import ACTIVATIONS, Conv, Layer, sequential
 from hvd_detect.nn.quantisation import Quantiser
 from hvd_detect.nn.scope import Scope
 
-# Blocks per stage, and whether they are bottlenecks.
-_DEPTHS = {
-    "resnet18": ((2, 2, 2, 2), False),
-    "resnet34": ((3, 4, 6, 3), False),
-    "resnet50": ((3, 4, 6, 3), True),
-    "resnet101": ((3, 4, 23, 3), True),
-    "resnet152": ((3, 8, 36, 3), True),
+
+class _Size(NamedTuple):
+    blocks: tuple[int, int, int, int]  # in each stage
+    has_bottlenecks: bool
+
+
+_SIZES = {
+    "resnet18": _Size((2, 2, 2, 2), has_bottlenecks=False),
+    "resnet34": _Size((3, 4, 6, 3), has_bottlenecks=False),
+    "resnet50": _Size((3, 4, 6, 3), has_bottlenecks=True),
+    "resnet101": _Size((3, 4, 23, 3), has_bottlenecks=True),
+    "resnet152": _Size((3, 8, 36, 3), has_bottlenecks=True),
 }
-_PIXELS = {"torch": IMAGENET, "caffe": PixelNormalisation((123.68, 116.779, 103.939))}
-_PIXELS["keras"] = PixelNormalisation((103.939, 116.779, 123.68), blue_first=True)
-_AS_IT_IS = sequential()
+_PIXELS_BY_LAYOUT = {
+    "torch": IMAGENET,
+    "caffe": PixelNormalisation(mean=(123.68, 116.779, 103.939)),
+    "keras": PixelNormalisation(mean=(103.939, 116.779, 123.68), blue_first=True),
+}
+_IDENTITY = sequential()
 
 
 class ResNet(Backbone):
     def __init__(self, scope: Scope, config: ModelConfig, use: BackboneUse = "maps") -> None:
-        super().__init__(scope, _PIXELS[config.resnet.layout])
-        width, frozen_stages = config.backbone_width, int(config.frozen_stages)
-        depths, bottleneck = _DEPTHS[config.backbone]
-        stem, self._resnet = scope.child("stem", frozen_stages < 1), config.resnet
-        norm = norm_spec(config, self._resnet.norm_epsilon)
-        self._stem = Conv(stem, (3, width), 7, 2, norm, ACTIVATIONS[self._resnet.activation])
+        super().__init__(scope, _PIXELS_BY_LAYOUT[config.resnet.layout])
+        self._settings = config.resnet
+        size = _SIZES[config.backbone]
+        frozen_stages = int(config.frozen_stages)
+        self._stem = Conv(
+            scope.child("stem", trainable=frozen_stages < 1),
+            (3, config.backbone_width),
+            size=7,
+            stride=2,
+            norm=norm_spec(config, config.resnet.norm_epsilon),
+            activation=ACTIVATIONS[config.resnet.activation],
+        )
+
         self.channels = {}
         self._stages: dict[int, list[_Block]] = {}
-        for level, depth in enumerate(depths, 2):
-            stage = scope.child(f"stage{level - 1}", frozen_stages < level)
-            inner = width << (level - 2)
-            blocks: list[_Block] = []
+        channels = config.backbone_width
+        for level, depth in enumerate(size.blocks, start=2):
+            stage = scope.child(f"stage{level - 1}", trainable=frozen_stages < level)
+            is_dilated = config.atrous and level == 4
+            halves = level > 2 and not is_dilated
+            self._stages[level] = []
             for number in range(depth):
-                inputs = blocks[-1].channels if blocks else self.channels.get(level - 1, width)
-                dilation = 2 if config.atrous and level == 4 else 1
-                stride = 2 if number == 0 and level > 2 and dilation == 1 else 1
-                block = stage.child(f"block{number}")
-                blocks.append(_Block(block, config, inputs, inner, stride, bottleneck, dilation))
-            self._stages[level], self.channels[level] = blocks, blocks[-1].channels
+                block = _Block(
+                    stage.child(f"block{number}"),
+                    config,
+                    inputs=channels,
+                    inner=config.backbone_width * 2 ** (level - 2),
+                    stride=2 if halves and number == 0 else 1,
+                    is_bottleneck=size.has_bottlenecks,
+                    dilation=2 if is_dilated else 1,
+                )
+                self._stages[level].append(block)
+                channels = block.channels
+            self.channels[level] = channels
 
     def without_padding(self, images: tf.Tensor, sizes: tf.Tensor) -> dict[int, tf.Tensor]:
-        def blank(x: tf.Tensor) -> tf.Tensor:
+        def zero_padding(x: tf.Tensor) -> tf.Tensor:
             # A side of one cell fits several levels, any of which keeps that cell.
-            halvings = max(images.shape[n] / x.shape[n] for n in (1, 2))
-            level = math.ceil(math.log2(halvings))
+            stride = max(images.shape[axis] / x.shape[axis] for axis in (1, 2))
+            level = math.ceil(math.log2(stride))
             return x * tf.cast(cells_inside(x, sizes, level), x.dtype)
 
-        return self._maps(self._normalised(images), TOP_LEVEL, blank)
-
-    def _maps(
-        self, x: tf.Tensor, last_level: int, blank: Layer = _AS_IT_IS
-    ) -> dict[int, tf.Tensor]:
-        """`blank` comes before each layer that reads a cell's neighbours."""
-        x = blank(self._stem(blank(x)))
-        if self._resnet.layout == "caffe":
-            x = tf.nn.max_pool2d(x, 3, 2, "SAME")
-        elif native_ops():
-            # After a ReLU this is the same, and spares a runtime a copy of the largest map.
-            x = tf.nn.max_pool2d(x, 3, 2, [[0, 0], [1, 1], [1, 1], [0, 0]])
-        else:
-            x = tf.nn.max_pool2d(padded(x, [(1, 1), (1, 1)]), 3, 2, "VALID")
-        features = {}
-        for level in range(2, last_level + 1):
-            for block in self._stages[level]:
-                x = block(x, blank=blank)
-            features[level] = x
-        return features
+        return self._maps(self._normalised(images), TOP_LEVEL, zero_padding)
 
     def last_stage_map(self, regions: tf.Tensor) -> tf.Tensor:
         for block in self._stages[TOP_LEVEL]:
-            regions = block(regions, self._resnet.strided_head)
+            regions = block(regions, strided=self._settings.strided_head)
         return regions
+
+    def _maps(self, x: tf.Tensor, last_level: int, mask: Layer = _IDENTITY) -> dict[int, tf.Tensor]:
+        """`mask` is applied before each layer that reads a cell's neighbours."""
+        x = self._stem(mask(x))
+        x = self._pool(mask(x))
+        maps = {}
+        for level in range(2, last_level + 1):
+            for block in self._stages[level]:
+                x = block(x, mask=mask)
+            maps[level] = x
+        return maps
+
+    def _pool(self, x: tf.Tensor) -> tf.Tensor:
+        if self._settings.layout == "caffe":
+            return tf.nn.max_pool2d(x, 3, 2, "SAME")
+        if native_ops():
+            # After a ReLU this equals padding with zeros, and spares a copy of the largest map.
+            return tf.nn.max_pool2d(x, 3, 2, [[0, 0], [1, 1], [1, 1], [0, 0]])
+        return tf.nn.max_pool2d(padded(x, [(1, 1), (1, 1)]), 3, 2, "VALID")
+
+
+class _ConvShape(NamedTuple):
+    channels: tuple[int, int]
+    size: int
+    stride: int = 1
 
 
 class _Block:
+    """A residual block: two 3x3 convolutions, or as a bottleneck a 1x1, a 3x3 and a 1x1."""
+
     def __init__(
         self,
         scope: Scope,
         config: ModelConfig,
+        *,
         inputs: int,
         inner: int,
         stride: int,
-        bottleneck: bool,
+        is_bottleneck: bool,
         dilation: int,
     ) -> None:
-        self.channels = 4 * inner if bottleneck else inner
-        resnet = config.resnet
-        first, second = (1, stride) if resnet.layout == "torch" else (stride, 1)
-        shapes = (
-            [(inputs, inner, 1, first), (inner, inner, 3, second), (inner, self.channels, 1, 1)]
-            if bottleneck
-            else [(inputs, inner, 3, stride), (inner, inner, 3, 1)]
-        )
-        norm = norm_spec(config, resnet.norm_epsilon)
-        self._activation = ACTIVATIONS[resnet.activation]
-        # A quiet last layer keeps a deep network from scratch near the identity.
-        endings = [(norm, self._activation)] * (len(shapes) - 1) + [
-            (norm._replace(initial_scale=0.2), None)
-        ]
-        self._convs = [
-            Conv(
-                scope.child(f"conv{n + 1}"),
-                (a, b),
-                size,
-                step,
-                *endings[n],
-                dilation=dilation ** (size > 1),
+        if is_bottleneck:
+            self.channels = 4 * inner
+            strides_first = config.resnet.layout != "torch"
+            self._shapes = [
+                _ConvShape((inputs, inner), size=1, stride=stride if strides_first else 1),
+                _ConvShape((inner, inner), size=3, stride=1 if strides_first else stride),
+                _ConvShape((inner, self.channels), size=1),
+            ]
+        else:
+            self.channels = inner
+            self._shapes = [
+                _ConvShape((inputs, inner), size=3, stride=stride),
+                _ConvShape((inner, inner), size=3),
+            ]
+
+        self._activation = ACTIVATIONS[config.resnet.activation]
+        norm = norm_spec(config, config.resnet.norm_epsilon)
+        # A small last scale starts each block near the identity, so a deep network can train.
+        last_norm = norm._replace(initial_scale=0.2)
+        self._convs = []
+        for number, shape in enumerate(self._shapes, start=1):
+            is_last = number == len(self._shapes)
+            conv = Conv(
+                scope.child(f"conv{number}"),
+                shape.channels,
+                shape.size,
+                shape.stride,
+                norm=last_norm if is_last else norm,
+                activation=None if is_last else self._activation,
+                dilation=dilation if shape.size > 1 else 1,
             )
-            for n, (a, b, size, step) in enumerate(shapes)
-        ]
-        self._sizes, self._shortcut = [size for _, _, size, _ in shapes], None
+            self._convs.append(conv)
+
+        self._shortcut = None
         if stride > 1 or inputs != self.channels:
-            self._shortcut = Conv(scope.child("shortcut"), (inputs, self.channels), 1, stride, norm)
+            self._shortcut = Conv(
+                scope.child("shortcut"), (inputs, self.channels), size=1, stride=stride, norm=norm
+            )
         self._quantiser = Quantiser(scope)
 
-    def __call__(self, x: tf.Tensor, strided: bool = True, blank: Layer = _AS_IT_IS) -> tf.Tensor:
-        y = x
-        for conv, size in zip(self._convs, self._sizes, strict=True):
-            y = conv(blank(y) if size > 1 else y, strided)
-        y += self._shortcut(x, strided) if self._shortcut else x
-        return self._quantiser(self._activation(y))
+    def __call__(self, x: tf.Tensor, strided: bool = True, mask: Layer = _IDENTITY) -> tf.Tensor:
+        branch = x
+        for conv, shape in zip(self._convs, self._shapes, strict=True):
+            if shape.size > 1:
+                branch = mask(branch)
+            branch = conv(branch, strided)
+        shortcut = self._shortcut(x, strided) if self._shortcut else x
+        return self._quantiser(self._activation(branch + shortcut))
