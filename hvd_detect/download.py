@@ -16,11 +16,18 @@ from hvd_detect.system import console
 
 def parser() -> Parser:
     arguments = Parser("download", __doc__)
-    meaning = (
-        "a pretrained detector, a backbone on Hugging Face, or a config whose weights to fetch"
+    arguments.add_argument(
+        "name",
+        metavar="NAME|CONFIG",
+        help="a pretrained detector, a backbone on Hugging Face, or a config whose weights to "
+        "fetch",
     )
-    arguments.add_argument("name", metavar="NAME|CONFIG", help=meaning)
-    arguments.add_argument("overrides", nargs="*", metavar="key=value", help="as train takes them")
+    arguments.add_argument(
+        "overrides",
+        nargs="*",
+        metavar="key=value",
+        help="settings that override the config's, as train takes them",
+    )
     return arguments
 
 
@@ -32,7 +39,8 @@ def main() -> None:
     name = arguments.name
     is_config = Path(name).expanduser().is_file() or name.endswith((".yaml", ".yml", ".config"))
     if is_config or name in shipped_names():
-        _fetch_for(request_for(name, None, None, None, arguments.overrides).settings)
+        request = request_for(name, data=None, val=None, output=None, overrides=arguments.overrides)
+        _fetch_for(request.settings)
     elif is_hub_name(name):
         _fetch_for({"model.weights": name})
     else:
@@ -40,6 +48,7 @@ def main() -> None:
 
 
 def _fetch_for(settings: Settings) -> None:
+    """Fetches the first weights that a run with these settings could start from."""
     from hvd_detect.system.quiet_tensorflow import tensorflow
 
     tensorflow()
@@ -51,9 +60,11 @@ def _fetch_for(settings: Settings) -> None:
     from hvd_detect.weights.pytorch import HUB_FILE
 
     model = resolve_model(make_config(settings).model)
-    names = [model.init_from or model.weights]
     if chooses_weights(settings):
+        # The data decides among these, and there is no data here.
         names = [PREFIX + name for name in AUTO_WEIGHTS]
+    else:
+        names = [model.init_from or model.weights]
     for name in names:
         if name.startswith(PREFIX):
             console.say(f"{name}: {fetch(name)}")

@@ -21,7 +21,7 @@ from hvd_detect.distributed.launch import read_launch
 from hvd_detect.errors import InputError, StoppedError
 from hvd_detect.system import console
 from hvd_detect.system.cache import cache_folder
-from hvd_detect.system.output_files import scratch_folder
+from hvd_detect.system.output_files import drafting
 from hvd_detect.system.progress_bar import progress_bar
 
 ARCHIVES = (".tar.gz", ".tgz", ".tar")
@@ -42,17 +42,22 @@ class _DamagedArchiveError(Exception):
 
 
 def is_hub_name(source: str) -> bool:
+    """Whether that looks like a model on Hugging Face, OWNER/NAME, and not like a file."""
     is_file_name = source.endswith((".safetensors", ".pth", ".pt", ".bin"))
     return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)) and not is_file_name
 
 
 def from_hub(repository: str, file: str, name: str) -> Path:
-    """A file of a model on Hugging Face. `name` is what the download command takes for it."""
+    """Returns a file of a model on Hugging Face, from the cache if it is there.
+
+    name: what `hvd_detect.download` takes for this model, which an error advises to run.
+    """
     import huggingface_hub as hub
 
-    if isinstance(cached := hub.try_to_load_from_cache(repository, file), str):
+    cached = hub.try_to_load_from_cache(repository, file)
+    if isinstance(cached, str):
         return Path(cached)
-    # Its notices redraw one line, which a launcher's tags garble.
+    # The client's notices redraw one line, which a launcher's tags garble.
     hub.logging.set_verbosity_error()
     bar: Any = partial(progress_bar, read_launch().size == 1)
     with _downloading(name, "Hugging Face"):
@@ -67,7 +72,7 @@ def from_hub(repository: str, file: str, name: str) -> Path:
 
 
 def _published_checksum(repository: str, file: str) -> str:
-    """The SHA-256 that Hugging Face gives as a large file's ETag. A small file has none."""
+    """Returns the SHA-256 that Hugging Face gives as a large file's ETag, or else nothing."""
     import huggingface_hub as hub
 
     etag = hub.get_hf_file_metadata(hub.hf_hub_url(repository, file), retry_on_errors=True).etag
@@ -77,21 +82,23 @@ def _published_checksum(repository: str, file: str) -> str:
 
 
 def from_url(url: str, name: str, checksum: str = "") -> Path:
-    """The file at that address. `checksum` is the start of its SHA-256, if one is published."""
+    """Returns the file at that address, from the cache if it is there.
+
+    name: what `hvd_detect.download` takes for this file, which an error advises to run.
+    checksum: the start of its SHA-256, if one is published.
+    """
     with _downloading(name, url):
         path = cache_folder("weights") / url.rpartition("/")[2]
         if path.exists() and not _is_false_archive(path):
             return path
-        with scratch_folder(path.parent) as scratch:
-            draft = Path(scratch, path.name)
+        with drafting(path) as draft:
             _transfer(url, draft)
             if not _has_checksum(draft, checksum):
                 raise ValueError("it arrived with another checksum")
-            draft.replace(path)
     return path
 
 
-def _may_pass(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     """Whether another attempt could fare better."""
     if isinstance(error, requests.HTTPError):
         return error.response is not None and error.response.status_code in _BUSY_STATUSES
@@ -104,7 +111,7 @@ def _announce_retry(state: tenacity.RetryCallState) -> None:
 
 
 @tenacity.retry(
-    retry=tenacity.retry_if_exception(_may_pass),
+    retry=tenacity.retry_if_exception(_is_transient),
     stop=tenacity.stop_after_attempt(_ATTEMPTS),
     wait=tenacity.wait_exponential(),
     before_sleep=_announce_retry,
@@ -114,8 +121,9 @@ def _transfer(url: str, draft: Path) -> None:
     with requests.get(url, stream=True, timeout=_TIMEOUT_SECONDS) as reply:
         reply.raise_for_status()
         size = int(reply.headers.get("Content-Length", 0))
-        options = {"desc": draft.name, "total": size, "unit": "B", "unit_scale": True}
-        with draft.open("wb") as file, progress_bar(read_launch().size == 1, **options) as bar:
+        is_alone = read_launch().size == 1
+        bar = progress_bar(is_alone, desc=draft.name, total=size, unit="B", unit_scale=True)
+        with bar, draft.open("wb") as file:
             for chunk in reply.iter_content(_CHUNK):
                 bar.update(file.write(chunk))
     if _first_bytes(draft).lstrip().lower().startswith((b"<!doctype html", b"<html")):
@@ -151,35 +159,45 @@ def _check_gzip(path: Path) -> None:
 
 
 def unpacked(archive: Path) -> Path:
-    """The folder that a tar file holds, unpacked into the cache."""
+    """Unpacks a tar file into the cache, once, and returns the folder with its contents."""
     try:
-        with archive.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()[:16]
-        folder = cache_folder("unpacked") / digest
+        folder = cache_folder("unpacked") / _sha256(archive)[:16]
         if not folder.exists():
-            with scratch_folder(folder.parent) as scratch:
-                _unpack(archive, Path(scratch, digest))
-                # Another job may have been quicker.
-                if not folder.exists():
-                    Path(scratch, digest).rename(folder)
+            _unpack_atomically(archive, folder)
     except (OSError, EOFError, tarfile.TarError) as error:
         cause = str(error).partition("\n")[0].rstrip(":")
         raise InputError(
             f"{archive} cannot be unpacked: {cause}. If it is cut short, fetch it anew."
         ) from error
     inside = [each for each in folder.iterdir() if not each.name.startswith(".")]
-    return inside[0] if len(inside) == 1 and inside[0].is_dir() else folder
+    if len(inside) == 1 and inside[0].is_dir():
+        return inside[0]
+    return folder
+
+
+def _unpack_atomically(archive: Path, folder: Path) -> None:
+    try:
+        with drafting(folder) as draft:
+            _unpack(archive, draft)
+    except OSError:
+        # Another job may have been quicker, and a folder that holds files cannot be replaced.
+        if not folder.exists():
+            raise
 
 
 def _unpack(archive: Path, folder: Path) -> None:
-    """Writes only plain files, and only into the folder. Python has a filter from 3.11.4 on."""
+    """Writes only plain files, and only into the folder.
+
+    tarfile's own filter does that too, but only from Python 3.11.4 on.
+    """
     folder.mkdir()
     with tarfile.open(archive) as members:
         for member in members:
             path = (folder / member.name).resolve()
             if not path.is_relative_to(folder.resolve()):
                 raise tarfile.TarError(f"{member.name} lies outside it")
-            if member.isfile() and (content := members.extractfile(member)):
+            content = members.extractfile(member) if member.isfile() else None
+            if content:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with path.open("wb") as file:
                     shutil.copyfileobj(content, file)
@@ -187,6 +205,7 @@ def _unpack(archive: Path, folder: Path) -> None:
 
 @contextmanager
 def _downloading(name: str, publisher: str) -> Iterator[None]:
+    """Turns any failure of a download into an `UnavailableError` that says what to do."""
     try:
         # A command's standard output may be JSON.
         with redirect_stdout(sys.stderr):
@@ -206,5 +225,9 @@ def _cause(error: BaseException | None) -> str:
 
 
 def _has_checksum(path: Path, start: str) -> bool:
+    return _sha256(path).startswith(start)
+
+
+def _sha256(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest().startswith(start)
+        return hashlib.file_digest(file, "sha256").hexdigest()

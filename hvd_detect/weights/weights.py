@@ -1,16 +1,21 @@
-"""What every importer returns."""
+"""What every importer returns to the loader."""
 
 from typing import NamedTuple
 
 import numpy as np
 
+# A model's tensors by name.
+Arrays = dict[str, np.ndarray]
+
 
 class Weights(NamedTuple):
-    source: str
-    arrays: dict[str, np.ndarray]  # under our names, and in our layouts
-    # Where the source is a whole model: its classes, and what to do if it is another kind.
+    source: str  # the file or the name, as messages give it
+    arrays: Arrays  # under our names, and in our layouts
+    # The source's classes, where it is a whole model that names them.
     classes: tuple[str, ...] | None = None
+    # What the user can do if that whole model turns out to be of another kind.
     advice: str = ""
-    # It knows objects in general, so even a list of new classes starts from its class layers.
+    # Whether it knows objects in general, so that even new classes start from its class layers.
     is_general: bool = False
-    unused: tuple[str, ...] = ()  # the source's layers that the model has no place for
+    # The source's layers that the model has no place for.
+    unused: tuple[str, ...] = ()

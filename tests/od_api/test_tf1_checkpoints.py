@@ -6,8 +6,8 @@ from hvd_detect.config.loading import make_config, parse_overrides
 from hvd_detect.errors import InputError
 from hvd_detect.models.model import build_model
 from hvd_detect.models.registry import resolve_model
+from hvd_detect.od_api.slim_scopes import backbone_names, prefixes_of, scope_of
 from hvd_detect.weights.tensorflow.finding import locate
-from hvd_detect.weights.tensorflow.slim_scopes import backbone_names, prefixes_of, scope_of
 from tests.od_api.pipelines import load
 from tests.od_api.slim_networks import inception_v3, resnet_v1_50
 

@@ -11,7 +11,6 @@ from safetensors.numpy import load_file, save_file
 from hvd_detect.cli.entry import request_for
 from hvd_detect.models.detections import Detections
 from hvd_detect.models.model import build_model
-from hvd_detect.od_api.zoo_model import read_architecture
 from hvd_detect.training.planning.plan import make_plan
 from hvd_detect.weights.loading import load_first_weights
 from hvd_detect.weights.pretrained import opening, portrait
@@ -174,7 +173,7 @@ def test_generated_weights_under_a_name_of_the_zoo_are_refused(world, tmp_path, 
     with tarfile.open(tmp_path / "renamed.tar", "w") as archive:
         archive.add(folder, name)
     with pytest.raises(ImporterError, match=AT_FAULT):
-        open_published(tmp_path / "renamed.tar", read_architecture)
+        open_published(tmp_path / "renamed.tar")
     with pytest.raises(ImporterError, match=AT_FAULT):
         overrides = [f"model.init_from={folder}/checkpoint/ckpt-0", "model.type=ssd"]
         request = request_for(None, "shapes", None, str(tmp_path / "run"), overrides)
@@ -182,5 +181,5 @@ def test_generated_weights_under_a_name_of_the_zoo_are_refused(world, tmp_path, 
     # A later checkpoint there is of the user's own training.
     for file in list(folder.glob("checkpoint/ckpt-0.*")):
         shutil.copy(file, file.with_name(file.name.replace("ckpt-0", "ckpt-9")))
-    open_published(folder, read_architecture)
+    open_published(folder)
     assert "finds no person" in capsys.readouterr().err

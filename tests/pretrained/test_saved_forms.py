@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from hvd_detect.config.model_schema import DFineConfig
 from hvd_detect.errors import InputError
-from hvd_detect.models.backbones.building import build_backbone
+from hvd_detect.models.backbones.specs import backbone_of
 from hvd_detect.models.detr.dfine import _DecoderLayer
 from hvd_detect.models.detr.recipes import dfine_recipe
 from hvd_detect.models.model import build_model
@@ -80,7 +80,7 @@ def test_a_model_gets_the_pixels_that_its_processor_gave_it(dfine, processor, pr
     own = tiny_config("model.backbone=hgnet_v2_b0", "model.backbone_width=64").model
     own = resolve_model(own, source)
     pixels = picture(8, 8)[None].astype(np.float32)
-    found = build_backbone(Scope(), own).pixels(tf.constant(pixels))
+    found = backbone_of(own).build(Scope(), own).pixels(tf.constant(pixels))
     np.testing.assert_allclose(found, prepared(pixels), atol=1e-5)
 
 

@@ -6,9 +6,10 @@ import pytest
 
 from hvd_detect.data.discovery.record_sets import label_map_near
 from hvd_detect.errors import InputError
-from hvd_detect.od_api.zoo_model import read_architecture
+from hvd_detect.od_api.zoo_model import Architecture, read_architecture
 from hvd_detect.weights.pretrained.coco import COCO
-from hvd_detect.weights.pretrained.zoo import Architecture, _classes
+from hvd_detect.weights.pretrained.opening import open_for_backbone
+from hvd_detect.weights.pretrained.zoo import _classes
 from tests.od_api.shared_files import OD_API, needs_od_api
 
 GRAPH = 'node {\n  name: "item"\n  op: "Placeholder"\n}\n'
@@ -59,6 +60,12 @@ def test_two_label_maps_must_agree(folder):
     (folder / "b.pbtxt").write_text(LABEL_MAP.replace("dog", "fox"))
     with pytest.raises(InputError, match=r"a\.pbtxt and .*b\.pbtxt could each be the label map"):
         _classes(folder, NINETY)
+
+
+def test_a_model_of_the_zoo_is_refused_as_a_backbones_weights(folder):
+    (folder / "pipeline.config").write_text("model { ssd { num_classes: 2 } }")
+    with pytest.raises(InputError, match=r"Give it to train, as model\.init_from"):
+        open_for_backbone(str(folder))
 
 
 @needs_od_api

@@ -13,8 +13,8 @@ PREFIX = "pretrained:"
 class PortraitAnswer(NamedTuple):
     """What a detector gives in its own library for matplotlib's portrait, which is not resized."""
 
-    scores: tuple[float, ...]  # the highest
-    box: tuple[float, float, float, float]  # of the first, clipped to the image
+    scores: tuple[float, ...]  # its highest scores
+    box: tuple[float, float, float, float]  # of its best detection, clipped to the image
 
 
 class Entry(NamedTuple):
@@ -22,31 +22,33 @@ class Entry(NamedTuple):
     ap: float  # on COCO, as published
     licence: str = "Apache 2.0"
     checksum: str = ""  # the start of a URL's SHA-256
-    config_checksum: str = ""  # likewise, of a hub model's config.json
+    config_checksum: str = ""  # the start of the SHA-256 of a hub model's config.json
     portrait: PortraitAnswer | None = None
 
     @property
     def published_name(self) -> str:
-        """The name of its folder, once it is unpacked or cloned."""
+        """The name of the detector's folder, once it is unpacked or cloned."""
         return self.origin.rpartition("/")[2].removesuffix(".tar.gz")
 
 
-def _torchvision(file: str, checksum: str, ap: float) -> Entry:
-    url = f"https://download.pytorch.org/models/{file}_resnet50_fpn_coco-{checksum}.pth"
-    return Entry(url, ap, "BSD 3-clause", checksum)
+def _torchvision(model: str, checksum: str, ap: float) -> Entry:
+    url = f"https://download.pytorch.org/models/{model}_resnet50_fpn_coco-{checksum}.pth"
+    return Entry(url, ap, licence="BSD 3-clause", checksum=checksum)
 
 
-def _archive(name: str, ap: float) -> Entry:
+def _zoo_archive(path: str, ap: float) -> Entry:
     folder = "https://storage.googleapis.com/download.tensorflow.org/models/object_detection"
-    return Entry(f"{folder}/{name}.tar.gz", ap)
+    return Entry(f"{folder}/{path}.tar.gz", ap)
 
 
-def _zoo(name: str, ap: float, devices: int = 8, day: int = 11) -> Entry:
+def _tf2_archive(name: str, ap: float, devices: int = 8, day: int = 11) -> Entry:
+    """An archive's address holds its day in July 2020, and the devices that trained its model."""
     device = "gpu" if name.endswith("800x1333") else "tpu"
-    return _archive(f"tf2/202007{day}/{name}_coco17_{device}-{devices}", ap)
+    return _zoo_archive(f"tf2/202007{day}/{name}_coco17_{device}-{devices}", ap)
 
 
-_ZOO = {
+# The AP of each.
+_TF2_SSDS_AND_RCNNS = {
     "ssd_mobilenet_v1_fpn_640x640": 29.1,
     "ssd_mobilenet_v2_320x320": 20.2,
     "ssd_mobilenet_v2_fpnlite_320x320": 22.2,
@@ -67,6 +69,7 @@ _ZOO = {
     "faster_rcnn_resnet152_v1_1024x1024": 37.6,
     "faster_rcnn_resnet152_v1_800x1333": 37.4,
 }
+# The AP of D0 to D7.
 _EFFICIENTDETS = 33.6, 38.4, 41.8, 45.4, 48.5, 49.7, 50.5, 51.2
 # The AP, the devices that it was trained on, and the day in the archive's address.
 _CENTERNETS = {
@@ -80,8 +83,8 @@ _CENTERNETS = {
     "centernet_resnet50_v2_512x512": (29.5, 8, 11),
     "centernet_resnet50_v2_512x512_kpts": (27.6, 8, 11),
 }
-# Of TensorFlow 1: what follows the name in the archive's, and the AP.
-_FIRST_ZOO = {
+# What follows the model's name in its archive's name, and the AP.
+_TF1_MODELS = {
     "ssd_mobilenet_v1": ("coco_2018_01_28", 21),
     "ssd_mobilenet_v1_ppn": ("shared_box_predictor_300x300_coco14_sync_2018_07_03", 20),
     "ssdlite_mobilenet_v2": ("coco_2018_05_09", 22),
@@ -113,24 +116,27 @@ CATALOGUE = {
     "retinanet_r50": _torchvision("retinanet", "eeacb38b", 36.4),
     "faster_rcnn_r50": _torchvision("fasterrcnn", "258fb6c6", 37.0),
     "mask_rcnn_r50": _torchvision("maskrcnn", "bf2d0c1e", 37.9),
-    **{name: _zoo(name, ap) for name, ap in _ZOO.items()},
+    **{name: _tf2_archive(name, ap) for name, ap in _TF2_SSDS_AND_RCNNS.items()},
     **{
-        f"efficientdet_d{n}": _zoo(f"efficientdet_d{n}", ap, 32)
+        f"efficientdet_d{n}": _tf2_archive(f"efficientdet_d{n}", ap, devices=32)
         for n, ap in enumerate(_EFFICIENTDETS)
     },
-    **{name: _zoo(name, *rest) for name, rest in _CENTERNETS.items()},
-    "centernet_mobilenetv2fpn_512x512": _archive(
+    **{
+        name: _tf2_archive(name, ap, devices, day)
+        for name, (ap, devices, day) in _CENTERNETS.items()
+    },
+    "centernet_mobilenetv2fpn_512x512": _zoo_archive(
         "tf2/20210210/centernet_mobilenetv2fpn_512x512_coco17_od", 23.4
     ),
-    "centernet_mobilenetv2fpn_512x512_kpts": _archive(
+    "centernet_mobilenetv2fpn_512x512_kpts": _zoo_archive(
         "tf2/20210210/centernet_mobilenetv2fpn_512x512_coco17_kpts", 41.7
     ),
-    **{name: _archive(f"{name}_{rest}", ap) for name, (rest, ap) in _FIRST_ZOO.items()},
+    **{name: _zoo_archive(f"{name}_{suffix}", ap) for name, (suffix, ap) in _TF1_MODELS.items()},
 }
 
 
 def fetch(name: str) -> Path:
-    """The published file or folder of `pretrained:NAME`, in the cache."""
+    """Returns the file or folder of `pretrained:NAME`, which is downloaded unless it is cached."""
     name = name.removeprefix(PREFIX)
     if name not in CATALOGUE:
         raise InputError(
@@ -145,7 +151,7 @@ def fetch(name: str) -> Path:
 
 
 def original_of(path: Path) -> str | None:
-    """The detector that this file or folder seems to be a copy of.
+    """Returns the name of the detector that this file or folder seems to be a copy of.
 
     A checksum decides where we know one, and the published name where we do not.
     """

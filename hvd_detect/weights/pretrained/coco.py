@@ -1,5 +1,6 @@
 """COCO's 80 classes, by the ids of its annotations, which skip ten numbers."""
 
+# The names from id 1 on. An id that COCO skips has an empty name.
 _NAMES = (
     "person,bicycle,car,motorcycle,airplane,bus,train,truck,boat,traffic light,fire hydrant,,"
     "stop sign,parking meter,bench,bird,cat,dog,horse,sheep,cow,elephant,bear,zebra,giraffe,,"

@@ -1,4 +1,4 @@
-"""Tells what a name or a path is, and opens it with its importer."""
+"""Tells which library's detector a name or a path is, and opens it with that importer."""
 
 from collections.abc import Callable
 from functools import partial
@@ -18,7 +18,8 @@ from hvd_detect.weights.pretrained.zoo import PIPELINE, PipelineReader, convert_
 from hvd_detect.weights.pytorch import PICKLED
 from hvd_detect.weights.tensorflow.finding import latest_prefix, locate
 
-_FLOAT = "fp32"
+# Some of the zoo's archives hold a quantised model, and one in floating point in this folder.
+_FLOAT_FOLDER = "fp32"
 
 
 def is_published(source: str | Path) -> bool:
@@ -30,7 +31,8 @@ def is_published(source: str | Path) -> bool:
         return path.suffix in (*PICKLED, ".safetensors") or is_zoo(path)
     # A checkpoint's folder may hold some config.json of the user's.
     has_checkpoint = checkpoints.holds_checkpoint(path) or latest_prefix(path)
-    return is_zoo(path) or ((path / "config.json").is_file() and not has_checkpoint)
+    is_from_transformers = (path / "config.json").is_file() and not has_checkpoint
+    return is_zoo(path) or is_from_transformers
 
 
 def is_zoo(source: str | Path) -> bool:
@@ -51,32 +53,21 @@ def open_published(
     name = str(source)
     is_named = name.startswith(PREFIX)
     path = fetch(name) if is_named else _whole_model(source)
+    # This is the catalogue's name for the detector, if it is one of those or seems to be a copy.
     original = name.removeprefix(PREFIX) if is_named else original_of(path)
+    importer: Callable[[], ConvertedModel]
     if is_zoo(path):
-        if read_pipeline is None:
-            raise InputError(
-                f"{name} is of TensorFlow's zoo. Give it to train, as model.init_from."
-            )
-        folder = unpacked(path) if path.is_file() else path
-        # Some archives hold a model in floating point beside a quantised one.
-        folder = folder / _FLOAT if (folder / _FLOAT / PIPELINE).is_file() else folder
-        if not (folder / PIPELINE).is_file():
-            raise InputError(
-                f"{name} holds no {PIPELINE}, so it does not say what model it is. Give it as "
-                "model.init_from, with that model's --config."
-            )
+        folder = _zoo_folder(name, path)
         # An archive may have been renamed, and a folder may have been trained in.
         if not is_named and (original is None or path.is_dir()):
             original = _original_of_zoo(folder)
-        architecture = read_pipeline(folder / PIPELINE)
-        if averaged is not None:
-            architecture.settings["model.init_averaged"] = averaged
-        importer = partial(convert_zoo, folder, architecture)
+        importer = _zoo_importer(folder, averaged)
     elif path.is_dir():
         importer = partial(convert_transformers, path)
     else:
         importer = partial(convert_torchvision, path, is_published=original is not None)
-    convert = partial(_explained, name, importer)
+
+    convert = partial(_convert_or_explain, name, importer)
     converted = convert()
     if not is_named and converted.classes not in (COCO, PEOPLE):
         original = None
@@ -86,29 +77,65 @@ def open_published(
     return published
 
 
+def open_for_backbone(source: str) -> PretrainedSource:
+    """Converts the detector that `model.weights` names, whose backbone alone is wanted."""
+    path = fetch(source) if source.startswith(PREFIX) else _whole_model(source)
+    # The zoo's backbones have layouts and pixels of their own, which only a whole model brings.
+    if is_zoo(path):
+        raise InputError(f"{source} is of TensorFlow's zoo. Give it to train, as model.init_from.")
+    return open_published(source)
+
+
 def is_copy(source: str | Path) -> bool:
     """Whether that path seems to hold one of the detectors that have a pretrained:NAME."""
     path = _whole_model(source)
     return path.exists() and original_of(path) is not None
 
 
-def check_zoo_checkpoint(source: str, read_pipeline: PipelineReader | None) -> None:
-    """Finds the checkpoint that starts a model of the user's own, and checks it if published."""
+def check_zoo_checkpoint(source: str, read_pipeline: PipelineReader | None = None) -> None:
+    """Raises if `source` holds no checkpoint, and tries one of the zoo's own on the portrait.
+
+    This is for a `model.init_from` whose model the user's own config describes.
+    """
     if checkpoints.holds_checkpoint(Path(source).expanduser()):
         return
-    prefix = Path(locate(source))
-    folder = prefix.parents[1] if prefix.parent.name == "checkpoint" else prefix.parent
-    if not (read_pipeline and is_zoo(folder) and _original_of_zoo(folder)):
+    folder = Path(locate(source)).parent
+    if folder.name == "checkpoint":
+        folder = folder.parent
+    if not (is_zoo(folder) and _original_of_zoo(folder)):
         return
     try:
-        open_published(folder, read_pipeline)
+        open_published(folder)
     except InputError as error:
         # People edit that pipeline config, and the run does not need it.
         console.warn(f"{source} cannot be tried on a portrait: {error}")
 
 
+def _zoo_folder(name: str, path: Path) -> Path:
+    """Returns the folder with the pipeline config, from an archive or a folder of the zoo."""
+    folder = unpacked(path) if path.is_file() else path
+    if (folder / _FLOAT_FOLDER / PIPELINE).is_file():
+        return folder / _FLOAT_FOLDER
+    if not (folder / PIPELINE).is_file():
+        raise InputError(
+            f"{name} holds no {PIPELINE}, so it does not say what model it is. Give it as "
+            "model.init_from, with that model's --config."
+        )
+    return folder
+
+
+def _zoo_importer(folder: Path, averaged: bool | None) -> Callable[[], ConvertedModel]:
+    # Only a run that starts from one of the zoo's models may load od_api.
+    from hvd_detect.od_api.zoo_model import read_architecture
+
+    architecture = read_architecture(folder / PIPELINE)
+    if averaged is not None:
+        architecture.settings["model.init_averaged"] = averaged
+    return partial(convert_zoo, folder, architecture)
+
+
 def _whole_model(source: str | Path) -> Path:
-    """The path, or its folder where it names the weights of one of transformers' models."""
+    """Returns the path, or its folder if it is the weights file of a model of transformers."""
     path = Path(source).expanduser()
     if path.name in WEIGHTS_FILES and path.with_name("config.json").exists():
         return path.parent
@@ -116,14 +143,15 @@ def _whole_model(source: str | Path) -> Path:
 
 
 def _original_of_zoo(folder: Path) -> str | None:
-    """People train inside a published folder, which leaves further checkpoints in it."""
+    """Returns the catalogue's name for a folder of the zoo, unless somebody has trained in it."""
     prefixes = [*folder.glob("[!.]*.index"), *folder.glob("checkpoint/[!.]*.index")]
     if len(prefixes) > 1:
         return None
-    return original_of(folder.parent if folder.name == _FLOAT else folder)
+    return original_of(folder.parent if folder.name == _FLOAT_FOLDER else folder)
 
 
-def _explained(name: str, convert: Callable[[], ConvertedModel]) -> ConvertedModel:
+def _convert_or_explain(name: str, convert: Callable[[], ConvertedModel]) -> ConvertedModel:
+    """Runs an importer, and says whose fault it is if the model is not as that expects."""
     try:
         return convert()
     except (KeyError, ValueError, IndexError) as error:

@@ -19,7 +19,7 @@ from hvd_detect.system.fingerprint import code_fingerprint
 from hvd_detect.weights.pretrained.catalogue import CATALOGUE, PREFIX, PortraitAnswer
 from hvd_detect.weights.pretrained.coco import COCO
 from hvd_detect.weights.pretrained.published import PretrainedSource
-from hvd_detect.weights.pytorch import Arrays
+from hvd_detect.weights.weights import Arrays
 
 OUR_FAULT = (
     "Our importer is at fault, not your data or settings. Please report this, and start from "
@@ -27,12 +27,12 @@ OUR_FAULT = (
 )
 
 _PORTRAIT = "grace_hopper.jpg"
-_PERSON = (6.0, 27.0, 512.0, 598.0)
+_PERSON_BOX = (6.0, 27.0, 512.0, 598.0)
 # These are lenient, because the weakest of the detectors have an AP of 20.
 _LEAST_SCORE = 0.25
 _LEAST_IOU = 0.6
 _BEST_DETECTIONS = 5
-# From a detector's known answer.
+# How far a detector may be from the answer that it gives in its own library.
 _SCORE_TOLERANCE = 0.01
 _BOX_TOLERANCE = 3.0  # px
 
@@ -48,11 +48,12 @@ def check_once(source: PretrainedSource, arrays: Arrays, original: str | None) -
     """
     if not original and source.classes != COCO:
         return
-    key = _key(source, arrays, original)
+    key = _cache_key(source, arrays, original)
     verdict = _recall(key)
     if verdict is None:
+        known_answer = CATALOGUE[original].portrait if original else None
         try:
-            fault = _find_fault(source, arrays, CATALOGUE[original].portrait if original else None)
+            fault = _find_fault(source, arrays, known_answer)
         except InputError as error:
             if not original:
                 # Its tensors do not fit its model. The loader says so, with advice of its own.
@@ -71,6 +72,7 @@ def check_once(source: PretrainedSource, arrays: Arrays, original: str | None) -
 
 
 def _blame(name: str, original: str, fault: str) -> str:
+    """Returns the error's text. For a path, it says why that was taken for the original."""
     text = f"{name} fails on matplotlib's portrait {_PORTRAIT}: {fault}.\n{OUR_FAULT}"
     if name.startswith(PREFIX):
         return text
@@ -86,22 +88,25 @@ def _blame(name: str, original: str, fault: str) -> str:
 def _find_fault(
     source: PretrainedSource, arrays: Arrays, known: PortraitAnswer | None
 ) -> str | None:
-    """What is wrong with the detector's answer, if anything."""
+    """Returns what is wrong with the detector's answer, if anything."""
     names = np.array(list(source.classes.values()))
     found = _detect(source, arrays, at_own_size=known is not None)
     scores = found.scores[:_BEST_DETECTIONS]
     boxes = found.boxes[:_BEST_DETECTIONS]
     labels = found.labels[:_BEST_DETECTIONS]
-    overlap = iou(tf.constant(boxes), tf.constant([_PERSON])).numpy().ravel()
+    overlap = iou(tf.constant(boxes), tf.constant([_PERSON_BOX])).numpy().ravel()
     is_person = (names[labels] == COCO[1]) & (scores >= _LEAST_SCORE) & (overlap >= _LEAST_IOU)
-    best = f"{names[labels[0]]} at {_listed(boxes[0], 0)}, with a score of {scores[0]:.3f}"
     if not is_person.any():
-        return f"it does not find the person. Its best is {best if scores[0] > 0 else 'nothing'}"
+        best = "nothing"
+        if scores[0] > 0:
+            best = f"{names[labels[0]]} at {_listed(boxes[0], 0)}, with a score of {scores[0]:.3f}"
+        return f"it does not find the person. Its best is {best}"
     if known is None:
         return None
     scores = scores[: len(known.scores)]
     has_scores = np.allclose(scores, known.scores, rtol=0, atol=_SCORE_TOLERANCE)
-    if has_scores and np.allclose(boxes[0], known.box, rtol=0, atol=_BOX_TOLERANCE):
+    has_box = np.allclose(boxes[0], known.box, rtol=0, atol=_BOX_TOLERANCE)
+    if has_scores and has_box:
         return None
     return (
         f"its best scores are {_listed(scores, 3)} and its best box is {_listed(boxes[0], 0)}, "
@@ -110,33 +115,37 @@ def _find_fault(
 
 
 def _detect(source: PretrainedSource, arrays: Arrays, at_own_size: bool) -> Detections:
-    """The detections as arrays, in the portrait's pixels."""
-    from matplotlib.cbook import get_sample_data  # matplotlib takes a second
+    """Returns the detections as arrays, in the portrait's pixels."""
+    from matplotlib.cbook import get_sample_data  # importing matplotlib takes a second
 
     with Image.open(get_sample_data(_PORTRAIT, asfileobj=False)) as picture:
         pixels = np.asarray(picture.convert("RGB"))
-    size = pixels.shape[0], pixels.shape[1]
-    trained = replace(source.as_trained(), read_weights=lambda: arrays)
-    data = trained.state.config.data
+    height, width, _ = pixels.shape
+    stored = replace(source.as_trained(), read_weights=lambda: arrays)
+    data = stored.state.config.data
     if at_own_size or not (data.stretch or data.resize.square):
         # A model that takes any size is quickest on the portrait as it is.
-        data = replace(data, size=max(size), short_side=min(size), stretch=False)
-    fitted = fitted_size(size, data)
-    canvas = next(x for x in serving_canvases(data, None) if np.less_equal(fitted, x).all())
+        data = replace(data, size=max(height, width), short_side=min(height, width), stretch=False)
+
+    fitted = fitted_size((height, width), data)
+    fitted_height, fitted_width = fitted
+    canvases = serving_canvases(data, None)
+    canvas_height, canvas_width = next(x for x in canvases if np.less_equal(fitted, x).all())
+    margins = [(0, canvas_height - fitted_height), (0, canvas_width - fitted_width), (0, 0)]
     image = resize(tf.constant(pixels), fitted, data)
-    margins = [(0, canvas[0] - fitted[0]), (0, canvas[1] - fitted[1]), (0, 0)]
     image = tf.pad(image, margins, constant_values=data.resize.padding)
-    found = trained.load_model().predict(image[None], tf.constant([fitted])).row(0)
-    growth = np.tile(np.divide(size, fitted)[::-1], 2).astype(np.float32)
-    return found._replace(boxes=found.boxes * growth)
+
+    found = stored.load_model().predict(image[None], tf.constant([fitted])).row(0)
+    to_portrait = np.array([width / fitted_width, height / fitted_height] * 2, np.float32)
+    return found._replace(boxes=found.boxes * to_portrait)
 
 
 def _listed(values: np.ndarray | tuple[float, ...], digits: int) -> str:
     return f"[{', '.join(f'{value:.{digits}f}' for value in values)}]"
 
 
-def _key(source: PretrainedSource, arrays: Arrays, original: str | None) -> str:
-    """A digest of all that the verdict depends on: our code, and the model as it was converted."""
+def _cache_key(source: PretrainedSource, arrays: Arrays, original: str | None) -> str:
+    """Returns a digest of all that the verdict depends on: our code, and the converted model."""
     described = code_fingerprint(), original, sorted(source.settings.items()), source.classes
     digest = hashlib.sha256(repr(described).encode())
     for name in sorted(arrays):

@@ -1,4 +1,4 @@
-"""What each importer of a whole detector returns."""
+"""Another library's whole detector, once it has been converted to our settings and tensors."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -9,14 +9,20 @@ from hvd_detect.config.schema import Config
 from hvd_detect.models.registry import resolve_model, spec_of
 from hvd_detect.runs.checkpoints import Progress, State
 from hvd_detect.runs.stored_model import PORTABLE, StoredModel
-from hvd_detect.weights.pytorch import Arrays
+from hvd_detect.weights.weights import Arrays
 
-# Its statistics come with it, and its backbone needs no weights of its own.
-_WHOLE = {"model.weights": "none", "model.norm": "frozen", "model.frozen_stages": 2}
-_WHOLE |= {"model.backbone_padding": "exact"}
+# A whole detector brings its norms' statistics, and its backbone needs no weights of its own.
+_WHOLE_DETECTOR = {
+    "model.weights": "none",
+    "model.norm": "frozen",
+    "model.frozen_stages": 2,
+    "model.backbone_padding": "exact",
+}
 
 
 class ConvertedModel(NamedTuple):
+    """What each importer of a whole detector returns."""
+
     settings: Mapping[str, object]  # its architecture, and the size of its images
     classes: dict[int, str]  # by id, in the order of the arrays
     arrays: Arrays  # under our names, and in our layouts
@@ -32,9 +38,11 @@ class PretrainedSource(NamedTuple):
 
     @staticmethod
     def of(name: str, convert: Callable[[], ConvertedModel]) -> "PretrainedSource":
-        settings, classes, _ = convert()
-        checked = settings_from(_WHOLE | dict(settings), f"{name}, as converted")
-        return PretrainedSource(name, checked, classes, convert)
+        """`convert` is called now for the settings, and again whenever the arrays are read."""
+        converted = convert()
+        given = _WHOLE_DETECTOR | dict(converted.settings)
+        settings = settings_from(given, f"{name}, as converted")
+        return PretrainedSource(name, settings, converted.classes, convert)
 
     @property
     def config(self) -> Config:
@@ -45,7 +53,10 @@ class PretrainedSource(NamedTuple):
         return self.convert().arrays
 
     def as_trained(self) -> StoredModel:
-        config, labels = self.config, {str(id): label for label, id in enumerate(self.classes)}
-        names, targets = tuple(self.classes.values()), spec_of(config.model).targets
-        state = State(Progress(), config, names, labels, None, None, targets)
+        """Returns the detector as if a run had stored it, to predict with, score or export."""
+        config = self.config
+        names = tuple(self.classes.values())
+        label_of_id = {str(id): label for label, id in enumerate(self.classes)}
+        targets = spec_of(config.model).targets
+        state = State(Progress(), config, names, label_of_id, None, None, targets)
         return StoredModel(self.name, state, self.read_weights)

@@ -8,17 +8,17 @@ from hvd_detect.errors import InputError
 from hvd_detect.weights.pretrained.coco import COCO, LAST_ID
 from hvd_detect.weights.pretrained.published import ConvertedModel
 from hvd_detect.weights.pytorch import (
-    RESNET,
-    Arrays,
+    RESNET_RULES,
     Rules,
     read_tensors,
     renamed,
     resnet_settings,
     take_outputs,
 )
+from hvd_detect.weights.weights import Arrays
 
-# The start of a tensor's name that gives a model away, what it is, and what to do with it.
-_OTHERS = {
+# Models that we do not read, by how one of their tensors' names starts, and what to do instead.
+_OTHER_MODELS = {
     "transformer.encoder.": "DETR in its authors' layout. Use pretrained:detr_r50",
     "model.query_position_embeddings.": "transformers' DETR. Put its config.json beside it",
     "model.decoder.lqe_layers.": "transformers' D-FINE. Put its config.json beside it",
@@ -38,7 +38,7 @@ _OTHERS = {
 _RULES: Rules = [
     (r"^backbone\.fpn\.extra_blocks\.p", "pyramid.output"),
     (r"^backbone\.body", "backbone"),
-    *RESNET,
+    *RESNET_RULES,
     *(
         (rf"^head\.(\w+)_head\.conv\.({n}\.0|{2 * n})$", rf"head.\1_tower.conv{n + 1}")
         for n in range(4)
@@ -61,7 +61,7 @@ _RULES: Rules = [
     (r"^roi_heads\.mask_predictor\.conv5_mask", "mask_head.upsample"),
     (r"^roi_heads\.mask_predictor\.mask_fcn_logits", "mask_head.classes"),
 ]
-_SHARED = {
+_SHARED_SETTINGS = {
     "model.anchors.rounded": True,
     "data.size": 1333,
     "data.short_side": 800,
@@ -81,13 +81,32 @@ _TWO_STAGE = {
     "model.rpn.candidates": 1000,
     "model.box_head.pooling": "align_v1",
 }
-_RATIOS, _POOL_SIZE = 3, 7
+# Their anchors have this many ratios, and RetinaNet's as many scales.
+_RATIOS = 3
+_POOL_SIZE = 7
 
 
 def convert_torchvision(path: Path, is_published: bool) -> ConvertedModel:
-    """`is_published` says that the file is one of torchvision's own, with COCO's weights."""
+    """Converts a state_dict. `is_published` says that it is torchvision's own, trained on COCO."""
     tensors = read_tensors(path)
-    for start, advice in _OTHERS.items():
+    _require_known_model(path, tensors)
+    if "rpn.head.cls_logits.weight" in tensors:
+        converted = _two_stage(renamed(tensors, [*_pyramid_rules(min_level=2), *_RULES]))
+    else:
+        converted = _retinanet(renamed(tensors, [*_pyramid_rules(min_level=3), *_RULES]))
+    settings = {
+        **_SHARED_SETTINGS,
+        **resnet_settings(converted.arrays),
+        "model.pyramid.channels": len(converted.arrays["pyramid/output5/bias"]),
+        # No file holds the epsilon. torchvision sets it to 0 only for its own COCO weights.
+        "model.resnet.norm_epsilon": 0 if is_published else 1e-5,
+        **converted.settings,
+    }
+    return converted._replace(settings=settings)
+
+
+def _require_known_model(path: Path, tensors: Arrays) -> None:
+    for start, advice in _OTHER_MODELS.items():
         if any(name.startswith(start) for name in tensors):
             raise InputError(f"{path} is {advice}.")
     if "backbone.body.conv1.weight" not in tensors:
@@ -96,54 +115,62 @@ def convert_torchvision(path: Path, is_published: bool) -> ConvertedModel:
             f"{', '.join(list(tensors)[:3]) or 'none'}. We read torchvision's RetinaNet, Faster "
             "R-CNN and Mask R-CNN on a ResNet, and folders with transformers' DETR or D-FINE."
         )
-    is_two_stage = "rpn.head.cls_logits.weight" in tensors
-    pyramid = [
-        (rf"^backbone\.fpn\.{theirs}_blocks\.{n}(\.0)?$", f"pyramid.{ours}{n + 3 - is_two_stage}")
-        for theirs, ours in (("inner", "lateral"), ("layer", "output"))
-        for n in range(4)
-    ]
-    arrays = renamed(tensors, [*pyramid, *_RULES])
-    settings, classes, _ = (_two_stage if is_two_stage else _retinanet)(arrays)
-    of_body = resnet_settings(arrays)
-    of_body["model.pyramid.channels"] = len(arrays["pyramid/output5/bias"])
-    # No file holds the epsilon. torchvision sets it to 0 only when it loads its own COCO weights.
-    of_body["model.resnet.norm_epsilon"] = 0 if is_published else 1e-5
-    return ConvertedModel({**_SHARED, **of_body, **settings}, classes, arrays)
+
+
+def _pyramid_rules(min_level: int) -> Rules:
+    """Their pyramid numbers its layers from 0, and ours by their levels."""
+    rules = []
+    for number in range(4):
+        level = min_level + number
+        rules.append((rf"^backbone\.fpn\.inner_blocks\.{number}(\.0)?$", f"pyramid.lateral{level}"))
+        rules.append((rf"^backbone\.fpn\.layer_blocks\.{number}(\.0)?$", f"pyramid.output{level}"))
+    return rules
 
 
 def _retinanet(arrays: Arrays) -> ConvertedModel:
-    # Their anchors run through the scales first, and ours through the ratios.
+    # Their anchors run through the scales first, and ours through the ratios. This is their
+    # number for each of ours, [anchors, 1].
     anchors = np.arange(_RATIOS**2).reshape(_RATIOS, -1).T.reshape(-1, 1)
     if len(arrays["head/boxes/bias"]) != 4 * len(anchors):
         raise ValueError("it has anchors of its own, which the file does not describe")
     columns = len(arrays["head/classes/bias"]) // len(anchors)
-    classes = _classes(columns, first=0)
+    classes = _classes(columns, first_id=0)
     take_outputs(arrays, "head/classes", (anchors * columns + list(classes)).ravel())
     take_outputs(arrays, "head/boxes", (anchors * 4 + np.arange(4)).ravel())
     return ConvertedModel(_RETINANET, classes, arrays)
 
 
 def _two_stage(arrays: Arrays) -> ConvertedModel:
-    # Their background is the first class, and has boxes and masks too.
-    classes = _classes(len(arrays["box_head/classes/bias"]), first=1)
+    # Their background is the first class, and has boxes and masks too. Ours is the last.
+    classes = _classes(len(arrays["box_head/classes/bias"]), first_id=1)
     ids = np.array(list(classes))
     take_outputs(arrays, "box_head/classes", [*ids, 0])
     take_outputs(arrays, "box_head/boxes", (ids[:, None] * 4 + np.arange(4)).ravel())
-    # They flatten a region with its channels first.
+    # They flatten a region with its channels first, and we with its cells first.
     width = len(arrays["box_head/dense1/bias"])
-    by_cell = arrays["box_head/dense1/kernel"].reshape(-1, _POOL_SIZE**2, width)
-    arrays["box_head/dense1/kernel"] = by_cell.swapaxes(0, 1).reshape(-1, width)
-    if has_masks := "mask_head/classes/kernel" in arrays:
-        take_outputs(arrays, "mask_head/classes", ids)
-        arrays["mask_head/classes/kernel"] = arrays["mask_head/classes/kernel"][0, 0]
-        # A transposed convolution lists its outputs before its inputs.
-        kernel = arrays["mask_head/upsample/kernel"]
-        arrays["mask_head/upsample/kernel"] = kernel.reshape(-1, kernel.shape[-1]).T[None, None]
-        arrays["mask_head/upsample/bias"] = np.tile(arrays["mask_head/upsample/bias"], 4)
-    own = {"model.type": "mask_rcnn" if has_masks else "faster_rcnn", "model.box_head.width": width}
-    return ConvertedModel(_TWO_STAGE | own, classes, arrays)
+    by_channel = arrays["box_head/dense1/kernel"].reshape(-1, _POOL_SIZE**2, width)
+    arrays["box_head/dense1/kernel"] = by_channel.swapaxes(0, 1).reshape(-1, width)
+
+    settings = _TWO_STAGE | {"model.type": "faster_rcnn", "model.box_head.width": width}
+    if "mask_head/classes/kernel" in arrays:
+        settings["model.type"] = "mask_rcnn"
+        _convert_mask_head(arrays, ids)
+    return ConvertedModel(settings, classes, arrays)
 
 
-def _classes(columns: int, first: int) -> dict[int, str]:
+def _convert_mask_head(arrays: Arrays, ids: np.ndarray) -> None:
+    # Their last layer is a 1x1 convolution, and ours is dense.
+    take_outputs(arrays, "mask_head/classes", ids)
+    arrays["mask_head/classes/kernel"] = arrays["mask_head/classes/kernel"][0, 0]
+    # Their 2x2 transposed convolution is our 1x1 convolution, with outputs for all four cells:
+    # [2, 2, outputs, inputs] -> [1, 1, inputs, 4 * outputs]
+    kernel = arrays["mask_head/upsample/kernel"]
+    arrays["mask_head/upsample/kernel"] = kernel.reshape(-1, kernel.shape[-1]).T[None, None]
+    arrays["mask_head/upsample/bias"] = np.tile(arrays["mask_head/upsample/bias"], 4)
+
+
+def _classes(columns: int, first_id: int) -> dict[int, str]:
     """The file has no names, so classes other than COCO's are named by their numbers."""
-    return COCO if columns == LAST_ID + 1 else {id: str(id) for id in range(first, columns)}
+    if columns == LAST_ID + 1:
+        return COCO
+    return {id: str(id) for id in range(first_id, columns)}

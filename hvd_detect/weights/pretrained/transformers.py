@@ -3,26 +3,26 @@
 import json
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hvd_detect.errors import InputError
-from hvd_detect.models.backbones.hgnet_sizes import HGNETS
+from hvd_detect.models.backbones.hgnet import FIRST_LIGHT_LEVEL, HGNETS
 from hvd_detect.weights.pretrained.coco import COCO, LAST_ID
 from hvd_detect.weights.pretrained.published import ConvertedModel
 from hvd_detect.weights.pytorch import (
-    RESNET,
-    Arrays,
+    RESNET_RULES,
     Rules,
-    count_of,
+    count_layers,
     read_tensors,
     renamed,
     resnet_settings,
     take_outputs,
 )
+from hvd_detect.weights.weights import Arrays
 
 WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")
 _PROCESSOR = "preprocessor_config.json"
@@ -35,7 +35,7 @@ _PROCESSOR_DEFAULTS = {
 }
 
 # Releases of the library differ in the names of the projections and of the MLP.
-_TRANSFORMER: Rules = [
+_TRANSFORMER_RULES: Rules = [
     (r"^model\.", ""),
     (r"\.q_proj$", ".query"),
     (r"\.k_proj$", ".key"),
@@ -48,15 +48,15 @@ _TRANSFORMER: Rules = [
     (r"^(encoder|decoder)\.layers\.", r"\1.layer"),
     *((rf"^(?!backbone)(.*)\.layers\.{n}$", rf"\1.dense{n + 1}") for n in range(3)),
 ]
-_DETR: Rules = [
-    *_TRANSFORMER,
+_DETR_RULES: Rules = [
+    *_TRANSFORMER_RULES,
     (r"^backbone\.(conv_encoder\.)?model", "backbone"),
-    # The library's own ResNet, in place of timm's.
+    # These four are for the library's own ResNet, which may stand in place of timm's.
     (r"\.(convolution|normalization)$", ""),
     (r"embedder\.embedder", "stem"),
     *((rf"encoder\.stages\.{n}\.layers\.", f"stage{n + 1}.block") for n in range(4)),
     *((rf"\.layer\.{n}$", f".conv{n + 1}") for n in range(3)),
-    *RESNET,
+    *RESNET_RULES,
     (r"encoder_attn_layer_norm", "cross_norm"),
     (r"encoder_attn", "cross_attention"),
     (r"^input_projection", "projection"),
@@ -65,8 +65,8 @@ _DETR: Rules = [
     (r"^class_labels_classifier", "head.classes"),
     (r"^bbox_predictor", "head.boxes"),
 ]
-_DFINE: Rules = [
-    *_TRANSFORMER,
+_DFINE_RULES: Rules = [
+    *_TRANSFORMER_RULES,
     (r"^backbone\.model\.embedder\.stem", "backbone.stem.conv"),
     *((rf"^backbone\.model\.encoder\.stages\.{n}", f"backbone.stage{n + 1}") for n in range(4)),
     (r"\.(convolution|normalization)$", ""),
@@ -99,50 +99,78 @@ _DFINE: Rules = [
     (r"^(?:decoder\.)?bbox_embed\.(\d+)", r"decoder.layer\1.edges"),
     (r"^decoder\.lqe_layers\.(\d+)\.reg_conf", r"decoder.layer\1.quality"),
 ]
-# The library's choices that no tensor shows, with the one value of each that we have.
+# The library's choices that no tensor shows, with the one value of each that we can build.
 _DETR_CHOICES = {
     "dilation": False,
     "position_embedding_type": "sine",
     "activation_function": "relu",
 }
-_DFINE_CHOICES = {"decoder_method": "default", "normalize_before": False, "eval_size": None}
-_DFINE_CHOICES |= {"activation_function": "silu", "encoder_activation_function": "gelu"}
-_DFINE_CHOICES |= {"decoder_activation_function": "relu", "decoder_offset_scale": 0.5}
-_DFINE_CHOICES |= {"eval_idx": -1, "positional_encoding_temperature": 10000}
-_DFINE_CHOICES |= {"layer_norm_eps": 1e-5, "batch_norm_eps": 1e-5}
+_DFINE_CHOICES = {
+    "decoder_method": "default",
+    "normalize_before": False,
+    "eval_size": None,
+    "activation_function": "silu",
+    "encoder_activation_function": "gelu",
+    "decoder_activation_function": "relu",
+    "decoder_offset_scale": 0.5,
+    "eval_idx": -1,
+    "positional_encoding_temperature": 10000,
+    "layer_norm_eps": 1e-5,
+    "batch_norm_eps": 1e-5,
+}
+
+
+class _ModelType(NamedTuple):
+    """How one of the library's detectors is read."""
+
+    convert: Callable[[Mapping[str, Any], Arrays], ConvertedModel]
+    rules: Rules
+    choices: Mapping[str, object]
+    normalises: bool  # whether its usual image processor subtracts a mean
 
 
 def convert_transformers(folder: Path) -> ConvertedModel:
     config = _read_json(folder / "config.json")
-    kind = config.get("model_type")
-    converters = {"detr": (_detr, _DETR, _DETR_CHOICES), "d_fine": (_dfine, _DFINE, _DFINE_CHOICES)}
-    if kind not in converters:
-        use = (
-            f" As a backbone, give it as {shlex.quote(f'model.weights={folder}')}."
-            if kind == "dinov2"
-            else ""
-        )
-        raise InputError(
-            f'{folder} is a model of the transformers library, of type "{kind}". Of its detectors, '
-            f"we read DETR and D-FINE.{use}"
-        )
-    convert, rules, choices = converters[kind]
-    for key, only in choices.items():
-        if config.get(key, only) != only:
+    model_type = _model_type(folder, config)
+    for key, supported in model_type.choices.items():
+        if config.get(key, supported) != supported:
             raise InputError(
-                f"{folder / 'config.json'} has {key}={config[key]}, and we read only {only}. "
+                f"{folder / 'config.json'} has {key}={config[key]}, and we read only {supported}. "
                 "Start from another model."
             )
-    file = next((folder / x for x in WEIGHTS_FILES if (folder / x).exists()), None)
-    if file is None:
-        raise InputError(f"{folder} has a config.json, but no {WEIGHTS_FILES[0]}. Copy that in.")
-    arrays = renamed(_without_idle_heads(read_tensors(file)), rules)
-    settings, classes, arrays = convert(config, arrays)
+    tensors = _without_idle_heads(read_tensors(_weights_file(folder)))
+    converted = model_type.convert(config, renamed(tensors, model_type.rules))
+
     processor = _read_json(folder / _PROCESSOR) if (folder / _PROCESSOR).exists() else {}
-    of_images = _image_size(processor) | _pixels(processor, usually_normalises=kind == "detr")
-    return ConvertedModel(
-        {"model.detections.min_score": 0.0, **settings, **of_images}, classes, arrays
+    settings = {
+        "model.detections.min_score": 0.0,
+        **converted.settings,
+        **_size_settings(processor),
+        **_pixel_settings(processor, usually_normalises=model_type.normalises),
+    }
+    return converted._replace(settings=settings)
+
+
+def _model_type(folder: Path, config: Mapping[str, Any]) -> _ModelType:
+    name = config.get("model_type")
+    if name == "detr":
+        return _ModelType(_detr, _DETR_RULES, _DETR_CHOICES, normalises=True)
+    if name == "d_fine":
+        return _ModelType(_dfine, _DFINE_RULES, _DFINE_CHOICES, normalises=False)
+    message = (
+        f'{folder} is a model of the transformers library, of type "{name}". Of its detectors, '
+        "we read DETR and D-FINE."
     )
+    if name == "dinov2":
+        message += f" As a backbone, give it as {shlex.quote(f'model.weights={folder}')}."
+    raise InputError(message)
+
+
+def _weights_file(folder: Path) -> Path:
+    for name in WEIGHTS_FILES:
+        if (folder / name).exists():
+            return folder / name
+    raise InputError(f"{folder} has a config.json, but no {WEIGHTS_FILES[0]}. Copy that in.")
 
 
 def _without_idle_heads(tensors: Arrays) -> Arrays:
@@ -151,14 +179,26 @@ def _without_idle_heads(tensors: Arrays) -> Arrays:
 
 
 def _detr(config: Mapping[str, Any], arrays: Arrays) -> ConvertedModel:
-    queries = arrays["decoder/queries/embedding"] = arrays.pop("decoder/queries/kernel").T
-    background = len(arrays["head/classes/bias"]) - 1
-    classes, columns = _classes(config, background)
-    take_outputs(arrays, "head/classes", [*columns, background])
-    detr = _decoder_settings(config, arrays) | {"queries": len(queries)}
-    detr["encoder_layers"] = count_of(arrays, "encoder/layer")
-    settings = {"model.type": "detr", "data.size": 1333, "data.short_side": 800}
-    settings |= resnet_settings(arrays) | {f"model.detr.{key}": x for key, x in detr.items()}
+    # An embedding was transposed as if it were a dense layer's kernel.
+    queries = arrays.pop("decoder/queries/kernel").T
+    arrays["decoder/queries/embedding"] = queries
+    class_count = len(arrays["head/classes/bias"]) - 1
+    classes, columns = _classes(config, class_count)
+    # The background's column comes after the classes'.
+    take_outputs(arrays, "head/classes", [*columns, class_count])
+
+    detr = {
+        **_decoder_settings(config, arrays),
+        "queries": len(queries),
+        "encoder_layers": count_layers(arrays, "encoder/layer"),
+    }
+    settings = {
+        "model.type": "detr",
+        "data.size": 1333,
+        "data.short_side": 800,
+        **resnet_settings(arrays),
+        **{f"model.detr.{key}": value for key, value in detr.items()},
+    }
     return ConvertedModel(settings, classes, arrays)
 
 
@@ -167,28 +207,32 @@ def _dfine(config: Mapping[str, Any], arrays: Arrays) -> ConvertedModel:
         _untie_heads(arrays)
     classes, columns = _classes(config, len(arrays["selection/classes/bias"]))
     arrays["denoising/embedding"] = arrays.pop("denoising/kernel")[:, columns]
-    for name in [name for name in arrays if name.endswith("/classes/bias")]:
-        take_outputs(arrays, name.removesuffix("/bias"), columns)
-    dfine, maps = _decoder_settings(config, arrays), count_of(arrays, "neck/input")
-    points, bins = config.get("decoder_n_points", 4), arrays["decoder/layer0/edges/dense3/bias"]
-    # The tensor counts: config.json need not have the value that the model was trained with.
-    dfine["spread"] = abs(arrays.pop("decoder/reg_scale").item())
-    if arrays.pop("decoder/up").item() != 0.5:
-        raise ValueError("its bins have another reach than 0.5")
-    dfine |= {
+    class_layers = [name.removesuffix("/bias") for name in arrays if name.endswith("/classes/bias")]
+    for layer in class_layers:
+        take_outputs(arrays, layer, columns)
+
+    maps = count_layers(arrays, "neck/input")
+    points = config.get("decoder_n_points", 4)
+    dfine = {
+        **_decoder_settings(config, arrays),
+        # The tensor decides: config.json need not have the value that the model was trained with.
+        "spread": abs(arrays.pop("decoder/reg_scale").item()),
         "queries": config.get("num_queries", 300),
         "points": tuple(points) if isinstance(points, list) else (points,) * maps,
-        "bins": len(bins) // 4,
+        "bins": len(arrays["decoder/layer0/edges/dense3/bias"]) // 4,
         "neck_mlp_width": len(arrays["neck/transformer/mlp/dense1/bias"]),
         "fusion_width": len(arrays["neck/top_down0/conv2/bias"]),
-        "fusion_blocks": count_of(arrays, "neck/top_down0/stage1/block"),
+        "fusion_blocks": count_layers(arrays, "neck/top_down0/stage1/block"),
     }
-    settings = {f"model.dfine.{key}": value for key, value in dfine.items()} | {
+    if arrays.pop("decoder/up").item() != 0.5:
+        raise ValueError("its bins have another reach than 0.5")
+    settings = {
+        **{f"model.dfine.{key}": value for key, value in dfine.items()},
         "model.type": "dfine",
-        "model.backbone": _hgnet(arrays),
+        "model.backbone": _hgnet_name(arrays),
         "model.frozen_stages": 0,
         "model.pyramid.channels": len(arrays["neck/input0/bias"]),
-        "model.pyramid.min_level": 6 - maps,
+        "model.pyramid.min_level": 6 - maps,  # its maps end at level 5
         "data.size": 640,
         "data.stretch": True,
     }
@@ -197,15 +241,16 @@ def _dfine(config: Mapping[str, Any], arrays: Arrays) -> ConvertedModel:
 
 def _untie_heads(arrays: Arrays) -> None:
     """Gives each decoder layer a copy of a head that transformers has tied, and so saved once."""
-    layers = count_of(arrays, "decoder/layer")
+    layers = count_layers(arrays, "decoder/layer")
     for head in ("classes", "edges"):
-        pattern = re.compile(rf"decoder/layer(\d+)/({head}/.*)")
-        saved = [found for name in arrays if (found := pattern.fullmatch(name))]
-        if len({found[1] for found in saved}) != 1:
+        pattern = re.compile(rf"decoder/layer(?P<layer>\d+)/(?P<tensor>{head}/.*)")
+        saved = [match for match in map(pattern.fullmatch, arrays) if match]
+        is_tied = len({match["layer"] for match in saved}) == 1
+        if not is_tied:
             continue
-        for found in saved:
+        for match in saved:
             for layer in range(layers):
-                arrays[f"decoder/layer{layer}/{found[2]}"] = arrays[found[0]]
+                arrays[f"decoder/layer{layer}/{match['tensor']}"] = arrays[match.string]
 
 
 def _decoder_settings(config: Mapping[str, Any], arrays: Arrays) -> dict[str, Any]:
@@ -213,33 +258,43 @@ def _decoder_settings(config: Mapping[str, Any], arrays: Arrays) -> dict[str, An
     if config.get("encoder_attention_heads", 8) != heads:
         raise ValueError("its encoder and its decoder differ in their number of heads")
     width, mlp_width = arrays["decoder/layer0/mlp/dense1/kernel"].shape
-    layers = count_of(arrays, "decoder/layer")
+    layers = count_layers(arrays, "decoder/layer")
     return {"width": width, "heads": heads, "mlp_width": mlp_width, "decoder_layers": layers}
 
 
-def _hgnet(arrays: Arrays) -> str:
-    ends = (f"backbone/stage{n}/block0/layer0/{'conv1/' * (n > 2)}bias" for n in range(1, 5))
-    inner = tuple(len(arrays[name]) for name in ends)
-    if name := next((name for name, size in HGNETS.items() if size.inner == inner), None):
-        return name
+def _hgnet_name(arrays: Arrays) -> str:
+    """Tells which size of HGNetv2 the arrays hold, by the channels within its blocks."""
+    inner = []
+    for level in (2, 3, 4, 5):
+        first_layer = f"backbone/stage{level - 1}/block0/layer0"
+        if level >= FIRST_LIGHT_LEVEL:
+            first_layer += "/conv1"
+        inner.append(len(arrays[f"{first_layer}/bias"]))
+    for name, size in HGNETS.items():
+        if size.inner == tuple(inner):
+            return name
     raise ValueError(f"its backbone is none of {', '.join(HGNETS)}")
 
 
 def _classes(config: Mapping[str, Any], count: int) -> tuple[dict[int, str], list[int]]:
-    """The classes by their ids, and the column of each."""
-    names = [str(config.get("id2label", {}).get(str(n), f"LABEL_{n}")) for n in range(count)]
-    # Models of COCO spell a few classes as Pascal VOC does, or name the ids that it never used.
-    columns = {LAST_ID + 1: list(COCO), len(COCO): list(range(count))}.get(count, [])
-    if sum(names[n] == x for n, x in zip(columns, COCO.values(), strict=False)) > 0.9 * len(COCO):
-        return COCO, columns
-    columns = [n for n, name in enumerate(names) if name != "N/A"]
-    # Roboflow's exports give an unused first class the name of a later one.
-    columns = sorted({names[n]: n for n in columns}.values())
-    return {n: names[n] for n in columns}, columns
+    """Returns the classes by their ids, and which of the model's `count` columns each has."""
+    labels = config.get("id2label", {})
+    names = [str(labels.get(str(column), f"LABEL_{column}")) for column in range(count)]
+    if count in (len(COCO), LAST_ID + 1):
+        columns = list(range(count)) if count == len(COCO) else list(COCO)
+        # Models of COCO spell a few classes as Pascal VOC does, so most names agreeing will do.
+        pairs = zip(columns, COCO.values(), strict=True)
+        agreeing = sum(names[column] == name for column, name in pairs)
+        if agreeing > 0.9 * len(COCO):
+            return COCO, columns
+    # Roboflow's exports give an unused first class the name of a later one, so the last counts.
+    column_of = {name: column for column, name in enumerate(names) if name != "N/A"}
+    columns = sorted(column_of.values())
+    return {column: names[column] for column in columns}, columns
 
 
-def _pixels(processor: Mapping[str, Any], usually_normalises: bool) -> dict[str, object]:
-    """The settings for a processor that prepares pixels otherwise than the model's usual one."""
+def _pixel_settings(processor: Mapping[str, Any], usually_normalises: bool) -> dict[str, object]:
+    """Returns settings only if the processor prepares pixels otherwise than the usual one."""
     usual = _PROCESSOR_DEFAULTS | {"do_normalize": usually_normalises}
     given = {key: value for key, value in processor.items() if value is not None}
     mean, deviation = _mean_and_deviation(usual | given)
@@ -249,17 +304,20 @@ def _pixels(processor: Mapping[str, Any], usually_normalises: bool) -> dict[str,
 
 
 def _mean_and_deviation(processor: Mapping[str, Any]) -> tuple[tuple[float, ...], ...]:
-    """What the processor subtracts from each channel of 0 to 255, and what it then divides by."""
-    factor = processor["rescale_factor"] if processor["do_rescale"] else 1
-    values = (0, 1)
+    """Returns what the processor subtracts from each channel of 0 to 255, and then divides by."""
+    factor = float(processor["rescale_factor"]) if processor["do_rescale"] else 1.0
+
+    def in_pixel_values(value: Any) -> tuple[float, ...]:
+        by_channel = np.broadcast_to(np.array(value, float), 3)
+        return tuple((by_channel / factor).round(4).tolist())
+
     if processor["do_normalize"]:
-        values = processor["image_mean"], processor["image_std"]
-    by_channel = (np.broadcast_to(np.array(each, float), 3) for each in values)
-    return tuple(tuple((each / float(factor)).round(4).tolist()) for each in by_channel)
+        return in_pixel_values(processor["image_mean"]), in_pixel_values(processor["image_std"])
+    return in_pixel_values(0), in_pixel_values(1)
 
 
-def _image_size(processor: Mapping[str, Any]) -> dict[str, object]:
-    """The size that a fine-tuned model was saved with, where it says."""
+def _size_settings(processor: Mapping[str, Any]) -> dict[str, object]:
+    """Returns the size of images that a fine-tuned model was saved with, if it says."""
     match processor.get("size"):
         case {"height": int(height), "width": int(width)}:
             return {"data.size": width, "data.short_side": height, "data.stretch": True}

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
-from hvd_detect.config.loading import Settings
 from hvd_detect.data.formats.label_map import distinct_label_maps, read_label_map
 from hvd_detect.data.keypoints import COCO_SIGMAS
 from hvd_detect.errors import InputError
@@ -13,29 +12,26 @@ from hvd_detect.weights.pretrained.coco import COCO, LAST_ID, PEOPLE
 from hvd_detect.weights.pretrained.published import ConvertedModel, PretrainedSource
 from hvd_detect.weights.tensorflow.importing import import_zoo
 
+if TYPE_CHECKING:
+    from hvd_detect.od_api.zoo_model import Architecture
+
 PIPELINE = "pipeline.config"
 
-
-class Architecture(NamedTuple):
-    settings: Settings  # of the model, and the size of its images
-    classes: int
+PipelineReader = Callable[[Path], "Architecture"]
 
 
-# Pipeline configs are for `legacy` to read, and the commands hand its reader down.
-PipelineReader = Callable[[Path], Architecture]
-
-
-def convert_zoo(folder: Path, architecture: Architecture) -> ConvertedModel:
+def convert_zoo(folder: Path, architecture: "Architecture") -> ConvertedModel:
+    """Builds the model that the pipeline config describes, and reads its layers' tensors."""
     classes = _classes(folder, architecture)
-    described = ConvertedModel(architecture.settings, classes, {})
-    model = build_model(
-        PretrainedSource.of(str(folder), lambda: described).config.model, len(classes)
-    )
-    return described._replace(arrays=import_zoo(model, str(folder), list(classes)).arrays)
+    without_arrays = ConvertedModel(architecture.settings, classes, arrays={})
+    config = PretrainedSource.of(str(folder), lambda: without_arrays).config
+    model = build_model(config.model, len(classes))
+    weights = import_zoo(model, str(folder), ids=list(classes))
+    return without_arrays._replace(arrays=weights.arrays)
 
 
-def _classes(folder: Path, architecture: Architecture) -> dict[int, str]:
-    """A checkpoint has no names. A label map beside it gives them."""
+def _classes(folder: Path, architecture: "Architecture") -> dict[int, str]:
+    """Returns the classes by id. A checkpoint has no names, but a label map beside it may."""
     label_maps = distinct_label_maps(sorted(map(str, folder.glob("*.pbtxt"))))
     if len(label_maps) > 1:
         raise InputError(
@@ -45,7 +41,9 @@ def _classes(folder: Path, architecture: Architecture) -> dict[int, str]:
     if label_maps:
         label_map = read_label_map(label_maps[0])
         return {int(id): label_map.classes[label] for id, label in label_map.label_of_id.items()}
-    count, keypoints = architecture.classes, architecture.settings.get("model.keypoints.names")
-    if count == 1 and keypoints == tuple(COCO_SIGMAS):
+    has_cocos_keypoints = architecture.settings.get("model.keypoints.names") == tuple(COCO_SIGMAS)
+    if architecture.classes == 1 and has_cocos_keypoints:
         return PEOPLE
-    return COCO if count == LAST_ID else {id: str(id) for id in range(1, count + 1)}
+    if architecture.classes == LAST_ID:
+        return COCO
+    return {id: str(id) for id in range(1, architecture.classes + 1)}

@@ -10,6 +10,7 @@ OFFER = "To start from ImageNet weights instead, add: model.init_from=none model
 
 _EXPORT = "model, made for serving. Give the checkpoint that it was exported from"
 _KERAS = "a Keras file. A backbone's weights are given as model.weights"
+# What a file that is no checkpoint is, by its suffix.
 _OTHER_FILES = {
     ".onnx": f"an ONNX {_EXPORT}",
     ".tflite": f"a LiteRT {_EXPORT}",
@@ -24,30 +25,42 @@ _SUFFIX = re.compile(r"\.(index|meta|data-\d+-of-\d+)$")
 
 
 def locate(source: str) -> str:
-    """The checkpoint's prefix. People also give one of its files, or the folder around it."""
+    """Returns a checkpoint's prefix, given that, one of its files, its folder or its archive."""
     if "://" in source:
         return _SUFFIX.sub("", source)
     path = Path(_SUFFIX.sub("", source)).expanduser()
     if path.is_file() and path.name.endswith(ARCHIVES):
-        path = unpacked(path)
-        # TF-slim's archives hold that one file.
-        path = next((x for x in path.glob("*.ckpt") if x.is_file()), path)
-    if path.is_file() and (kind := _OTHER_FILES.get(path.suffix.lower())):
-        raise InputError(f"{source} is {kind}.\n{OFFER}")
-    # TF-slim's older checkpoints are one file.
-    if path.is_file() or path.with_name(f"{path.name}.index").is_file():
+        folder = unpacked(path)
+        # TF-slim's older checkpoints are one file, and their archives hold only that.
+        single_files = (file for file in folder.glob("*.ckpt") if file.is_file())
+        path = next(single_files, folder)
+    if path.is_file():
+        if kind := _OTHER_FILES.get(path.suffix.lower()):
+            raise InputError(f"{source} is {kind}.\n{OFFER}")
+        return str(path)
+    if path.with_name(f"{path.name}.index").is_file():
         return str(path)
     if prefix := latest_prefix(path) or latest_prefix(path / "checkpoint"):
         return prefix
+
     problem = "holds no checkpoint" if path.exists() else "does not exist"
-    beside = f" Did you mean {near}?" if (near := latest_prefix(path.parent)) else ""
+    nearby = latest_prefix(path.parent)
+    hint = f" Did you mean {nearby}?" if nearby else ""
     raise InputError(
-        f"{source} {problem}.{beside} Give a folder that train wrote to (its --output), or the "
+        f"{source} {problem}.{hint} Give a folder that train wrote to (its --output), or the "
         f"prefix of a TensorFlow checkpoint, such as checkpoint/ckpt-0.\n{OFFER}"
     )
 
 
 def latest_prefix(folder: Path) -> str | None:
-    """The prefix with the highest number. A `checkpoint` file often has another machine's paths."""
+    """Returns the folder's checkpoint with the highest number, if it has any.
+
+    Its `checkpoint` file is not read, since that often has another machine's paths.
+    """
     prefixes = [str(file.with_suffix("")) for file in sorted(folder.glob("[!.]*.index"))]
-    return max(prefixes, key=lambda x: int(re.findall(r"(\d*)$", x)[0] or 0), default=None)
+    return max(prefixes, key=_trailing_number, default=None)
+
+
+def _trailing_number(prefix: str) -> int:
+    match = re.search(r"\d+$", prefix)
+    return int(match[0]) if match else 0

@@ -8,18 +8,16 @@ import numpy as np
 import tensorflow as tf
 
 from hvd_detect.config.keys import updated
-from hvd_detect.config.validation import has_imagenet_weights
+from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.errors import InputError
+from hvd_detect.models.backbones.specs import backbone_of
 from hvd_detect.models.model import Model
 from hvd_detect.nn.scope import Variables
-from hvd_detect.weights.tensorflow import tf1 as tf1_backbones
-from hvd_detect.weights.tensorflow import tf1 as tf1_heads
-from hvd_detect.weights.tensorflow import tf2 as tf2_backbones
-from hvd_detect.weights.tensorflow import tf2 as tf2_heads
-from hvd_detect.weights.tensorflow.checkpoint import Layer, MisfitError, Stored
+from hvd_detect.weights.tensorflow.checkpoint import Layer, Layers, MisfitError, ZooCheckpoint
 from hvd_detect.weights.tensorflow.finding import OFFER, locate
 from hvd_detect.weights.weights import Weights
 
+# The kinds of tensor that a checkpoint can give to a layer.
 _TENSORS = ("kernel", "depthwise", "bias", "scale", "mean", "variance", "weights")
 _NORM_EPSILON = 1e-3
 # What a checkpoint keeps of the classifier that its backbone was cut from, and never runs.
@@ -30,39 +28,62 @@ _NEVER_RUN = (
 
 
 def import_zoo(model: Model, source: str, ids: Sequence[int]) -> Weights:
-    """The layers that fit. `ids` are those that the label map gives to the model's classes."""
-    config, prefix, ours = model.config, locate(source), _by_layer(model.variables)
-    backbone = [name for name in ours if name.startswith("backbone/")]
+    """Imports the whole backbone, and each other layer that fits.
+
+    ids: those that the label map gives to the model's classes.
+    """
+    config = model.config
+    prefix = locate(source)
     try:
-        stored = Stored(prefix, config.init_averaged)
-        if config.has_resnet and config.resnet.layout == "torch":
+        checkpoint = ZooCheckpoint(prefix, config.init_averaged)
+        if backbone_of(config).reads_resnet_settings and config.resnet.layout == "torch":
             raise InputError(
                 f"{prefix} is TensorFlow's, whose ResNets need model.resnet.layout=caffe."
             )
-        backbones = tf2_backbones if stored.is_object_based else tf1_backbones
-        heads = tf2_heads if stored.is_object_based else tf1_heads
-        found = backbones.backbone_layers(stored, config, backbone)
-        found |= heads.other_layers(stored, config, ids)
-        # Theirs is one layer, where a separable convolution of ours is two.
-        found = {f"{name}/spatial": layer for name, layer in found.items()} | found
-        fitted = {name: _fitted(found.get(name, {}), tensors) for name, tensors in ours.items()}
-        # A group norm that stands alone has nothing to take from a batch norm.
-        needed = (name for name in backbone if ours[name].keys() != {"scale", "bias"})
-        if misfit := next((name for name in needed if not fitted[name]), None):
-            raise MisfitError(f"has another shape for {misfit}. Is its depth multiplier another?")
-    except (MisfitError, tf.errors.OpError, ValueError, IndexError, RuntimeError) as error:
-        cause = str(error) if isinstance(error, MisfitError) else f"cannot be read ({error})"
-        offer = "To start from scratch instead, add: model.init_from=none"
-        raise InputError(
-            f"{prefix} is no start for {config.backbone}: it {cause.rstrip('.?')[:300]}.\n"
-            + (OFFER if has_imagenet_weights(updated(config, {"zoo_backbone": False})) else offer)
-        ) from error
-    arrays = {f"{name}/{kind}": x for name, layer in fitted.items() for kind, x in layer.items()}
-    unused = tuple(x for x in stored.unread if not re.search(_NEVER_RUN, x))
+        layers = _fitting_layers(checkpoint, model, ids)
+    except MisfitError as error:
+        raise _no_start(prefix, config, str(error)) from error
+    except (tf.errors.OpError, ValueError, IndexError, RuntimeError) as error:
+        raise _no_start(prefix, config, f"cannot be read ({error})") from error
+
+    arrays = {}
+    for name, layer in layers.items():
+        arrays |= {f"{name}/{kind}": value for kind, value in layer.items()}
+    unused = tuple(name for name in checkpoint.unread if not re.search(_NEVER_RUN, name))
     return Weights(prefix, arrays, unused=unused)
 
 
-def _by_layer(variables: Variables) -> dict[str, dict[str, tf.Variable]]:
+def _fitting_layers(checkpoint: ZooCheckpoint, model: Model, ids: Sequence[int]) -> Layers:
+    # tf1 takes TF-slim's scopes from od_api, which only a run from such a checkpoint may load.
+    from hvd_detect.weights.tensorflow import tf1, tf2
+
+    ours = _variables_by_layer(model.variables)
+    backbone = [name for name in ours if name.startswith("backbone/")]
+    version = tf2 if checkpoint.is_object_based else tf1
+    found = version.backbone_layers(checkpoint, model.config, backbone)
+    found |= version.other_layers(checkpoint, model.config, ids)
+    # A separable convolution is one layer of theirs, and two of ours.
+    found = {f"{name}/spatial": layer for name, layer in found.items()} | found
+
+    fitted = {name: _fitted(found.get(name, {}), variables) for name, variables in ours.items()}
+    for name in backbone:
+        # A group norm that stands alone has nothing to take from a batch norm.
+        is_lone_group_norm = ours[name].keys() == {"scale", "bias"}
+        if not (fitted[name] or is_lone_group_norm):
+            raise MisfitError(f"has another shape for {name}. Is its depth multiplier another?")
+    return fitted
+
+
+def _no_start(prefix: str, config: ModelConfig, cause: str) -> InputError:
+    offer = "To start from scratch instead, add: model.init_from=none"
+    if backbone_of(updated(config, {"zoo_backbone": False})).can_load_weights:
+        offer = OFFER
+    return InputError(
+        f"{prefix} is no start for {config.backbone}: it {cause.rstrip('.?')[:300]}.\n{offer}"
+    )
+
+
+def _variables_by_layer(variables: Variables) -> dict[str, dict[str, tf.Variable]]:
     layers: dict[str, dict[str, tf.Variable]] = defaultdict(dict)
     for name, variable in variables.items():
         layer, _, kind = name.rpartition("/")
@@ -71,17 +92,27 @@ def _by_layer(variables: Variables) -> dict[str, dict[str, tf.Variable]]:
     return layers
 
 
-def _fitted(found: Layer, tensors: dict[str, tf.Variable]) -> Layer:
-    """A value for each of the layer's variables, or for none."""
-    if "scale" in tensors and "mean" not in tensors:
-        # A group norm has no use for batch norm's.
-        tensors = {kind: tensors[kind] for kind in ("kernel", "depthwise") if kind in tensors}
-    elif "mean" in found and "kernel" in found and tensors.keys() == {"kernel", "bias"}:
-        factor = found["scale"] / np.sqrt(found["variance"] + _NORM_EPSILON)
-        found = {"kernel": found["kernel"] * factor, "bias": found["bias"] - found["mean"] * factor}
-    elif "mean" in tensors and found.keys() >= {"kernel", "bias"} and "mean" not in found:
-        # A norm that changes nothing.
-        ones = np.ones_like(found["bias"])
-        found = found | {"scale": ones, "mean": 0 * ones, "variance": ones - _NORM_EPSILON}
-    fits = all(kind in found and found[kind].shape == tensors[kind].shape for kind in tensors)
-    return {kind: found[kind] for kind in tensors} if fits else {}
+def _fitted(theirs: Layer, ours: dict[str, tf.Variable]) -> Layer:
+    """Returns a value for each of our layer's variables, or none if any does not fit."""
+    wanted = list(ours)
+    if "scale" in ours and "mean" not in ours:
+        # Ours has a group norm, which has no use for a batch norm's values.
+        wanted = [kind for kind in ("kernel", "depthwise") if kind in ours]
+    elif ours.keys() == {"kernel", "bias"} and theirs.keys() >= {"kernel", "mean"}:
+        theirs = _with_norm_folded_in(theirs)
+    elif "mean" in ours and "mean" not in theirs and theirs.keys() >= {"kernel", "bias"}:
+        theirs = _with_neutral_norm(theirs)
+    if all(kind in theirs and theirs[kind].shape == ours[kind].shape for kind in wanted):
+        return {kind: theirs[kind] for kind in wanted}
+    return {}
+
+
+def _with_norm_folded_in(layer: Layer) -> Layer:
+    factor = layer["scale"] / np.sqrt(layer["variance"] + _NORM_EPSILON)
+    return {"kernel": layer["kernel"] * factor, "bias": layer["bias"] - layer["mean"] * factor}
+
+
+def _with_neutral_norm(layer: Layer) -> Layer:
+    """Adds a batch norm that does nothing but add the layer's bias."""
+    ones = np.ones_like(layer["bias"])
+    return layer | {"scale": ones, "mean": np.zeros_like(ones), "variance": ones - _NORM_EPSILON}
