@@ -11,6 +11,7 @@ from hvd_detect.data.loading.batching import LoadRequest, load_batches, unaugmen
 from hvd_detect.errors import InputError
 from hvd_detect.geometry.boxes import iou
 from hvd_detect.geometry.matching import match
+from hvd_detect.models.backbones.specs import backbone_of
 from hvd_detect.models.model import build_model
 from hvd_detect.models.registry import resolve_model
 from hvd_detect.serving.signature import serving_function
@@ -117,6 +118,7 @@ def test_other_classes_get_a_new_class_layer_and_nothing_else(zoo, capsys):
 
 
 def test_another_backbone_is_refused_with_the_offer_of_imagenet(zoo):
-    other = {"model.backbone": "resnet101" if zoo.config.model.has_resnet else "mobilenet_v1"}
+    is_resnet = backbone_of(zoo.config.model).reads_resnet_settings
+    other = {"model.backbone": "resnet101" if is_resnet else "mobilenet_v1"}
     with pytest.raises(InputError, match=r"(?s)normed layers where.*model\.weights=auto"):
         load(build_model(model_of(zoo.pipeline, other), 2), zoo.prefix, [1, 2])
