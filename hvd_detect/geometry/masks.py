@@ -6,17 +6,21 @@ import numpy as np
 
 
 def paste_mask(probabilities: np.ndarray, box: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    """probabilities: [side, side], covering `box`. Returns booleans of `size`, column-major."""
+    """Stretches a mask over its box, in an image of that `size`.
+
+    probabilities: [side, side]; box: [4] -> bool [height, width], column-major as COCO's RLE needs.
+    """
     x0, y0, x1, y1 = box.tolist()
-    rows, down = _interpolation(y0, y1, size[0], probabilities.shape[0])
-    columns, across = _interpolation(x0, x1, size[1], probabilities.shape[1])
+    height, width = size
+    rows, row_weights = _interpolation(y0, y1, height, probabilities.shape[0])
+    columns, column_weights = _interpolation(x0, x1, width, probabilities.shape[1])
     mask = np.zeros(size, bool, order="F")
-    mask[rows, columns] = down @ probabilities @ across.T >= 0.5
+    mask[rows, columns] = row_weights @ probabilities @ column_weights.T >= 0.5
     return mask
 
 
 def _interpolation(low: float, high: float, length: int, side: int) -> tuple[slice, np.ndarray]:
-    """The pixels that a box touches along one axis, and their weights: [pixels, side]."""
+    """The pixels that a box touches along one axis, and their bilinear weights: [pixels, side]."""
     start = min(max(math.floor(low), 0), length)
     stop = max(min(math.ceil(high), length), start)
     position = (np.arange(start, stop) + 0.5 - low) / max(high - low, 1e-6) * side - 0.5

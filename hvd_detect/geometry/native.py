@@ -1,4 +1,4 @@
-"""Lets an export put its format's own op in the place of one that we spell out."""
+"""Lets an export use its format's own op where we would otherwise build one from plain ops."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,24 +9,31 @@ import tensorflow as tf
 
 
 class NativeOps(Protocol):
+    """The ops that an export format has of its own."""
+
     def survivors(
         self, boxes: tf.Tensor, valid: tf.Tensor, max_iou: float, limit: int
     ) -> tf.Tensor:
-        """Which of each image's boxes, best first, survive NMS: [images, boxes], bool."""
+        """Tells which boxes survive NMS.
+
+        boxes: [images, boxes, 4], best first; valid: [images, boxes] -> bool [images, boxes]
+        """
 
     def group_norm(self, x: tf.Tensor, groups: int, epsilon: float) -> tf.Tensor:
-        """Without the scale and the bias."""
+        """Applies group norm, without a scale or a bias, to [images, rows, columns, channels]."""
 
 
 _current: ContextVar[NativeOps | None] = ContextVar("native_ops", default=None)
 
 
 def native_ops() -> NativeOps | None:
+    """The ops of the export that is being traced, if it has any."""
     return _current.get()
 
 
 @contextmanager
 def using(ops: NativeOps) -> Iterator[None]:
+    """Makes whatever is traced within the block use these ops."""
     token = _current.set(ops)
     try:
         yield

@@ -12,17 +12,20 @@ from hvd_detect.nn.norms import LayerNorm
 from hvd_detect.nn.scope import Initializer, Scope, by_fan_in
 
 LINEAR = by_fan_in(1)
-_HIDDEN = -1e9  # added to a logit
+_HIDDEN = -1e9  # is added to the logit of a key that a query must not see
 _LARGEST_FLOAT16 = 65504.0
 
 
 def attention_mask(is_seen: tf.Tensor) -> tf.Tensor:
-    """is_seen: [images, queries or 1, keys] -> the `mask` that `Attention` takes."""
+    """Makes the `mask` that `Attention` takes.
+
+    is_seen: bool [images, queries or 1, keys] -> float32 [images, 1, queries or 1, keys]
+    """
     return tf.where(is_seen, 0.0, _HIDDEN)[:, None]
 
 
 def wavelengths(count: int) -> np.ndarray:
-    """Those of a sine position code, over 2 pi: from 1 towards 10,000."""
+    """The wavelengths of a sine position encoding over 2 pi: [count], from 1 to near 10,000."""
     return 10000 ** (np.arange(count, dtype=np.float32) / count)
 
 
@@ -31,30 +34,41 @@ class Attention:
 
     def __init__(self, scope: Scope, width: int, heads: int) -> None:
         self._heads = heads
-        self._query, self._value, self._output = (
-            Dense(scope.child(name), (width, width), LINEAR)
-            for name in ("query", "value", "output")
-        )
+        self._query = Dense(scope.child("query"), (width, width), LINEAR)
+        self._value = Dense(scope.child("value"), (width, width), LINEAR)
+        self._output = Dense(scope.child("output"), (width, width), LINEAR)
         # The softmax would cancel a bias here, so all of its gradient would be rounding.
         self._key = Dense(scope.child("key"), (width, width), LINEAR, initial_bias=None)
 
     def __call__(
         self, queries: tf.Tensor, keys: tf.Tensor, values: tf.Tensor, mask: tf.Tensor | None = None
     ) -> tf.Tensor:
-        scale = (queries.shape[-1] // self._heads) ** -0.5
-        queries_by_head = self._by_head(self._query(queries) * scale)
-        logits = tf.matmul(queries_by_head, self._by_head(self._key(keys)), transpose_b=True)
-        logits = tf.cast(logits, tf.float32)
-        shares = tf.cast(tf.nn.softmax(logits if mask is None else logits + mask), values.dtype)
-        mixed = tf.matmul(shares, self._by_head(self._value(values)))
-        return self._output(reshaped(tf.transpose(mixed, [0, 2, 1, 3]), queries.shape[1:]))
+        """Mixes the values for each query, into [images, queries, width].
 
-    def _by_head(self, x: tf.Tensor) -> tf.Tensor:
+        queries: [images, queries, width]; keys, values: [images, keys, width];
+        mask: from `attention_mask`.
+        """
+        scale = (queries.shape[-1] // self._heads) ** -0.5
+        queries_by_head = self._split_heads(self._query(queries) * scale)
+        keys_by_head = self._split_heads(self._key(keys))
+        logits = tf.cast(tf.matmul(queries_by_head, keys_by_head, transpose_b=True), tf.float32)
+        if mask is not None:
+            logits = logits + mask
+        weights = tf.cast(tf.nn.softmax(logits), values.dtype)
+        mixed_by_head = tf.matmul(weights, self._split_heads(self._value(values)))
+        mixed = reshaped(tf.transpose(mixed_by_head, [0, 2, 1, 3]), queries.shape[1:])
+        return self._output(mixed)
+
+    def _split_heads(self, x: tf.Tensor) -> tf.Tensor:
+        """[images, tokens, width] -> [images, heads, tokens, width / heads]"""
         return tf.transpose(reshaped(x, [x.shape[1], self._heads, -1]), [0, 2, 1, 3])
 
 
 class Mlp:
-    """Dense layers through these widths, with an activation between them."""
+    """Dense layers with an activation between them: [..., widths[0]] -> [..., widths[-1]]
+
+    `last` initialises the last layer's kernel.
+    """
 
     def __init__(
         self,
@@ -63,11 +77,12 @@ class Mlp:
         activation: Layer = tf.nn.relu,
         last: Initializer = LINEAR,
     ) -> None:
-        self._activation, count = activation, len(widths) - 1
-        self._layers = [
-            Dense(scope.child(f"dense{n}"), units, last if n == count else LINEAR)
-            for n, units in enumerate(pairwise(widths), 1)
-        ]
+        self._activation = activation
+        self._layers = []
+        depth = len(widths) - 1
+        for number, units in enumerate(pairwise(widths), 1):
+            initial = last if number == depth else LINEAR
+            self._layers.append(Dense(scope.child(f"dense{number}"), units, initial))
 
     def __call__(self, x: tf.Tensor) -> tf.Tensor:
         for layer in self._layers[:-1]:
@@ -76,12 +91,12 @@ class Mlp:
 
 
 class AddAndNorm:
-    """Joins a branch to its input, through dropout, and normalises the sum."""
+    """A residual connection: adds a branch to its input through dropout, and normalises the sum."""
 
     def __init__(
         self, scope: Scope, width: int, dropout: float = 0.0, clamps: bool = False
     ) -> None:
-        """With `clamps`, a sum beyond float16's range counts as the end of that range."""
+        """With `clamps`, the sum is clipped to the range of float16."""
         self._norm = LayerNorm(scope, width)
         self._dropout = Dropout(scope.prefix, dropout)
         self._clamps = clamps
@@ -94,7 +109,10 @@ class AddAndNorm:
 
 
 class TransformerLayer:
-    """Self-attention and an MLP, each normalised after its sum. A decoder works between the two."""
+    """Self-attention and an MLP, each with a residual connection and a norm after it.
+
+    The halves are called separately, so that a decoder can put its cross-attention between them.
+    """
 
     def __init__(
         self,
@@ -105,17 +123,24 @@ class TransformerLayer:
         dropout: float = 0.0,
         clamps: bool = False,
     ) -> None:
-        """`widths` are those of the tokens and of the MLP. `clamps` is for the MLP's sum."""
-        width = widths[0]
+        """`widths` are those of the tokens and of the MLP's hidden layer.
+
+        With `clamps`, the residual sum after the MLP is clipped to the range of float16.
+        """
+        width, hidden_width = widths
         self._attention = Attention(scope.child("attention"), width, heads)
         self._attention_norm = AddAndNorm(scope.child("attention_norm"), width, dropout)
-        self._mlp = Mlp(scope.child("mlp"), (*widths, width), activation)
+        self._mlp = Mlp(scope.child("mlp"), (width, hidden_width, width), activation)
         self._mlp_norm = AddAndNorm(scope.child("mlp_norm"), width, dropout, clamps)
 
     def attend(self, x: tf.Tensor, positions: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
-        """The position code joins the queries and the keys, but not the values."""
-        placed = x + positions
-        return self._attention_norm(x, self._attention(placed, placed, x, mask))
+        """Applies self-attention to x: [images, tokens, width].
+
+        The position encoding, `positions`, is added to the queries and the keys but not the values.
+        """
+        with_positions = x + positions
+        return self._attention_norm(x, self._attention(with_positions, with_positions, x, mask))
 
     def feed_forward(self, x: tf.Tensor) -> tf.Tensor:
+        """Applies the MLP to x: [images, tokens, width]."""
         return self._mlp_norm(x, self._mlp(x))

@@ -12,78 +12,113 @@ from hvd_detect.nn.scope import ZEROS, Scope
 
 
 class Memory(NamedTuple):
-    """The maps that queries read, as one list of cells."""
+    """The feature maps that queries read, flattened into one list of cells."""
 
     cells: tf.Tensor  # float32 [images, cells, width]
     shapes: list[tuple[int, int]]  # each map's rows and columns
 
     @staticmethod
     def of(maps: Sequence[tf.Tensor]) -> "Memory":
+        """Flattens maps, each [images, rows, columns, width]."""
         cells = tf.concat([reshaped(x, [-1, x.shape[-1]]) for x in maps], 1)
         # The gradient adds hundreds of taps into one cell, which 16 bits cannot count.
         return Memory(tf.cast(cells, tf.float32), [(x.shape[1], x.shape[2]) for x in maps])
 
 
 class DeformableAttention:
-    """As D-FINE has it, with no layer before or after the sampling. `points` are each map's."""
+    """D-FINE's deformable attention, which has no projection before or after the sampling.
+
+    `points` holds, for each map, the number of points at which each head samples it.
+    """
 
     def __init__(self, scope: Scope, width: int, heads: int, points: Sequence[int]) -> None:
-        self._heads, self._points = heads, list(points)
-        # At first, each head looks along a ray of its own, as far as the box's edge.
-        angles = np.arange(heads) * 2 * np.pi / heads
-        rays = np.stack([np.cos(angles), np.sin(angles)], 1)
-        steps = np.concatenate([np.arange(1, count + 1) for count in points])
-        first = (rays / abs(rays).max(axis=1, keepdims=True))[:, None] * steps[:, None]
+        self._heads = heads
+        self._points = list(points)
+        samples = heads * sum(points)
+        first_offsets = _offsets_along_rays(heads, points).ravel()
         self._offsets = Dense(
-            scope.child("offsets"), (width, first.size), ZEROS, lambda *_: first.ravel()
+            scope.child("offsets"),
+            (width, 2 * samples),
+            ZEROS,
+            initial_bias=lambda *_: first_offsets,
         )
-        self._shares = Dense(scope.child("shares"), (width, first.size // 2), ZEROS)
+        self._shares = Dense(scope.child("shares"), (width, samples), ZEROS)
 
     def __call__(self, queries: tf.Tensor, boxes: tf.Tensor, memory: Memory) -> tf.Tensor:
-        """queries: [images, queries, width]; boxes: their centres and sides, as fractions."""
-        exact, shape = tf.cast(queries, tf.float32), [queries.shape[1], self._heads, -1]
-        across, down = tf.unstack(reshaped(self._offsets(exact), [*shape, 2]), axis=-1)
-        x, y, width, height = tf.split(boxes[:, :, None], 4, axis=-1)
-        reach = (0.5 / np.repeat(self._points, self._points)).astype(np.float32)
-        places = x + across * reach * width, y + down * reach * height
-        shares = tf.nn.softmax(reshaped(self._shares(exact), shape))
-        return tf.cast(sample_maps(memory, self._points, *places, shares), queries.dtype)
+        """Reads the memory around each query's box, into [images, queries, width].
+
+        queries: [images, queries, width].
+        boxes: [images, queries, 4], the centre's x and y, the width and the height, as fractions.
+        """
+        in_float32 = tf.cast(queries, tf.float32)
+        by_point = [queries.shape[1], self._heads, -1]
+        offsets = reshaped(self._offsets(in_float32), [*by_point, 2])
+        x_offsets, y_offsets = tf.unstack(offsets, axis=-1)
+        centre_x, centre_y, width, height = tf.split(boxes[:, :, None], 4, axis=-1)
+        # An offset that equals its map's number of points reaches the box's edge.
+        offset_unit = (0.5 / np.repeat(self._points, self._points)).astype(np.float32)
+        x = centre_x + x_offsets * offset_unit * width
+        y = centre_y + y_offsets * offset_unit * height
+        shares = tf.nn.softmax(reshaped(self._shares(in_float32), by_point))
+        return tf.cast(sample_maps(memory, self._points, x, y, shares), queries.dtype)
+
+
+def _offsets_along_rays(heads: int, points: Sequence[int]) -> np.ndarray:
+    """The first offsets, [heads, all points, 2]: each head looks along a ray to the box's edge."""
+    angles = np.arange(heads) * 2 * np.pi / heads
+    rays = np.stack([np.cos(angles), np.sin(angles)], 1)
+    rays_to_edge = rays / abs(rays).max(axis=1, keepdims=True)
+    steps = np.concatenate([np.arange(1, count + 1) for count in points])
+    return rays_to_edge[:, None] * steps[:, None]
 
 
 def sample_maps(
     memory: Memory, points: Sequence[int], x: tf.Tensor, y: tf.Tensor, shares: tf.Tensor
 ) -> tf.Tensor:
-    """Each head's weighted sum of bilinear samples of its own channels, which are zero outside.
+    """Sums bilinear samples of the maps, weighted by their `shares`: [images, queries, width].
 
-    x, y, shares: [images, queries, heads, all points]. Returns [images, queries, width].
+    x, y, shares: [images, queries, heads, all points]; x and y are fractions of a map's sides.
+    Each head reads its own channels, and a map is zero outside its edges.
     """
-    (_, cells, width), heads = memory.cells.shape, shares.shape[2]
+    _, cells, width = memory.cells.shape
+    _, queries, heads, _ = shares.shape
+    # These three describe the map that each point reads: [all points].
     rows, columns = np.repeat(np.array(memory.shapes, np.int32), points, axis=0).T
-    starts = np.repeat(np.cumsum([0, *np.prod(memory.shapes, axis=1)[:-1]]), points)
-    # A head's channels of one cell are one row of a table.
-    first_rows = (starts * heads + np.arange(heads)[:, None]).astype(np.int32)
-    first_rows = tf.range(image_count(x))[:, None, None, None] * (cells * heads) + first_rows
-    across = _neighbours(x, columns)
-    taps = [
-        (first_rows + (row * columns + column) * heads, shares * row_weight * column_weight)
-        for row, row_weight in _neighbours(y, rows)
-        for column, column_weight in across
-    ]
-    index, weight = (
-        tf.reshape(tf.concat(each, -1), [-1, 4 * sum(points)]) for each in zip(*taps, strict=True)
-    )
-    values = tf.gather(tf.reshape(memory.cells, [-1, width // heads]), index)
-    return tf.reshape(tf.matmul(weight[:, None], values), [-1, shares.shape[1], width])
+    map_sizes = np.prod(memory.shapes, axis=1)
+    map_starts = np.repeat(np.cumsum([0, *map_sizes[:-1]]), points)
+
+    # The memory is read as a table, with one entry for each image, cell and head.
+    first_in_image = (map_starts * heads + np.arange(heads)[:, None]).astype(np.int32)
+    first_entries = tf.range(image_count(x))[:, None, None, None] * (cells * heads) + first_in_image
+    x_neighbours = _neighbours(x, columns)
+    y_neighbours = _neighbours(y, rows)
+    entries = []
+    weights = []
+    for row, row_weight in y_neighbours:
+        for column, column_weight in x_neighbours:
+            entries.append(first_entries + (row * columns + column) * heads)
+            weights.append(shares * row_weight * column_weight)
+
+    taps = 4 * sum(points)
+    index = tf.reshape(tf.concat(entries, -1), [-1, taps])
+    weight = tf.reshape(tf.concat(weights, -1), [-1, taps])
+    table = tf.reshape(memory.cells, [-1, width // heads])
+    values = tf.gather(table, index)
+    return tf.reshape(tf.matmul(weight[:, None], values), [-1, queries, width])
 
 
 def _neighbours(fractions: tf.Tensor, lengths: np.ndarray) -> list[tuple[tf.Tensor, tf.Tensor]]:
-    """Along one axis, the cell before each point and the one after, each with its weight."""
+    """The cell before each point and the cell after it along one axis, each as (index, weight).
+
+    fractions: [..., all points], which is also the shape of each result; lengths: [all points].
+    """
     position = fractions * lengths.astype(np.float32) - 0.5
     before = tf.floor(position)
-    beyond, found = position - before, []
-    for cell, weight in ((before, 1 - beyond), (before + 1, beyond)):
+    past_before = position - before
+    neighbours = []
+    for cell, weight in ((before, 1 - past_before), (before + 1, past_before)):
         # A point that is not finite must still give a valid index: the loss reports it.
         is_inside = (cell >= 0) & (cell < lengths.astype(np.float32))
         index = tf.cast(tf.where(is_inside, cell, 0.0), tf.int32)
-        found.append((index, weight * tf.cast(is_inside, tf.float32)))
-    return found
+        neighbours.append((index, weight * tf.cast(is_inside, tf.float32)))
+    return neighbours

@@ -1,8 +1,10 @@
-"""Layers on [images, rows, columns, channels]. Variables are float32; maths follows the input."""
+"""Layers on feature maps: [images, rows, columns, channels].
+
+Variables are always float32, and a layer computes in the type of its input.
+"""
 
 import math
 from collections.abc import Callable
-from functools import reduce
 from itertools import pairwise
 from typing import Any
 
@@ -25,7 +27,7 @@ _USUAL_LOCAL_BATCH = 4  # images
 class Conv:
     """A convolution, then a bias or a norm, then an activation.
 
-    `channels` with a multiplier, (inputs, multiplier), make a `depthwise` one.
+    `channels` is (inputs, outputs), or (inputs, outputs for each input) if it is `depthwise`.
     Layers with the same `kernel_scope` share their kernel.
     """
 
@@ -45,52 +47,77 @@ class Conv:
         initial_bias: float | None = 0.0,
         kernel_scope: Scope | None = None,
     ) -> None:
-        self._stride, self._padding, self._depthwise = stride, padding, depthwise
+        self._stride = stride
+        self._padding = padding
+        self._depthwise = depthwise
         self._dilation = dilation
-        shape = (*((size, size) if isinstance(size, int) else size), *channels)
-        outputs = channels[0] * channels[1] if depthwise else channels[1]
-        name = "depthwise" if depthwise else "kernel"
+        height, width = (size, size) if isinstance(size, int) else size
+        inputs, outputs = channels
         if depthwise:
-            initial = normal((2 / (shape[0] * shape[1])) ** 0.5)
-        # MobileNet's recipes spare depthwise kernels the weight decay.
+            outputs *= inputs
+            initial = normal((2 / (height * width)) ** 0.5)
         self._kernel = (kernel_scope or scope).add(
-            name, shape, initial, decayed=not depthwise, shared=kernel_scope is not None
+            "depthwise" if depthwise else "kernel",
+            (height, width, *channels),
+            initial,
+            # MobileNet's recipes spare depthwise kernels the weight decay.
+            decayed=not depthwise,
+            shared=kernel_scope is not None,
         )
         self._norm = Norm(scope, outputs, norm) if norm else None
         self._bias = None
         if not norm and initial_bias is not None:
             self._bias = scope.add("bias", (outputs,), initial_bias)
-        self._activation, self._quantiser = activation, Quantiser(scope)
+        self._activation = activation
+        self._quantiser = Quantiser(scope)
 
     def __call__(self, x: tf.Tensor, strided: bool = True) -> tf.Tensor:
-        shape, bias = self._kernel.shape, self._bias
-        # With the output's channels along the last axis.
-        kernel = tf.reshape(self._kernel, [*shape[:2], 1, -1]) if self._depthwise else self._kernel
+        """Applies the layer to [images, rows, columns, inputs], at stride 1 unless `strided`."""
         stride = self._stride if strided else 1
-        if self._norm and self._folds(x, stride) and (affine := self._norm.as_affine()):
-            kernel, bias = kernel * affine[0], affine[1]
-        kernel = tf.cast(self._quantiser.kernel(kernel), x.dtype)
-        kernel = tf.reshape(kernel, shape) if self._depthwise else kernel
+        kernel, bias = self._kernel_and_bias(x, stride)
         x = convolve(x, kernel, stride, self._padding, self._depthwise, self._dilation)
         if bias is not None:
             x = tf.nn.bias_add(x, tf.cast(bias, x.dtype))
         elif self._norm:
             x = self._norm(x)
-        return self._quantiser(self._activation(x) if self._activation else x)
+        if self._activation:
+            x = self._activation(x)
+        return self._quantiser(x)
 
-    def _folds(self, x: tf.Tensor, stride: int) -> bool:
-        """Whether to fold the norm into the kernel, which pays if that is the smaller tensor."""
+    def _kernel_and_bias(self, x: tf.Tensor, stride: int) -> tuple[tf.Tensor, tf.Tensor | None]:
+        """The kernel to apply to `x`, and the bias if there is one. A folded norm gives a bias."""
+        kernel = self._kernel
+        bias = self._bias
+        if self._depthwise:
+            # Folding and quantising both need the output's channels along the last axis.
+            kernel = tf.reshape(kernel, [*self._kernel.shape[:2], 1, -1])
+        if self._norm and self._should_fold(x, stride) and (affine := self._norm.as_affine()):
+            factor, bias = affine
+            kernel = kernel * factor
+        kernel = tf.cast(self._quantiser.kernel(kernel), x.dtype)
+        if self._depthwise:
+            kernel = tf.reshape(kernel, self._kernel.shape)
+        return kernel, bias
+
+    def _should_fold(self, x: tf.Tensor, stride: int) -> bool:
+        """Whether to fold the norm into the kernel, which pays if the output is the larger one."""
         context = current_context()
-        # An export holds the folded kernel, so that is also the one to round.
+        # An export holds the folded kernel, so that is also the one to quantise.
         if self._quantiser.enabled or not context.is_training:
             return True
-        # Folding changes the rounding, so the size of the local batch must not decide.
-        outputs = math.prod(x.shape[:3]) // context.images * _USUAL_LOCAL_BATCH // stride**2
-        return math.prod(self._kernel.shape[: 2 if self._depthwise else 3]) <= outputs
+        # Folding changes the rounding, so the real size of the local batch must not decide.
+        cells_per_image = math.prod(x.shape[:3]) // context.images
+        values_per_channel = cells_per_image * _USUAL_LOCAL_BATCH // stride**2
+        height, width, inputs, _ = self._kernel.shape
+        weights_per_channel = height * width if self._depthwise else height * width * inputs
+        return weights_per_channel <= values_per_channel
 
 
 class SeparableConv:
-    """A depthwise convolution with neither norm nor bias, and then a 1x1 one with the `rest`."""
+    """A depthwise convolution with neither norm nor bias, and then a 1x1 convolution.
+
+    The `rest` of the arguments, such as the norm and the activation, go to the 1x1 `Conv`.
+    """
 
     def __init__(
         self,
@@ -120,6 +147,8 @@ class SeparableConv:
 
 
 class Dense:
+    """A fully connected layer. `units` is (inputs, outputs)."""
+
     def __init__(
         self,
         scope: Scope,
@@ -128,7 +157,10 @@ class Dense:
         initial_bias: Initializer | float | None = 0.0,
     ) -> None:
         self._kernel = scope.add("kernel", units, initial, decayed=True)
-        self._bias = None if initial_bias is None else scope.add("bias", units[1:], initial_bias)
+        _, outputs = units
+        self._bias = None
+        if initial_bias is not None:
+            self._bias = scope.add("bias", (outputs,), initial_bias)
         self._quantiser = Quantiser(scope)
 
     def __call__(self, x: tf.Tensor) -> tf.Tensor:
@@ -153,22 +185,25 @@ class ChannelScale:
 
 
 class Tower:
-    """3x3 convolutions of one width, each followed by a ReLU."""
+    """`depth` 3x3 convolutions, each followed by a ReLU. `channels` is (inputs, width).
+
+    If `normed`, each has group norm. If `normed` or `small`, the kernels start near zero.
+    """
 
     def __init__(
         self, scope: Scope, channels: tuple[int, int], depth: int, normed: bool, small: bool = False
     ) -> None:
-        widths = [channels[0], *[channels[1]] * depth]
+        inputs, width = channels
+        widths = [inputs] + [width] * depth
         norm = NormSpec("group") if normed else None
         # A norm undoes the kernel's size, and small kernels turn faster at the same rate.
         initial = normal(0.01) if normed or small else BEFORE_RELU
         self.channels = widths[-1]
-        self._layers = sequential(
-            *(
-                Conv(scope.child(f"conv{n}"), pair, 3, 1, norm, tf.nn.relu, initial=initial)
-                for n, pair in enumerate(pairwise(widths), 1)
-            )
-        )
+        convolutions = [
+            Conv(scope.child(f"conv{n}"), pair, norm=norm, activation=tf.nn.relu, initial=initial)
+            for n, pair in enumerate(pairwise(widths), 1)
+        ]
+        self._layers = sequential(*convolutions)
 
     def __call__(self, x: tf.Tensor) -> tf.Tensor:
         return self._layers(x)
@@ -176,8 +211,8 @@ class Tower:
 
 def gelu(x: tf.Tensor) -> tf.Tensor:
     """The exact GELU. TensorFlow's own uses erfc, which ONNX does not have."""
-    exact = tf.cast(x, tf.float32)
-    return tf.cast(0.5 * exact * (1 + tf.math.erf(exact * math.sqrt(0.5))), x.dtype)
+    in_float32 = tf.cast(x, tf.float32)
+    return tf.cast(0.5 * in_float32 * (1 + tf.math.erf(in_float32 * math.sqrt(0.5))), x.dtype)
 
 
 def silu(x: tf.Tensor) -> tf.Tensor:
@@ -194,9 +229,19 @@ def gelu_tanh(x: tf.Tensor) -> tf.Tensor:
 
 
 def sequential(*layers: Layer) -> Layer:
-    return lambda x: reduce(lambda result, layer: layer(result), layers, x)
+    """One layer that applies these layers in turn."""
+
+    def apply(x: tf.Tensor) -> tf.Tensor:
+        for layer in layers:
+            x = layer(x)
+        return x
+
+    return apply
 
 
 def per_anchor(prediction: tf.Tensor, values: int) -> tf.Tensor:
-    """[images, rows, columns, anchors per cell * values] -> float32 [images, anchors, values]"""
+    """Flattens a head's prediction into one row for each anchor.
+
+    [images, rows, columns, anchors per cell * values] -> float32 [images, anchors, values]
+    """
     return tf.cast(reshaped(prediction, [-1, values]), tf.float32)

@@ -6,7 +6,7 @@ from hvd_detect.nn.context import ForwardContext
 from hvd_detect.nn.scope import Scope
 
 _MOMENTUM = 0.9
-# Until a step has counted anything.
+# The normaliser has this value until a step has counted anything.
 _ASSUMED = 100.0
 
 
@@ -23,7 +23,7 @@ class MovingNormaliser:
         scope.store.normalisers.append(scope.prefix + name)
 
     def __call__(self, counts: tf.Tensor, context: ForwardContext) -> tf.Tensor:
-        """counts: [images], float32. Returns the scalar to divide by, which is at least 1."""
+        """Records this step's counts, float32 [images]. Returns a scalar divisor of at least 1."""
         is_known = self._mean > 0
         rate = tf.where(is_known, 1 - _MOMENTUM, 1.0)
         context.record_update(self._mean, rate * (counts[:, None] - self._mean))
