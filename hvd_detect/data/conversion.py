@@ -13,10 +13,11 @@ from hvd_detect.data.keypoints import with_same_keypoints
 from hvd_detect.data.problems import stop_at_errors, warn_briefly
 from hvd_detect.errors import InputError, RunError
 from hvd_detect.system import console
-from hvd_detect.system.output_files import scratch_folder
+from hvd_detect.system.output_files import drafting
 
 
 def convert(config: DataConfig, format: str, output: Path, shards: int | None = None) -> None:
+    """Writes a dataset to the folder `output`, as COCO or as TFRecords in `shards` files."""
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"--output {output} is not an empty folder, and is left untouched.")
     found = survey(config)
@@ -25,19 +26,18 @@ def convert(config: DataConfig, format: str, output: Path, shards: int | None = 
             f"{found.path} has a class for each image. Only boxes are converted; a classifier "
             "trains on it as it is."
         )
-    # A faulty mask or keypoint would be lost.
+    # Faulty masks and keypoints are errors here, because the output would silently lack them.
     stop_at_errors(found.findings, shlex.quote(found.path), masks=True, keypoints=True)
     warn_briefly(found.problems, found.path)
-    splits = _with_all_classes(found.splits, found.all_classes)
+    splits = _with_same_classes(found.splits, found.all_classes)
     try:
         output.resolve().parent.mkdir(parents=True, exist_ok=True)
-        with scratch_folder(output.resolve().parent) as scratch:
-            (folder := Path(scratch, "data")).mkdir()
+        with drafting(output.resolve()) as folder:
+            folder.mkdir()
             if format == "coco":
                 write_coco(splits, folder)
             else:
                 write_records(splits, folder, shards)
-            folder.rename(output.resolve())
     except OSError as error:
         raise RunError(
             f"cannot write {output}: {error.strerror or error}. Make room or allow writing there."
@@ -46,13 +46,17 @@ def convert(config: DataConfig, format: str, output: Path, shards: int | None = 
     console.say(f"{found.as_table()}\n\nwritten to {output}; train on it with {flag}")
 
 
-def _with_all_classes(splits: dict[str, Split], classes: list[str]) -> dict[str, Split]:
-    """And with the first split's ids, where it has them all."""
-    ids = next(iter(splits.values())).label_of_id
-    if len(set(ids.values())) < len(classes):
-        ids = {str(label + 1): label for label in range(len(classes))}
-    return {
-        name: replace(with_classes(split, classes), label_of_id=ids)
-        for name, split in zip(splits, with_same_keypoints(list(splits.values())), strict=True)
-        if len(split.examples)
-    }
+def _with_same_classes(splits: dict[str, Split], classes: list[str]) -> dict[str, Split]:
+    """Gives all splits these classes and the same keypoints, and drops any split without images.
+
+    The classes keep the first split's ids if that has them all, and are numbered from 1 otherwise.
+    """
+    first = next(iter(splits.values()))
+    label_of_id = first.label_of_id
+    if len(set(label_of_id.values())) < len(classes):
+        label_of_id = {str(label + 1): label for label in range(len(classes))}
+    unified = {}
+    for name, split in zip(splits, with_same_keypoints(list(splits.values())), strict=True):
+        if len(split.examples):
+            unified[name] = replace(with_classes(split, classes), label_of_id=label_of_id)
+    return unified

@@ -35,13 +35,15 @@ class DataState(NamedTuple):
     """What a run remembers of its data."""
 
     classes: Sequence[str]
-    holdout: float = 0.0
-    held_out: tuple[Remembered, ...] = ()  # of each dataset
+    holdout: float = 0.0  # the value that data.holdout had
+    held_out: tuple[Remembered, ...] = ()  # each dataset's held-out images
     keypoints: Sequence[str] | None = None
 
 
 @dataclass(frozen=True)
 class Dataset:
+    """The splits that a run trains on and is scored on."""
+
     train: Split
     val: Split | None
     held_out: tuple[tuple[str, ...], ...] = ()  # the names of each dataset's held-out images
@@ -53,11 +55,16 @@ class Dataset:
 
     @cached_property
     def train_checksum(self) -> int:
+        """A checksum of the training images' names and objects, whatever their order."""
         return content_checksum(self.train)
 
 
 class CheckedData:
-    """A config's datasets, read and checked as far as is possible before the model is known."""
+    """A config's datasets, read and checked as far as is possible before the model is known.
+
+    `past` is what an existing run remembers of its data. `wants_classes` asks for a class for each
+    image, as a classifier needs. The attribute `train` still has the images that will be held out.
+    """
 
     def __init__(
         self,
@@ -66,79 +73,117 @@ class CheckedData:
         past: DataState | None = None,
         wants_classes: bool = False,
     ) -> None:
-        reading = ReadOptions.of(config, wants_classes)
-        self._config, self._past, self._sets = config, past, _find_sets(config, reading)
-        sources = [each["train"] for each in self._sets], _val_sources(config, self._sets, reading)
-        if config.val and len(self._sets) == 1:
-            train, *others = exif.decided_together([*sources[0], *sources[1]])
-            sources = [train], others
-        kept = past.classes if past else ()
-        trains, vals = ([as_learnt(x.read(), config, kept) for x in each] for each in sources)
+        options = ReadOptions.of(config, wants_classes)
+        self._config = config
+        self._past = past
+        self._datasets = _find_datasets(config, options)
+        past_classes = past.classes if past else ()
+
+        train_sources, val_sources = self._sources_to_read(options)
+        trains = [as_learnt(source.read(), config, past_classes) for source in train_sources]
+        vals = [as_learnt(source.read(), config, past_classes) for source in val_sources]
         check_names(config, [*trains, *vals])
-        self._trains, self._vals = ([renamed(x, config) for x in each] for each in (trains, vals))
-        self.train = join(self._trains)  # with the images that will be held out
-        if sorted(self.train.classes) == sorted(kept):
-            # A new export may number them differently.
-            self.train = with_classes(self.train, kept)
+        self._trains = [renamed(split, config) for split in trains]
+        self._vals = [renamed(split, config) for split in vals]
+        self.train = join(self._trains)
+        if sorted(self.train.classes) == sorted(past_classes):
+            # A new export of the data may number the same classes differently.
+            self.train = with_classes(self.train, past_classes)
         self._val = join(self._vals) if vals else None
-        splits = {"train": self.train} | ({"val": self._val} if self._val else {})
-        is_val_whole = bool(config.val) or len(vals) == len(trains)
-        problems = find_problems(splits, thorough=False, is_val_whole=is_val_whole)
-        # What a run puts up with must not stop its requeue.
-        allowed = most_allowed(len(self.train.examples), config.max_unreadable)
-        if resuming and sum(each.kind == UNREADABLE for each in problems) <= allowed:
-            problems = [
-                x._replace(severity="warning") if x.kind == UNREADABLE else x for x in problems
-            ]
-        self._problems = problems + ([] if past else self._left_out([*trains, *vals], reading))
-        self._arguments = [str(config.path), *(["--val", config.val] if config.val else [])]
-        self._arguments += reading_settings(config)
-        if config.more:
-            self._arguments = ["EACH_DATASET"]
+
+        self._problems = self._find_problems(resuming)
+        if not past:
+            self._problems += self._find_left_out([*trains, *vals], options)
 
     def stop_at_errors(self) -> None:
-        """Raises what would stop any model that learns from boxes."""
-        _stop_at_errors([*self._trains, *self._vals], self._problems, self._arguments, "boxes")
+        """Raises the errors that would stop any model that learns from boxes."""
+        self._stop_at_errors("boxes")
 
     def for_targets(self, targets: Targets, keypoints: Sequence[str] | None = None) -> Dataset:
-        """Stops at any error, says what was mended, and drops what no rank needs.
+        """Makes the dataset for a model that learns these targets.
 
+        This stops at any error, warns of what was mended, and drops what no rank needs.
         `keypoints` are the model's, if it has its own already.
         """
-        _stop_at_errors([*self._trains, *self._vals], self._problems, self._arguments, targets)
+        config = self._config
+        self._stop_at_errors(targets)
         for split in (*self._trains, *self._vals):
             warn_briefly(split.problems, split.source)
         train = _for_targets(self.train, targets, keypoints)
-        vals = [_for_targets(self._val, targets, train.skeleton.names)] if self._val else []
-        warn_briefly(self._problems, train.source if self._config.more else self._arguments[0])
-        holdouts = [self._holdout(number) for number in range(len(self._sets))]
-        if (held := np.concatenate([each.chosen for each in holdouts])).all():
-            raise InputError(f"{train.source} has only the images that the run holds out.")
-        if held.any():
-            train, vals = train.where(~held), [*vals, train.where(held)]
-        val = with_classes(join(vals), train.classes) if vals else None
-        return Dataset(as_tiles(train, self._config), val, tuple(each.names for each in holdouts))
+        vals = []
+        if self._val:
+            vals.append(_for_targets(self._val, targets, train.skeleton.names))
+        warn_briefly(self._problems, train.source if config.more else str(config.path))
 
-    def _left_out(self, splits: list[Split], reading: ReadOptions) -> list[Problem]:
+        holdouts = [self._holdout(number) for number in range(len(self._datasets))]
+        is_held_out = np.concatenate([each.chosen for each in holdouts])
+        if is_held_out.all():
+            raise InputError(f"{train.source} has only the images that the run holds out.")
+        if is_held_out.any():
+            vals.append(train.where(is_held_out))
+            train = train.where(~is_held_out)
+        val = with_classes(join(vals), train.classes) if vals else None
+        return Dataset(as_tiles(train, config), val, tuple(each.names for each in holdouts))
+
+    def _sources_to_read(self, options: ReadOptions) -> tuple[list[Source], list[Source]]:
+        """The sources of the training data, and those of the validation data."""
+        trains = [sources["train"] for sources in self._datasets]
+        vals = _val_sources(self._config, self._datasets, options)
+        if self._config.val and len(trains) == 1:
+            # These count as one dataset, whose labellers either saw EXIF rotations or did not.
+            train, *vals = exif.decided_together([*trains, *vals])
+            trains = [train]
+        return trains, vals
+
+    def _find_problems(self, resuming: bool) -> list[Problem]:
+        splits = {"train": self.train}
+        if self._val:
+            splits["val"] = self._val
+        is_val_whole = bool(self._config.val) or len(self._vals) == len(self._trains)
+        problems = find_problems(splits, thorough=False, is_val_whole=is_val_whole)
+
+        unreadable = sum(problem.kind == UNREADABLE for problem in problems)
+        allowed = most_allowed(len(self.train.examples), self._config.max_unreadable)
+        if not resuming or unreadable > allowed:
+            return problems
+        # Images that a running job would put up with must not stop it when it is requeued.
+        return [
+            problem._replace(severity="warning") if problem.kind == UNREADABLE else problem
+            for problem in problems
+        ]
+
+    def _find_left_out(self, used: list[Split], options: ReadOptions) -> list[Problem]:
+        """Warns of the files in the datasets' folders that belong to no split."""
         config = self._config
-        # What belongs to another split is not left out.
-        others = ("val", "test") if config.val else ("test",)
-        for source in (each[name] for each in self._sets for name in others if name in each):
-            with suppress(InputError):
-                splits.append(source.read())
-        paths = [x for x in (str(config.path), *(config.more or ())) if x != SHAPES]
-        return left_out(paths, splits, [each["train"].format for each in self._sets], reading)
+        # The files of a split that this run does not read are not left out.
+        unread_names = ("val", "test") if config.val else ("test",)
+        splits = list(used)
+        for sources in self._datasets:
+            for name in unread_names:
+                if name in sources:
+                    with suppress(InputError):
+                        splits.append(sources[name].read())
+        paths = [path for path in (str(config.path), *(config.more or ())) if path != SHAPES]
+        formats = [sources["train"].format for sources in self._datasets]
+        return left_out(paths, splits, formats, options)
+
+    def _stop_at_errors(self, targets: Targets) -> None:
+        splits = [*self._trains, *self._vals]
+        _stop_at_errors(splits, self._problems, _check_data_arguments(self._config), targets)
 
     def _holdout(self, number: int) -> Holdout:
-        split, sources, past = self._trains[number], self._sets[number], self._past
+        """The images that are held out of the dataset with this number."""
+        split = self._trains[number]
+        sources = self._datasets[number]
+        past = self._past
         if "val" in sources or self._config.val:
             return Holdout(np.zeros(len(split.examples), bool), ())
         if past and past.holdout == self._config.holdout and number < len(past.held_out):
-            found = holdout.recall(split, past.held_out[number])
+            held_out = holdout.recall(split, past.held_out[number])
         else:
-            found = holdout.draw(split, self._config.holdout)
-        holdout.announce(split, found, sources.get("test"))
-        return found
+            held_out = holdout.draw(split, self._config.holdout)
+        holdout.announce(split, held_out, sources.get("test"))
+        return held_out
 
 
 def load_dataset(
@@ -148,27 +193,33 @@ def load_dataset(
     past: DataState | None = None,
     keypoints: Sequence[str] | None = None,
 ) -> Dataset:
-    data = CheckedData(config, resuming, past, targets == "classes")
+    """Reads and checks the data of a config, for a model that learns these targets."""
+    data = CheckedData(config, resuming, past, wants_classes=targets == "classes")
     return data.for_targets(targets, past.keypoints if past else keypoints)
 
 
 def load_for_scoring(
     config: DataConfig, data: str | None, past: DataState, targets: Targets
 ) -> Split:
-    """The split at `data`, or else the one that a run with this config is scored on."""
-    config = replace(config, keypoints=config.keypoints or targets == "keypoints")
-    reading = ReadOptions.of(config, targets == "classes")
-    config = replace(config, val=data, more_val=None) if data else config
+    """Loads the split at `data`, or else the one that a run with this config is scored on."""
+    if targets == "keypoints":
+        config = replace(config, keypoints=True)
+    options = ReadOptions.of(config, targets == "classes")
+    if data:
+        config = replace(config, val=data, more_val=None)
     if not (config.val or config.path):
         raise InputError("this model names no data of its own. Name some to score on, with --data.")
     # With validation data of its own, a run is scored without its training data.
-    sets = [] if config.val else _find_sets(config, reading)
-    if all("val" in sources for sources in sets):
-        parts = (as_learnt(x.read(), config) for x in _val_sources(config, sets, reading))
-        split = join([renamed(part, config) for part in parts])
+    datasets = [] if config.val else _find_datasets(config, options)
+    if all("val" in sources for sources in datasets):
+        parts = []
+        for source in _val_sources(config, datasets, options):
+            parts.append(renamed(as_learnt(source.read(), config), config))
+        split = join(parts)
         problems = find_problems({"val": split}, thorough=False)
     elif held_out := load_dataset(config, targets, past=past).val:
-        split, problems = held_out, []
+        split = held_out
+        problems = []
     else:
         raise InputError(
             f"{config.path} has no validation split, and no image that the run held out. Name "
@@ -182,28 +233,46 @@ def load_for_scoring(
     return with_classes(_for_targets(split, targets, past.keypoints), past.classes)
 
 
-def _find_sets(config: DataConfig, reading: ReadOptions) -> list[Sources]:
+def _find_datasets(config: DataConfig, options: ReadOptions) -> list[Sources]:
+    """The sources of each dataset that the config trains on."""
     assert config.path is not None
-    paths, sets = [config.path, *(config.more or ())], []
+    paths = [config.path, *(config.more or ())]
+    datasets = []
     for path in paths:
         if paths.count(path) > 1:
             raise InputError(f"{path} is given twice as training data. Give it once.")
-        sets.append(find_splits(path, reading))
-        if "train" not in sets[-1]:
-            raise InputError(f"{path} has {' and '.join(sets[-1])} data, but no train split.")
-    require_format(reading, sets, config.path)
-    return sets
+        sources = find_splits(path, options)
+        if "train" not in sources:
+            raise InputError(f"{path} has {' and '.join(sources)} data, but no train split.")
+        datasets.append(sources)
+    require_format(options, datasets, config.path)
+    return datasets
 
 
-def _val_sources(config: DataConfig, sets: Sequence[Sources], reading: ReadOptions) -> list[Source]:
+def _val_sources(
+    config: DataConfig, datasets: Sequence[Sources], options: ReadOptions
+) -> list[Source]:
+    """The validation data that the user named, or else the datasets' own."""
     if config.val:
-        return [scored_source(x, reading) for x in (config.val, *(config.more_val or ()))]
-    return [sources["val"] for sources in sets if "val" in sources]
+        return [scored_source(path, options) for path in (config.val, *(config.more_val or ()))]
+    return [sources["val"] for sources in datasets if "val" in sources]
+
+
+def _check_data_arguments(config: DataConfig) -> list[str]:
+    """The arguments with which `check_data` would list all problems of this config's data."""
+    if config.more:
+        return ["EACH_DATASET"]
+    arguments = [str(config.path)]
+    if config.val:
+        arguments += ["--val", config.val]
+    return [*arguments, *reading_settings(config)]
 
 
 def check_masks(split: Split) -> None:
+    """Raises if none of the split's objects has a mask, and warns if only some have one."""
     objects = split.examples.objects
     has_mask = objects.outline_keys.any(axis=1)
+    # This holds the image's index for each object that lacks a mask.
     lacking = objects.image[~has_mask & ~objects.ignored]
     if len(lacking) and not has_mask.any():
         raise InputError(
@@ -218,6 +287,7 @@ def check_masks(split: Split) -> None:
 
 
 def _check_kind(split: Split, targets: Targets) -> None:
+    """Raises if a classifier is given boxes, or a detector a class for each image."""
     if split.whole_images and targets != "classes":
         raise InputError(
             f"{split.source} has a class for each image, but no annotations with boxes were found. "
@@ -233,16 +303,24 @@ def _check_kind(split: Split, targets: Targets) -> None:
 def _stop_at_errors(
     splits: Sequence[Split], problems: list[Problem], arguments: list[str], targets: Targets
 ) -> None:
-    in_reading = [problem for split in splits for problem in split.problems]
-    uses = targets == "masks", targets == "keypoints"
-    stop_at_errors([*in_reading, *problems], shlex.join(arguments), *uses)
+    """Raises the first error, with advice to run `check_data` with these `arguments`."""
+    from_readers = [problem for split in splits for problem in split.problems]
+    stop_at_errors(
+        [*from_readers, *problems],
+        shlex.join(arguments),
+        masks=targets == "masks",
+        keypoints=targets == "keypoints",
+    )
     for split in splits:
         _check_kind(split, targets)
 
 
 def _for_targets(split: Split, targets: Targets, keypoints: Sequence[str] | None) -> Split:
+    """Checks that the split has these targets, and drops whatever else it holds."""
     split = for_model(split, keypoints) if targets == "keypoints" else with_keypoints(split, ())
+    examples = split.examples
     if targets == "masks":
         check_masks(split)
-    examples = split.examples if targets == "masks" else split.examples.without_outlines()
+    else:
+        examples = examples.without_outlines()
     return replace(split, examples=examples, problems=(), made_from=())

@@ -36,47 +36,51 @@ class Example:
     areas: np.ndarray  # [objects]
     crowd: np.ndarray  # [objects]
     difficult: np.ndarray  # [objects]
-    outline_keys: np.ndarray  # [objects, 2]
+    outline_keys: np.ndarray  # [objects, 2], under which `outline_store` holds their masks
     keypoints: np.ndarray  # [objects, keypoints, 3]: x, y, and 0 unmarked, 1 hidden or 2 visible
     outline_store: OutlineStore
-    # Whether an EXIF rotation is ignored, where the size does not show if the labeller saw it.
+    # Whether to ignore an EXIF rotation when `size` fits the image both with it and without it.
     as_stored: bool = False
     tile: Tile | None = None
 
     @property
     def place(self) -> tuple[str, str]:
-        """The file that holds the image, and where in it."""
+        """The file that holds the image, and the image's place in that file, which may be empty."""
         if isinstance(self.image, Record):
             return self.image.file, self.image.place
-        return str(self.image) if isinstance(self.image, Path) else self.id, ""
+        if isinstance(self.image, Path):
+            return str(self.image), ""
+        return self.id, ""
 
     @property
     def name(self) -> str:
+        """How a message refers to the image."""
         return ", ".join(filter(None, self.place))
 
     @property
     def ignored(self) -> np.ndarray:
-        """Regions that count neither as objects nor as background."""
+        """Which boxes count neither as objects nor as background: [objects]."""
         return self.crowd | self.difficult
 
     @property
     def whole(self) -> "Example":
-        """The same objects, in the image that this may be a tile of."""
+        """For a tile, its objects as they lie in the whole image. Otherwise, this example."""
         if not self.tile:
             return self
         x, y, size = self.tile
-        boxes, keypoints = self.boxes + np.array([x, y, x, y]), self.keypoints + np.array([x, y, 0])
+        boxes = self.boxes + np.array([x, y, x, y])
+        keypoints = self.keypoints + np.array([x, y, 0])
         return replace(self, size=size, boxes=boxes, keypoints=keypoints, tile=None)
 
     def outlines(self) -> list[Outline | None]:
-        """In the pixels of the `whole`."""
+        """Each object's mask, if it has one. A tile's masks are in the whole image's pixels."""
         return self.outline_store.get(self.outline_keys, self.whole.size, self.image)
 
 
 class Objects(NamedTuple):
-    """The objects of all images, in the images' order. The fields are an `Example`'s."""
+    """The objects of all images, in the images' order. The fields are as in an `Example`."""
 
-    image: np.ndarray  # its index
+    image: np.ndarray  # [objects], the index of each object's image
     boxes: np.ndarray
     labels: np.ndarray
     areas: np.ndarray
@@ -89,11 +93,19 @@ class Objects(NamedTuple):
     def ignored(self) -> np.ndarray:
         return self.crowd | self.difficult
 
+    @property
+    def marked_keypoints(self) -> np.ndarray:
+        """Which keypoints the annotations mark, as hidden or as visible: [objects, keypoints]."""
+        return self.keypoints[..., 2] > 0
+
     def where(self, chosen: np.ndarray) -> "Objects":
+        """The objects that `chosen` picks, by their indices or by a boolean for each."""
         return Objects(*(column[chosen] for column in self))
 
 
 class Examples:
+    """A sequence of examples, which are held column by column to save memory."""
+
     def __init__(
         self,
         ids: Sequence[str],
@@ -103,38 +115,66 @@ class Examples:
         outline_store: OutlineStore,
         as_stored: np.ndarray,
     ) -> None:
-        """In `images`, a path is a `str`, which takes a third of the memory."""
-        self.ids, self.images, self.sizes = ids, images, sizes
-        self.objects, self.outline_store, self.as_stored = objects, outline_store, as_stored
+        """sizes: [images, 2]; as_stored: [images]. The other arguments are as in an `Example`.
+
+        In `images`, a path is a `str`, which takes a third of the memory of a `Path`.
+        """
+        self.ids = ids
+        self.images = images
+        self.sizes = sizes
+        self.objects = objects
+        self.outline_store = outline_store
+        self.as_stored = as_stored
+        # Image i has the objects from _starts[i] up to _starts[i + 1].
         self._starts = np.searchsorted(objects.image, np.arange(len(ids) + 1))
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def __getitem__(self, index: int) -> Example:
-        rows, image = slice(*self._starts[index : index + 2]), self.images[index]
-        _, boxes, labels, areas, crowd, difficult, keys, points = (x[rows] for x in self.objects)
-        picture = Path(image) if isinstance(image, str) else image
+        image = self.images[index]
         height, width = self.sizes[index].tolist()
-        columns = boxes, labels, areas, crowd, difficult, keys, points
-        rest = self.outline_store, bool(self.as_stored[index])
-        return Example(self.ids[index], picture, (height, width), *columns, *rest)
+        objects = self.objects
+        rows = self.object_rows(index)
+        return Example(
+            id=self.ids[index],
+            image=Path(image) if isinstance(image, str) else image,
+            size=(height, width),
+            boxes=objects.boxes[rows],
+            labels=objects.labels[rows],
+            areas=objects.areas[rows],
+            crowd=objects.crowd[rows],
+            difficult=objects.difficult[rows],
+            outline_keys=objects.outline_keys[rows],
+            keypoints=objects.keypoints[rows],
+            outline_store=self.outline_store,
+            as_stored=bool(self.as_stored[index]),
+        )
+
+    def object_rows(self, index: int) -> slice:
+        """The rows of `objects` that belong to the image with this index."""
+        return slice(*self._starts[index : index + 2])
 
     def __iter__(self) -> Iterator[Example]:
         return map(self.__getitem__, range(len(self)))
 
     @property
     def object_counts(self) -> np.ndarray:
+        """The number of objects in each image: [images]."""
         return np.diff(self._starts)
 
     def where(self, chosen: np.ndarray) -> "Examples":
-        """chosen: [images], bool"""
+        """The chosen images with their objects. chosen: bool [images]."""
         objects = self.objects.where(chosen[self.objects.image])
-        objects = objects._replace(image=(chosen.cumsum() - 1)[objects.image])
+        new_index = chosen.cumsum() - 1
         indices = np.flatnonzero(chosen).tolist()
-        ids, images = [self.ids[i] for i in indices], [self.images[i] for i in indices]
         return Examples(
-            ids, images, self.sizes[chosen], objects, self.outline_store, self.as_stored[chosen]
+            ids=[self.ids[index] for index in indices],
+            images=[self.images[index] for index in indices],
+            sizes=self.sizes[chosen],
+            objects=objects._replace(image=new_index[objects.image]),
+            outline_store=self.outline_store,
+            as_stored=self.as_stored[chosen],
         )
 
     def with_objects(self, objects: Objects) -> "Examples":
@@ -154,15 +194,18 @@ class Examples:
 
 
 class Skeleton(NamedTuple):
-    """The keypoints of a dataset. The numbers count from 0."""
+    """The keypoints of a dataset. `edges` and `mirrored` refer to them by index, from 0."""
 
     names: tuple[str, ...] = ()
-    edges: tuple[int, ...] = ()  # pairs, one after the other
+    edges: tuple[int, ...] = ()  # the two ends of each line that is drawn, one pair after another
     mirrored: tuple[int, ...] = ()  # what each becomes in a flip, where the files say so
 
 
 class ExifSigns(NamedTuple):
-    """The first image with an EXIF rotation of each kind, by what its annotated size shows."""
+    """Evidence of whether the labeller saw EXIF rotations, from the images' annotated sizes.
+
+    Each field names the first rotated image whose size points that way, or is empty.
+    """
 
     ignored: str = ""
     applied: str = ""
@@ -171,28 +214,33 @@ class ExifSigns(NamedTuple):
 
 @dataclass(frozen=True)
 class Split:
+    """One part of a dataset, such as its training data. `source` is how a message refers to it."""
+
     source: str
     examples: Examples
     classes: tuple[str, ...]
-    # The file's own ids. Several may share a class, where they share its name.
+    # The label for each of the file's own class ids. Ids that share a name share a label.
     label_of_id: dict[str, int]
     # What the reader mended, and what it had to leave out.
     problems: tuple[Problem, ...] = ()
-    # The files and folders whose change would change this.
+    # The files and folders that the split was read from.
     made_from: tuple[str, ...] = ()
     # Whether each image has a class in place of boxes: one object, which covers it.
     whole_images: bool = False
-    # Classes without a box, which only stand above others.
+    # The classes that have no box, and only group other classes.
     parents: tuple[str, ...] = ()
     exif_signs: ExifSigns = ExifSigns()
     skeleton: Skeleton = Skeleton()
 
     @property
     def class_counts(self) -> np.ndarray:
+        """The number of objects of each class: [classes]."""
         return np.bincount(self.examples.objects.labels, minlength=len(self.classes))
 
     def noting(self, problems: Sequence[Problem]) -> "Split":
+        """The split with these problems added to its own."""
         return replace(self, problems=(*self.problems, *problems))
 
     def where(self, chosen: np.ndarray) -> "Split":
+        """The split with only the chosen images. chosen: bool [images]."""
         return replace(self, examples=self.examples.where(chosen))

@@ -1,4 +1,4 @@
-"""Knows an image by its file, which outlasts a new export. Its id may not."""
+"""Identifies an image by its file's name, which unlike its id outlasts a new export of the data."""
 
 import re
 import zlib
@@ -11,11 +11,12 @@ from hvd_detect.data.files.record_files import Record
 
 # Roboflow adds this to each name, anew in each export and for each augmented copy.
 _ROBOFLOW = re.compile(r"(_[a-zA-Z]{3,4})?\.rf\.[0-9a-zA-Z]{20,32}$")
-_MIXERS = np.array([0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D, 0x27D4EB2F], np.uint64)
+# A box's four coordinates are multiplied by these, so that their order counts in a checksum.
+_COORDINATE_FACTORS = np.array([0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D, 0x27D4EB2F], np.uint64)
 
 
 def possible_keys(examples: Examples) -> list[tuple[str, str]]:
-    """For each image, its name without a suffix, and what tells it from others of that name."""
+    """Two keys for each image: its name without a suffix, and one that tells namesakes apart."""
     keys = []
     for id, image in zip(examples.ids, examples.images, strict=True):
         if isinstance(image, Record):
@@ -23,28 +24,31 @@ def possible_keys(examples: Examples) -> list[tuple[str, str]]:
             keys.append((_stem(image.image_name) or content, content))
         elif isinstance(image, str):
             *_, folder, name = f"/{image}".rsplit("/", 2)
-            keys.append((stem := _stem(name), f"{folder}/{stem}"))
+            stem = _stem(name)
+            keys.append((stem, f"{folder}/{stem}"))
         else:
             keys.append((id, id))
     return keys
 
 
 def file_keys(examples: Examples) -> list[str]:
-    """Each image's shortest key. Copies of one photograph in one folder share theirs."""
+    """Each image's shortest unique key. Copies of one photograph in one folder share theirs."""
     keys = possible_keys(examples)
     counts = Counter(name for name, _ in set(keys))
     return [name if counts[name] == 1 else longer for name, longer in keys]
 
 
 def content_checksum(split: Split) -> int:
-    """Of the images' names and their objects, in any order and under any ids."""
-    names = np.array([checksum(name) for name, _ in possible_keys(split.examples)], np.uint64)
-    objects, classes = split.examples.objects, np.array([*map(checksum, split.classes)], np.uint64)
-    corners = (objects.boxes.round().astype(np.int64).view(np.uint64) * _MIXERS).sum(axis=1)
-    of_objects = (2 * names[objects.image] + 1) * (
-        corners + classes[objects.labels] + objects.ignored
-    )
-    return (int(names.sum()) + int((of_objects >> np.uint64(7)).sum())) % 2**32
+    """A checksum of the images' names and objects, which depends on neither order nor ids."""
+    objects = split.examples.objects
+    of_images = np.array([checksum(name) for name, _ in possible_keys(split.examples)], np.uint64)
+    of_classes = np.array([checksum(name) for name in split.classes], np.uint64)
+    coordinates = objects.boxes.round().astype(np.int64).view(np.uint64)
+    of_boxes = (coordinates * _COORDINATE_FACTORS).sum(axis=1)
+    of_objects = of_boxes + of_classes[objects.labels] + objects.ignored
+    # An odd factor ties each object to its image, and loses none of its bits.
+    of_objects = (2 * of_images[objects.image] + 1) * of_objects
+    return (int(of_images.sum()) + int((of_objects >> np.uint64(7)).sum())) % 2**32
 
 
 def checksum(text: str) -> int:
@@ -52,6 +56,7 @@ def checksum(text: str) -> int:
 
 
 def _stem(name: str) -> str:
+    """A file's name without its folder, its suffix and whatever Roboflow added."""
     name = name.replace("\\", "/").rpartition("/")[2]
     stem = name.rpartition(".")[0] or name
     return _ROBOFLOW.sub("", stem) if ".rf." in stem else stem

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hvd_detect.data.classes import with_classes
+from hvd_detect.data.classes import all_classes, with_classes
 from hvd_detect.data.example import Examples, Objects, Skeleton, Split
 from hvd_detect.data.keypoints import with_same_keypoints
 from hvd_detect.data.outline_store import OutlineStore
@@ -12,43 +12,65 @@ from hvd_detect.errors import InputError
 
 
 def join(splits: Sequence[Split]) -> Split:
-    """Their images in order, with the first one's classes, and then each new name."""
+    """Joins the splits' images in order. Classes and keypoints are matched by name."""
     first = splits[0]
     if len(splits) == 1:
         return first
-    if other := next((x for x in splits if x.whole_images != first.whole_images), None):
-        raise InputError(
-            f"{first.source} and {other.source} cannot be joined: one has boxes, and the other a "
-            "class for each image. Give sets of one kind."
-        )
-    if empty := next((x for x in splits if not len(x.examples) and not x.problems), None):
-        raise InputError(f"{empty.source} lists no images. Leave it out.")
-    classes = tuple({name: 0 for split in splits for name in split.classes})
+    _check_joinable(splits)
+    classes = tuple(all_classes(splits))
     splits = with_same_keypoints(splits)
-    parts = [with_classes(split, classes).examples for split in splits]
-    skeletons = [split.skeleton for split in splits]
-    store, columns, start = OutlineStore(), [], 0
-    for part in parts:
-        keys = store.add_all(part.outline_store, part.objects.outline_keys)
-        columns.append(part.objects._replace(image=part.objects.image + start, outline_keys=keys))
-        start += len(part)
-    store.pack()
-    examples = Examples(
-        # Sets number their images alike.
-        [f"{number}:{id}" for number, part in enumerate(parts, 1) for id in part.ids],
-        [image for part in parts for image in part.images],
-        np.concatenate([part.sizes for part in parts]),
-        Objects(*map(np.concatenate, zip(*columns, strict=True))),
-        store,
-        np.concatenate([part.as_stored for part in parts]),
-    )
-    # So they do their classes, and only the first one's ids are kept.
     return Split(
-        " + ".join(split.source for split in splits),
-        examples,
-        classes,
-        first.label_of_id,
-        tuple(problem for split in splits for problem in split.problems),
+        source=" + ".join(split.source for split in splits),
+        examples=_join_examples([with_classes(split, classes).examples for split in splits]),
+        classes=classes,
+        # The datasets' class ids would clash, so only the first one's are kept.
+        label_of_id=first.label_of_id,
+        problems=tuple(problem for split in splits for problem in split.problems),
         whole_images=first.whole_images,
-        skeleton=Skeleton(*(max(x, key=len) for x in zip(*skeletons, strict=True))),
+        skeleton=_fullest_skeleton([split.skeleton for split in splits]),
+    )
+
+
+def _check_joinable(splits: Sequence[Split]) -> None:
+    first = splits[0]
+    for other in splits:
+        if other.whole_images != first.whole_images:
+            raise InputError(
+                f"{first.source} and {other.source} cannot be joined: one has boxes, and the other "
+                "a class for each image. Give sets of one kind."
+            )
+    for split in splits:
+        if not len(split.examples) and not split.problems:
+            raise InputError(f"{split.source} lists no images. Leave it out.")
+
+
+def _join_examples(parts: Sequence[Examples]) -> Examples:
+    """Joins examples that have the same classes and keypoints."""
+    store = OutlineStore()
+    objects = []
+    ids: list[str] = []
+    for number, part in enumerate(parts, 1):
+        keys = store.add_all(part.outline_store, part.objects.outline_keys)
+        image = part.objects.image + len(ids)
+        objects.append(part.objects._replace(image=image, outline_keys=keys))
+        # Two datasets may use the same ids, so each id gets its dataset's number.
+        ids += [f"{number}:{id}" for id in part.ids]
+    store.pack()
+    columns = [np.concatenate(column) for column in zip(*objects, strict=True)]
+    return Examples(
+        ids=ids,
+        images=[image for part in parts for image in part.images],
+        sizes=np.concatenate([part.sizes for part in parts]),
+        objects=Objects(*columns),
+        outline_store=store,
+        as_stored=np.concatenate([part.as_stored for part in parts]),
+    )
+
+
+def _fullest_skeleton(skeletons: Sequence[Skeleton]) -> Skeleton:
+    """Of skeletons with the same keypoints, takes each field from the one that says the most."""
+    return Skeleton(
+        names=skeletons[0].names,
+        edges=max((skeleton.edges for skeleton in skeletons), key=len),
+        mirrored=max((skeleton.mirrored for skeleton in skeletons), key=len),
     )

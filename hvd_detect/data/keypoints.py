@@ -9,16 +9,29 @@ import numpy as np
 from hvd_detect.config.keys import updated
 from hvd_detect.config.model_schema import KeypointConfig
 from hvd_detect.config.schema import Config
-from hvd_detect.config.validation import require
 from hvd_detect.data.example import Skeleton, Split
 from hvd_detect.errors import InputError
 from hvd_detect.system import console
 
-_PAIRED = {"eye": 0.025, "ear": 0.035, "shoulder": 0.079, "elbow": 0.072, "wrist": 0.062}
-_PAIRED |= {"hip": 0.107, "knee": 0.087, "ankle": 0.089}
-# COCO's keypoints in their order, each with how far people's marks of it scatter.
-COCO_SIGMAS = {"nose": 0.026} | {
-    f"{side}_{part}": sigma for part, sigma in _PAIRED.items() for side in ("left", "right")
+# COCO's keypoints in their order. Each one's sigma says how far people's marks of it scatter.
+COCO_SIGMAS = {
+    "nose": 0.026,
+    "left_eye": 0.025,
+    "right_eye": 0.025,
+    "left_ear": 0.035,
+    "right_ear": 0.035,
+    "left_shoulder": 0.079,
+    "right_shoulder": 0.079,
+    "left_elbow": 0.072,
+    "right_elbow": 0.072,
+    "left_wrist": 0.062,
+    "right_wrist": 0.062,
+    "left_hip": 0.107,
+    "right_hip": 0.107,
+    "left_knee": 0.087,
+    "right_knee": 0.087,
+    "left_ankle": 0.089,
+    "right_ankle": 0.089,
 }
 _USUAL_SIGMA = 0.05
 _SIDE = re.compile(r"left|right|(?<![a-z])[lr](?![a-z])")
@@ -26,68 +39,96 @@ _OTHER_SIDE = {"left": "right", "right": "left", "l": "r", "r": "l"}
 
 
 def numbered(count: int) -> tuple[str, ...]:
-    """The names of keypoints that have none."""
+    """The names "1", "2" and so on, which keypoints get if their data does not name them."""
     return tuple(str(number) for number in range(1, count + 1))
 
 
 def sigmas_of(names: Sequence[str], given: Sequence[float] | None = None) -> list[float]:
-    if given and len(given) != len(names):
-        raise InputError(f"scoring.sigmas takes one for each of the {len(names)} keypoints.")
-    if given or set(names) != COCO_SIGMAS.keys():
-        return list(given or [_USUAL_SIGMA] * len(names))
-    return [COCO_SIGMAS[name] for name in names]
+    """Each keypoint's sigma for scoring: as `given`, or else COCO's if the names are COCO's."""
+    if given:
+        if len(given) != len(names):
+            raise InputError(f"scoring.sigmas takes one for each of the {len(names)} keypoints.")
+        return list(given)
+    if set(names) == COCO_SIGMAS.keys():
+        return [COCO_SIGMAS[name] for name in names]
+    return [_USUAL_SIGMA] * len(names)
 
 
 def mirrored_by_name(names: Sequence[str]) -> tuple[int, ...]:
-    plain = [name.casefold() for name in names]
-    twins = (_SIDE.sub(lambda side: _OTHER_SIDE[side[0]], name) for name in plain)
-    return tuple(plain.index(x) if x in plain else own for own, x in enumerate(twins))
+    """The index of what each keypoint becomes in a flip, judged by left and right in its name."""
+    names = [name.casefold() for name in names]
+    mirrored = []
+    for index, name in enumerate(names):
+        twin = _SIDE.sub(lambda side: _OTHER_SIDE[side[0]], name)
+        mirrored.append(names.index(twin) if twin in names else index)
+    return tuple(mirrored)
 
 
 def with_keypoints(split: Split, names: Sequence[str]) -> Split:
     """The split with just those keypoints, in that order. One that it lacks is unmarked."""
-    old, objects = split.skeleton, split.examples.objects
-    if old.names == tuple(names):
+    old_names = split.skeleton.names
+    if old_names == tuple(names):
         return split
-    place = {old.names.index(name): n for n, name in enumerate(names) if name in old.names}
+    # This maps the old index of each keypoint that stays to its new one.
+    new_index = {old_names.index(name): new for new, name in enumerate(names) if name in old_names}
+    objects = split.examples.objects
     keypoints = np.zeros((len(objects.labels), len(names), 3), np.float32)
-    keypoints[:, list(place.values())] = objects.keypoints[:, list(place)]
-    pairs = zip(old.edges[::2], old.edges[1::2], strict=True)
-    edges = tuple(place[end] for pair in pairs if place.keys() >= set(pair) for end in pair)
-    twins = {place[a]: place[b] for a, b in enumerate(old.mirrored) if {a, b} <= place.keys()}
-    mirrored = tuple(twins.get(*each) for each in enumerate(mirrored_by_name(names)) if twins)
+    keypoints[:, list(new_index.values())] = objects.keypoints[:, list(new_index)]
     return replace(
         split,
         examples=split.examples.with_objects(objects._replace(keypoints=keypoints)),
-        skeleton=Skeleton(tuple(names), edges, mirrored),
+        skeleton=_renumber_skeleton(split.skeleton, names, new_index),
     )
 
 
+def _renumber_skeleton(old: Skeleton, names: Sequence[str], new_index: dict[int, int]) -> Skeleton:
+    """A skeleton of `names`, with the old edges and mirror pairs of which both ends stay."""
+    edges = []
+    for start, end in zip(old.edges[::2], old.edges[1::2], strict=True):
+        if start in new_index and end in new_index:
+            edges += [new_index[start], new_index[end]]
+    twins = {}
+    for keypoint, twin in enumerate(old.mirrored):
+        if keypoint in new_index and twin in new_index:
+            twins[new_index[keypoint]] = new_index[twin]
+    mirrored = []
+    if twins:
+        # Names decide for those keypoints about which the files say nothing.
+        by_name = mirrored_by_name(names)
+        mirrored = [twins.get(index, by_name[index]) for index in range(len(names))]
+    return Skeleton(tuple(names), tuple(edges), tuple(mirrored))
+
+
 def with_same_keypoints(splits: Sequence[Split]) -> list[Split]:
-    """Each with the keypoints of all. Unnamed ones take, in order, the names of as many others."""
-    lists = dict.fromkeys(split.skeleton.names for split in splits)
-    named = [names for names in lists if names != numbered(len(names))]
+    """Gives each split the keypoints of all of them.
 
-    def with_names(split: Split) -> Split:
-        own = split.skeleton.names
-        if not (own and named) or own in named:
-            return split
-        if len(alike := [names for names in named if len(names) == len(own)]) != 1:
-            raise InputError(
-                f"{split.source} has {len(own)} keypoints without names, which cannot be matched "
-                f"to the other data's: {', '.join(named[0])}. Name them."
-            )
-        return replace(split, skeleton=split.skeleton._replace(names=alike[0]))
+    Keypoints without names first take, in order, the names of a split that has equally many.
+    """
+    name_lists = dict.fromkeys(split.skeleton.names for split in splits)
+    real_name_lists = [names for names in name_lists if names != numbered(len(names))]
+    splits = [_with_borrowed_names(split, real_name_lists) for split in splits]
+    all_names = list(dict.fromkeys(name for split in splits for name in split.skeleton.names))
+    return [with_keypoints(split, all_names) for split in splits]
 
-    splits = list(map(with_names, splits))
-    names = list({name: 0 for split in splits for name in split.skeleton.names})
-    return [with_keypoints(split, names) for split in splits]
+
+def _with_borrowed_names(split: Split, name_lists: list[tuple[str, ...]]) -> Split:
+    """If the split's keypoints have no names, gives them the one list that is equally long."""
+    own = split.skeleton.names
+    if not own or not name_lists or own in name_lists:
+        return split
+    equally_long = [names for names in name_lists if len(names) == len(own)]
+    if len(equally_long) != 1:
+        raise InputError(
+            f"{split.source} has {len(own)} keypoints without names, which cannot be matched "
+            f"to the other data's: {', '.join(name_lists[0])}. Name them."
+        )
+    return replace(split, skeleton=split.skeleton._replace(names=equally_long[0]))
 
 
 def for_model(split: Split, names: Sequence[str] | None) -> Split:
     """The split with a model's keypoints. Where either side has no names, their order decides."""
     own = split.skeleton.names
-    if not split.examples.objects.keypoints[..., 2].any():
+    if not split.examples.objects.marked_keypoints.any():
         raise InputError(
             f"{split.source} has no keypoints. They come from COCO's `keypoints`, YOLO's lines "
             "under a kpt_shape in data.yaml, or a record's image/object/keypoint; for boxes alone, "
@@ -106,35 +147,38 @@ def for_model(split: Split, names: Sequence[str] | None) -> Split:
 
 def settle_keypoints(config: Config, train: Split) -> Config:
     """Fills in what `model.keypoints` leaves to the data, and checks the rest against it."""
-    (names, edges, mirrored), given = train.skeleton, config.model.keypoints
-    objects, augment = train.examples.objects, config.data.augment
-    labels = np.unique(objects.labels[objects.keypoints[..., 2].any(axis=1)]).tolist()
-    settled = KeypointConfig(
-        names,
-        given.mirrored or mirrored or mirrored_by_name(names),
-        given.edges or edges or None,
-        tuple(labels),
-    )
-    every = list(range(len(names)))
-    is_flipped = (augment.flip or augment.vertical_flip) and not (given.mirrored or mirrored)
+    given = config.model.keypoints
+    names = train.skeleton.names
+    stated_mirrored = given.mirrored or train.skeleton.mirrored
+    mirrored = stated_mirrored or mirrored_by_name(names)
+    edges = given.edges or train.skeleton.edges
+    indices = list(range(len(names)))
+
+    augment = config.data.augment
+    flips = augment.flip or augment.vertical_flip
+    flips_by_name = flips and not stated_mirrored and len(names) > 1
     fix = "Set model.keypoints.mirrored, such as [0,2,1], or data.augment.flip=0."
-    require(
-        {
-            f"the keypoints have no names, so a flip cannot tell left from right. {fix}": not (
-                is_flipped and len(names) > 1 and names == numbered(len(names))
-            ),
-            f"model.keypoints.mirrored must list each number from 0 to {every[-1]} once.": (
-                sorted(settled.mirrored or ()) == every
-            ),
-            f"model.keypoints.edges takes pairs of numbers from 0 to {every[-1]}.": (
-                len(settled.edges or ()) % 2 == 0 and set(settled.edges or ()) <= set(every)
-            ),
-            f"model.centernet.keypoint_spreads takes one for each of the {len(names)} keypoints.": (
-                len(config.model.centernet.keypoint_spreads or names) == len(names)
-            ),
-        }
-    )
-    sigmas_of(names, config.scoring.sigmas)
-    if is_flipped and len(names) > 1 and list(settled.mirrored or ()) == every:
+    if flips_by_name and names == numbered(len(names)):
+        raise InputError(
+            f"the keypoints have no names, so a flip cannot tell left from right. {fix}"
+        )
+    if sorted(mirrored) != indices:
+        raise InputError(
+            f"model.keypoints.mirrored must list each number from 0 to {indices[-1]} once."
+        )
+    if len(edges) % 2 or not set(edges) <= set(indices):
+        raise InputError(f"model.keypoints.edges takes pairs of numbers from 0 to {indices[-1]}.")
+    spreads = config.model.centernet.keypoint_spreads
+    if spreads and len(spreads) != len(names):
+        raise InputError(
+            f"model.centernet.keypoint_spreads takes one for each of the {len(names)} keypoints."
+        )
+    sigmas_of(names, config.scoring.sigmas)  # raises now, rather than at the first scoring
+    if flips_by_name and list(mirrored) == indices:
         console.warn(f"no two keypoints are named left and right, so a flip swaps none. {fix}")
-    return updated(config, {f"model.keypoints.{key}": x for key, x in vars(settled).items()})
+
+    objects = train.examples.objects
+    labels_with_keypoints = np.unique(objects.labels[objects.marked_keypoints.any(axis=1)])
+    settled = KeypointConfig(names, mirrored, edges or None, tuple(labels_with_keypoints.tolist()))
+    changes = {f"model.keypoints.{key}": value for key, value in vars(settled).items()}
+    return updated(config, changes)

@@ -14,10 +14,13 @@ from hvd_detect.data.outlines import Outline, outline_length
 from hvd_detect.data.problems import DataError
 from hvd_detect.system.limits import MOST_OUTLINE
 
-# The first polygon and how many there are; or an index, and one of the two kinds below.
+# A key says where an object's outline is. For polygons, it is the index of the first and their
+# count. Otherwise it is an index and, in place of the count, _RLE or _IN_RECORD.
 Key = tuple[int, int]
 NO_OUTLINE = (0, 0)
-_RLE, _IN_RECORD = -1, -2
+_RLE = -1
+_IN_RECORD = -2
+# Coordinates are packed this many at a time, which bounds the memory that it takes.
 _CHUNK = 2**20
 MASK_KEY = "image/object/mask"
 
@@ -28,88 +31,127 @@ def in_record(number: int) -> Key:
 
 
 class OutlineStore:
+    """Holds outlines under keys. Add them all, then call `pack`, and only then read them.
+
+    The coordinates of all polygons lie in one flat array, as x, y, x, y and so on.
+    """
+
     def __init__(self) -> None:
-        self._growing, self._ends = array("d"), array("q", [0])
-        self._points: np.ndarray = np.zeros(0)
-        self._scale = 1
+        self._unpacked = array("d")
+        self._coordinates: np.ndarray = np.zeros(0)
+        self._units_per_pixel = 1
+        # Polygon n has the coordinates from _bounds[n] up to _bounds[n + 1].
+        self._bounds = array("q", [0])
         self._rles: list[bytes] = []
 
+    @property
+    def _polygon_count(self) -> int:
+        return len(self._bounds) - 1
+
     def add(self, outline: Outline | None) -> Key:
+        """Adds an outline that has been checked, and returns its key."""
         if isinstance(outline, dict):
             self._rles.append(outline["counts"])
             return len(self._rles) - 1, _RLE
-        return self.add_sound([polygon.tolist() for polygon in outline or ()]) or NO_OUTLINE
+        polygons = [polygon.tolist() for polygon in outline or ()]
+        return self.add_sound(polygons) or NO_OUTLINE
 
     def add_sound(self, polygons: Any) -> Key | None:
-        """The quick way, for lists of numbers with nothing to mend. Gives None for the rest."""
+        """Quickly adds polygons that are plain lists of numbers with nothing to mend.
+
+        Returns None for anything else, which must then go through `read_outline` and `add`.
+        """
         try:
             for points in polygons:
                 if type(points) is not list or len(points) < 6 or len(points) % 2:
                     return None
                 if not math.isfinite(sum(points)):
                     return None
-            first = len(self._ends) - 1
+            first = self._polygon_count
             for points in polygons:
-                self._growing.fromlist(points)
-                self._ends.append(len(self._growing))
+                self._unpacked.fromlist(points)
+                self._bounds.append(len(self._unpacked))
         except (TypeError, OverflowError):
             return None
         return (first, len(polygons)) if polygons else None
 
     def add_all(self, other: "OutlineStore", keys: np.ndarray) -> np.ndarray:
-        """Takes over a packed store. Returns what its `keys`, [objects, 2], have become."""
-        shifts = np.select(
-            [keys[:, 1] > 0, keys[:, 1] == _RLE], [len(self._ends) - 1, len(self._rles)]
-        )
-        self._ends.extend((np.array(other._ends[1:], int) + len(self._growing)).tolist())
-        self._growing.frombytes((other._points / other._scale).tobytes())
+        """Adds all of a packed store. Returns what its `keys`, [objects, 2], have become."""
+        indices, counts = keys.T
+        shifts = np.select([counts > 0, counts == _RLE], [self._polygon_count, len(self._rles)])
+        other_ends = np.array(other._bounds[1:], int) + len(self._unpacked)
+        self._bounds.extend(other_ends.tolist())
+        self._unpacked.frombytes((other._coordinates / other._units_per_pixel).tobytes())
         self._rles += other._rles
-        return np.stack([keys[:, 0] + shifts, keys[:, 1]], axis=1)
+        return np.stack([indices + shifts, counts], axis=1)
 
     def pack(self) -> None:
-        """Packs polygons. Most give hundredths of a pixel, which int32 holds, unlike float32."""
-        self._points, self._growing = np.frombuffer(self._growing), array("d")
-        hundredths = np.empty(len(self._points), np.int32)
+        """Ends the adding, and halves the polygons' memory if that loses nothing.
+
+        Most datasets give hundredths of a pixel, which int32 holds exactly and float32 does not.
+        """
+        self._coordinates = np.frombuffer(self._unpacked)
+        self._unpacked = array("d")
+        hundredths = np.empty(len(self._coordinates), np.int32)
         for start in range(0, len(hundredths), _CHUNK):
-            points = self._points[start : start + _CHUNK]
-            hundredths[start : start + _CHUNK] = (points.clip(-1e7, 1e7) * 100).round()
-            if (hundredths[start : start + _CHUNK] / 100 != points).any():
+            chunk = slice(start, start + _CHUNK)
+            hundredths[chunk] = (self._coordinates[chunk].clip(-1e7, 1e7) * 100).round()
+            if (hundredths[chunk] / 100 != self._coordinates[chunk]).any():
                 return
-        self._points, self._scale = hundredths, 100
+        self._coordinates = hundredths
+        self._units_per_pixel = 100
 
     def extents(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """How far each object's polygons reach from zero, or NaN; and their length, if great."""
-        reach, length = np.full(len(keys), np.nan), np.zeros(len(keys))
-        if len(rows := np.flatnonzero(keys[:, 1] > 0)):
-            ends, (first, count) = np.asarray(self._ends), keys[rows].T
-            high, low = (x.reduceat(self._points, ends[:-1]) for x in (np.maximum, np.minimum))
-            by_polygon = np.maximum(high, -low) / self._scale
-            owners = np.repeat(rows, count)
-            numbers = np.arange(len(owners)) + np.repeat(first - count.cumsum() + count, count)
-            np.fmax.at(reach, owners, by_polygon[numbers])
-            # No step is longer than twice the reach, and a point has two numbers.
-            bound = (ends[first + count] - ends[first]) * reach[rows].clip(max=MOST_OUTLINE)
-            for row in rows[(bound > MOST_OUTLINE) & (reach[rows] < 1e100)]:
-                length[row] = sum(map(outline_length, self._polygons(*keys[row])))
+        """Measures each object's polygons. keys: [objects, 2] -> reach and length, each [objects]
+
+        The reach is the largest absolute coordinate, or NaN without polygons. The length is that of
+        the outline. It is measured only where it might exceed MOST_OUTLINE, and is 0 elsewhere.
+        """
+        reach = np.full(len(keys), np.nan)
+        length = np.zeros(len(keys))
+        _, all_counts = keys.T
+        rows = np.flatnonzero(all_counts > 0)
+        if not len(rows):
+            return reach, length
+        firsts, counts = keys[rows].T
+        bounds = np.asarray(self._bounds)
+        highest = np.maximum.reduceat(self._coordinates, bounds[:-1])
+        lowest = np.minimum.reduceat(self._coordinates, bounds[:-1])
+        polygon_reach = np.maximum(highest, -lowest) / self._units_per_pixel
+
+        # These two list every polygon of those objects: its object's row, and its own index.
+        owners = np.repeat(rows, counts)
+        listed_before = counts.cumsum() - counts
+        polygons = np.arange(len(owners)) + np.repeat(firsts - listed_before, counts)
+        np.fmax.at(reach, owners, polygon_reach[polygons])
+
+        # No step is longer than twice the reach, and a point has two coordinates.
+        coordinate_counts = bounds[firsts + counts] - bounds[firsts]
+        longest_possible = coordinate_counts * reach[rows].clip(max=MOST_OUTLINE)
+        for row in rows[(longest_possible > MOST_OUTLINE) & (reach[rows] < 1e100)]:
+            length[row] = sum(map(outline_length, self._polygons(*keys[row])))
         return reach, length
 
     def get(self, keys: np.ndarray, size: tuple[int, int], image: object) -> list[Outline | None]:
+        """The outlines of one image's objects. keys: [objects, 2]; size: the image's."""
         if isinstance(image, Record) and keys.any():
-            return _from_record(image, keys[:, 0].tolist(), size)
-        return [self._one(first, count, size) for first, count in keys.tolist()]
+            return _from_record(image, [number for number, _ in keys.tolist()], size)
+        return [self._outline(index, count, size) for index, count in keys.tolist()]
 
-    def _one(self, first: int, count: int, size: tuple[int, int]) -> Outline | None:
+    def _outline(self, index: int, count: int, size: tuple[int, int]) -> Outline | None:
         if count == _RLE:
-            return {"size": list(size), "counts": self._rles[first]}
-        return self._polygons(first, count) or None
+            return {"size": list(size), "counts": self._rles[index]}
+        return self._polygons(index, count) or None
 
     def _polygons(self, first: int, count: int) -> list[np.ndarray]:
-        ends = self._ends
-        polygons = (self._points[ends[n] : ends[n + 1]] for n in range(first, first + count))
-        return [points / self._scale for points in polygons]
+        return [
+            self._coordinates[self._bounds[n] : self._bounds[n + 1]] / self._units_per_pixel
+            for n in range(first, first + count)
+        ]
 
 
 def _from_record(record: Record, numbers: list[int], size: tuple[int, int]) -> list[Outline | None]:
+    """Reads the masks with these numbers from a record, as RLEs. An empty mask gives None."""
     features = read_record(record)
     try:
         masks = (np.asfortranarray(mask_pixels(features, n, size), np.uint8) for n in numbers)
@@ -119,20 +161,29 @@ def _from_record(record: Record, numbers: list[int], size: tuple[int, int]) -> l
 
 
 def count_masks(features: Any, size: tuple[int, int]) -> float:
+    """The number of masks in a record. It has a fraction if raw pixels do not fit the `size`."""
     masks = features[MASK_KEY]
-    return len(masks.bytes_list.value) or len(masks.float_list.value) / (size[0] * size[1])
+    height, width = size
+    return len(masks.bytes_list.value) or len(masks.float_list.value) / (height * width)
 
 
 def mask_pixels(features: Any, number: int, size: tuple[int, int]) -> np.ndarray:
-    """[height, width], bool. Raises ValueError where the mask is faulty."""
-    masks, pixels = features[MASK_KEY], size[0] * size[1]
+    """Decodes one mask of a record: bool [height, width]. Raises ValueError if it is faulty.
+
+    A record holds either a PNG for each mask, or the raw pixels of all masks in one list.
+    """
+    masks = features[MASK_KEY]
+    height, width = size
     if not masks.bytes_list.value:
-        return np.reshape(masks.float_list.value[number * pixels : (number + 1) * pixels], size) > 0
+        start = number * height * width
+        return np.reshape(masks.float_list.value[start : start + height * width], size) > 0
     try:
         with Image.open(io.BytesIO(masks.bytes_list.value[number])) as image:
-            if image.size != size[::-1]:
-                raise ValueError(f"mask {number + 1} is {image.size} px, its image {size[::-1]}")
-            plain = image if len(image.getbands()) == 1 else image.convert("RGB")
-            return np.atleast_3d(np.asarray(plain)).max(axis=2) > 0
+            if image.size != (width, height):
+                raise ValueError(
+                    f"mask {number + 1} is {image.size} px, its image {(width, height)}"
+                )
+            without_alpha = image if len(image.getbands()) == 1 else image.convert("RGB")
+            return np.atleast_3d(np.asarray(without_alpha)).max(axis=2) > 0
     except (OSError, SyntaxError, Image.DecompressionBombError) as error:
         raise ValueError(f"mask {number + 1} is not a whole PNG") from error

@@ -10,14 +10,17 @@ from hvd_detect.system import console
 
 
 class Problem(NamedTuple):
+    """One thing that is wrong in a dataset's file."""
+
     # A `mask` or `keypoint` problem is an error where those are used, and nothing otherwise.
     severity: Literal["error", "warning", "mask", "keypoint"]
     file: str
     place: str  # such as "line 7"; may be empty
     message: str
-    # Warnings of one kind are counted instead of listed, as in "3 boxes KIND".
+    # Warnings of one kind are counted instead of listed. A kind starts with a noun in the singular,
+    # so "image listed twice" becomes "3 images listed twice".
     kind: str = ""
-    stands_for: int = 1  # things of that kind
+    stands_for: int = 1  # the number of things of that kind that this problem covers
 
     def __str__(self) -> str:
         return f"{self.where}: {self.message}"
@@ -28,7 +31,7 @@ class Problem(NamedTuple):
 
 
 class DataError(InputError):
-    """Takes the file, the place and the message."""
+    """An error in a dataset. Its arguments are the file, the place in it and the message."""
 
     @property
     def problem(self) -> Problem:
@@ -41,26 +44,44 @@ class DataError(InputError):
 
 @contextmanager
 def at_place(file: object, place: str) -> Iterator[None]:
-    """Gives a ValueError the place in the user's file that it is about."""
+    """Turns a ValueError within the block into a DataError about that place in that file."""
     try:
         yield
     except ValueError as error:
         raise DataError(file, place, error) from error
 
 
+def has_errors(problems: Iterable[Problem]) -> bool:
+    """Whether any of the problems would stop every model."""
+    return any(problem.severity == "error" for problem in problems)
+
+
 def stop_at_errors(
     problems: Sequence[Problem], data: str, masks: bool = False, keypoints: bool = False
 ) -> None:
-    stopping = "error", masks and "mask", keypoints and "keypoint"
-    if errors := [each for each in problems if each.severity in stopping]:
-        more = len(errors) - 1
-        rest = f"\n{more} more {'error follows' if more == 1 else 'errors follow'}; see: "
-        raise InputError(
-            f"{errors[0]}" + (f"{rest}python -m hvd_detect.check_data {data}" if more > 0 else "")
-        )
+    """Raises the first error among the problems, and says how to see the others.
+
+    `data` holds the arguments for `check_data`. Faulty masks and keypoints count as errors only
+    with `masks` and `keypoints`.
+    """
+    severities = {"error"}
+    if masks:
+        severities.add("mask")
+    if keypoints:
+        severities.add("keypoint")
+    errors = [problem for problem in problems if problem.severity in severities]
+    if not errors:
+        return
+    first, *others = errors
+    message = str(first)
+    if others:
+        follow = "error follows" if len(others) == 1 else "errors follow"
+        message += f"\n{len(others)} more {follow}; see: python -m hvd_detect.check_data {data}"
+    raise InputError(message)
 
 
 def warn_briefly(problems: Iterable[Problem], source: str) -> None:
+    """Prints the warnings among the problems, with one line for all of a kind."""
     by_kind = defaultdict(list)
     for problem in problems:
         if problem.severity == "warning":
@@ -69,8 +90,8 @@ def warn_briefly(problems: Iterable[Problem], source: str) -> None:
         if not first.kind:
             console.warn(str(first))
             continue
-        thing, _, what = first.kind.partition(" ")
-        plural = "es" if thing.endswith("x") else "s"
+        noun, _, description = first.kind.partition(" ")
+        plural = "es" if noun.endswith("x") else "s"
         count = sum(each.stands_for for each in (first, *rest))
         where = f"first: {first.where}" if count > 1 else first.where
-        console.warn(f"{source}: {console.counted(count, thing, plural)} {what} ({where})")
+        console.warn(f"{source}: {console.counted(count, noun, plural)} {description} ({where})")

@@ -15,12 +15,14 @@ WHOLE_IMAGES_ONLY = "tiles are for detectors: a classifier sees each image whole
 
 def tile_windows(size: Sequence[int], config: DataConfig) -> np.ndarray:
     """The tiles of an image as boxes, row by row: [tiles, 4]. Without data.tile, there is one."""
-    down, across = (_spans(side, config.tile or side, config.tile_overlap) for side in size)
-    return np.array([(x0, y0, x1, y1) for y0, y1 in down for x0, x1 in across])
+    height, width = size
+    rows = _spans(height, config.tile or height, config.tile_overlap)
+    columns = _spans(width, config.tile or width, config.tile_overlap)
+    return np.array([(x0, y0, x1, y1) for y0, y1 in rows for x0, x1 in columns])
 
 
 def _spans(length: int, tile: int, overlap: float) -> list[tuple[int, int]]:
-    """Evenly spaced, from one end to the other."""
+    """The start and end of each tile along one axis, evenly spaced from one edge to the other."""
     tile = min(tile, length)
     count = math.ceil((length - tile) / (tile * (1 - overlap))) + 1
     starts = np.linspace(0, length - tile, count).round().astype(int).tolist()
@@ -28,31 +30,40 @@ def _spans(length: int, tile: int, overlap: float) -> list[tuple[int, int]]:
 
 
 class _Tiles(Examples):
-    """Boxes are in a tile's pixels, and are not clipped: the loader ignores what is cut off."""
+    """Examples that are tiles of larger images.
+
+    Boxes are in a tile's pixels, and are not clipped: the loader ignores what is cut off.
+    """
 
     def __init__(self, whole: Examples, owners: np.ndarray, windows: np.ndarray) -> None:
-        """owners: [tiles], the index of each one's image."""
-        starts = np.searchsorted(whole.objects.image, np.arange(len(whole) + 1))
-        rows = [
-            starts[x] + _within(whole.objects.boxes[starts[x] : starts[x + 1]], window)
-            for x, window in zip(owners, windows, strict=True)
-        ]
-        image = np.repeat(np.arange(len(rows)), [len(each) for each in rows])
-        objects = whole.objects.where(np.concatenate(rows))
-        boxes = objects.boxes - windows[image][:, [0, 1, 0, 1]]
-        keypoints = objects.keypoints - (windows[image, :3] * [1, 1, 0])[:, None]
+        """owners: [tiles], the index of each tile's image; windows: [tiles, 4]."""
+        ids = []
+        rows_by_tile = []
+        for owner, window in zip(owners, windows, strict=True):
+            x0, y0, _, _ = window
+            ids.append(f"{whole.ids[owner]}@{x0},{y0}")
+            rows = whole.object_rows(owner)
+            rows_by_tile.append(rows.start + _overlapping(whole.objects.boxes[rows], window))
+        objects = whole.objects.where(np.concatenate(rows_by_tile))
+        tile_of_object = np.repeat(np.arange(len(owners)), [len(rows) for rows in rows_by_tile])
+        corners = windows[:, :2]
+        x, y = corners[tile_of_object].T
+        boxes = objects.boxes - np.stack([x, y, x, y], axis=1)
+        keypoints = objects.keypoints - np.stack([x, y, np.zeros_like(x)], axis=1)[:, None]
         super().__init__(
-            [f"{whole.ids[x]}@{y[0]},{y[1]}" for x, y in zip(owners, windows, strict=True)],
-            [whole.images[x] for x in owners],
-            (windows[:, 2:] - windows[:, :2])[:, ::-1],
-            objects._replace(image=image, boxes=boxes, keypoints=keypoints),
-            whole.outline_store,
-            whole.as_stored[owners],
+            ids=ids,
+            images=[whole.images[owner] for owner in owners],
+            sizes=(windows[:, 2:] - corners)[:, ::-1],
+            objects=objects._replace(image=tile_of_object, boxes=boxes, keypoints=keypoints),
+            outline_store=whole.outline_store,
+            as_stored=whole.as_stored[owners],
         )
-        self._corners, self._whole_sizes = windows[:, :2], whole.sizes[owners]
+        self._corners = corners
+        self._whole_sizes = whole.sizes[owners]
 
     def __getitem__(self, index: int) -> Example:
-        example, (height, width) = super().__getitem__(index), self._whole_sizes[index].tolist()
+        example = super().__getitem__(index)
+        height, width = self._whole_sizes[index].tolist()
         if example.size == (height, width):
             return example
         x, y = self._corners[index].tolist()
@@ -60,23 +71,29 @@ class _Tiles(Examples):
 
 
 def as_tiles(split: Split, config: DataConfig) -> Split:
-    """Training data with tiles for images.
+    """Replaces each training image with its tiles, if data.tile is set.
 
-    Empty tiles would drown the others on a map or a slide, so at most as many are kept.
+    On a map or a slide, empty tiles would drown those with objects. So no more of them are kept
+    than there are tiles with objects.
     """
     if not (config.tile and len(split.examples)):
         return split
     if split.whole_images:
         raise InputError(WHOLE_IMAGES_ONLY)
-    windows = [tile_windows(size, config) for size in split.examples.sizes.tolist()]
-    owners = np.repeat(np.arange(len(windows)), [len(each) for each in windows])
-    every = np.concatenate(windows)
-    is_kept = _Tiles(split.examples, owners, every).object_counts > 0
-    empty = np.flatnonzero(~is_kept)
-    count = min(len(empty), is_kept.sum() or len(empty))
-    is_kept[empty[np.linspace(0, len(empty) - 1, count).round().astype(int)]] = True
-    return replace(split, examples=_Tiles(split.examples, owners[is_kept], every[is_kept]))
+    by_image = [tile_windows(size, config) for size in split.examples.sizes.tolist()]
+    owners = np.repeat(np.arange(len(by_image)), [len(windows) for windows in by_image])
+    windows = np.concatenate(by_image)
+    has_objects = _Tiles(split.examples, owners, windows).object_counts > 0
+    empty = np.flatnonzero(~has_objects)
+    if has_objects.any():
+        count = min(len(empty), has_objects.sum())
+        evenly_spaced = np.linspace(0, len(empty) - 1, count).round().astype(int)
+        empty = empty[evenly_spaced]
+    kept = np.union1d(np.flatnonzero(has_objects), empty)
+    return replace(split, examples=_Tiles(split.examples, owners[kept], windows[kept]))
 
 
-def _within(boxes: np.ndarray, window: np.ndarray) -> np.ndarray:
-    return np.flatnonzero(((boxes[:, :2] < window[2:]) & (boxes[:, 2:] > window[:2])).all(axis=1))
+def _overlapping(boxes: np.ndarray, window: np.ndarray) -> np.ndarray:
+    """The indices of the boxes, [objects, 4], that overlap the window, [4]."""
+    overlaps_by_axis = (boxes[:, :2] < window[2:]) & (boxes[:, 2:] > window[:2])
+    return np.flatnonzero(overlaps_by_axis.all(axis=1))

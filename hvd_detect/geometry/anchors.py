@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from hvd_detect.config.model_schema import AnchorConfig, SsdConfig
 
-# The root of an area, and a height over a width.
+# An anchor's size, which is the square root of its area, and its height divided by its width.
 Shape = tuple[float, float]
 
 
@@ -20,36 +20,59 @@ def anchors_per_cell(config: AnchorConfig) -> int:
 def grid_anchors(
     cells: Sequence[int], canvas: Sequence[int], stride: int, config: AnchorConfig
 ) -> tf.Tensor:
-    """[rows * columns * anchors_per_cell, 4], in the order of a flattened NHWC prediction."""
+    """The anchors of a map that has `cells`, (rows, columns), on a canvas of (height, width).
+
+    Returns [rows * columns * anchors_per_cell, 4], in the order of a flattened NHWC prediction.
+    """
     sides = [config.size * stride * scale for scale in config.scales]
-    if not config.rounded:
-        shapes = [(side, ratio) for side in sides for ratio in config.ratios]
-        return _tiled(*_grid(cells, canvas, stride, config), shapes)
-    # torchvision pads to 32 px, and then spreads the coarser maps' cells over that in whole steps.
-    padded = [math.ceil(side / 32) * 32 for side in canvas]
-    steps = [side // math.ceil(side / stride) for side in padded]
-    y, x = (np.arange(count) * step for count, step in zip(cells, steps, strict=True))
-    shapes = [(math.floor(side), ratio) for side in sides for ratio in config.ratios]
-    return _tiled(y, x, shapes, rounded=True)
+    if config.rounded:
+        sides = [math.floor(side) for side in sides]
+        y, x = _torchvision_centres(cells, canvas, stride)
+    else:
+        y, x = _centres(cells, canvas, stride, config)
+    shapes = [(side, ratio) for side in sides for ratio in config.ratios]
+    return _tiled(y, x, shapes, rounded=config.rounded)
 
 
 def cell_centres(
     cells: Sequence[int], canvas: Sequence[int], stride: int, config: AnchorConfig
 ) -> tf.Tensor:
-    """[rows * columns, 2]: the x and y of each cell's anchors."""
-    return _tiled(*_grid(cells, canvas, stride, config), [(0.0, 1.0)])[:, :2]
+    """The x and y on which each cell's anchors are centred: [rows * columns, 2]."""
+    y, x = _centres(cells, canvas, stride, config)
+    anchors_of_no_size = _tiled(y, x, [(0.0, 1.0)])
+    return anchors_of_no_size[:, :2]
 
 
-def _grid(
+def _centres(
     cells: Sequence[int], canvas: Sequence[int], stride: int, config: AnchorConfig
-) -> tuple[np.ndarray, np.ndarray]:
-    """With symmetric padding, cell i looks at pixel i * stride: by default, its centre."""
-    offsets = [
-        stride / 2 * (side % stride == 0) if config.offset == "cell" else config.offset
-        for side in canvas
-    ]
-    y, x = (np.arange(n) * stride + offset for n, offset in zip(cells, offsets, strict=True))
-    return y, x
+) -> list[np.ndarray]:
+    """The y of each row of anchors, [rows], and the x of each column, [columns].
+
+    With symmetric padding, cell i looks at pixel i * stride. The default offset is that pixel's
+    centre.
+    """
+    centres = []
+    for count, side in zip(cells, canvas, strict=True):
+        offset = config.offset
+        if offset == "cell":
+            offset = stride / 2 if side % stride == 0 else 0.0
+        centres.append(np.arange(count) * stride + offset)
+    return centres
+
+
+def _torchvision_centres(
+    cells: Sequence[int], canvas: Sequence[int], stride: int
+) -> list[np.ndarray]:
+    """Like `_centres`, but as torchvision places them.
+
+    It pads the canvas to a multiple of 32, and spreads a map's cells over that in whole steps.
+    """
+    centres = []
+    for count, side in zip(cells, canvas, strict=True):
+        padded_side = math.ceil(side / 32) * 32
+        step = padded_side // math.ceil(padded_side / stride)
+        centres.append(np.arange(count) * step)
+    return centres
 
 
 def ssd_shapes(levels: int, config: SsdConfig) -> list[list[Shape]]:
@@ -89,8 +112,18 @@ def spread_anchors(
 def _tiled(
     rows: np.ndarray, columns: np.ndarray, shapes: list[Shape], rounded: bool = False
 ) -> tf.Tensor:
-    halves = [(side / math.sqrt(ratio) / 2, side * math.sqrt(ratio) / 2) for side, ratio in shapes]
-    around_origin = tf.constant([[-x, -y, x, y] for x, y in halves])
-    around_origin = tf.round(around_origin) if rounded else around_origin
-    x, y = tf.meshgrid(*(tf.constant(centres, tf.float32) for centres in (columns, rows)))
-    return tf.reshape(tf.stack([x, y, x, y], axis=-1)[:, :, None] + around_origin, [-1, 4])
+    """Centres an anchor of each shape on every point of a grid: [rows * columns * shapes, 4].
+
+    `rows` holds each row's y, and `columns` each column's x.
+    """
+    boxes = []
+    for side, ratio in shapes:
+        half_width = side / math.sqrt(ratio) / 2
+        half_height = side * math.sqrt(ratio) / 2
+        boxes.append([-half_width, -half_height, half_width, half_height])
+    around_origin = tf.constant(boxes)
+    if rounded:
+        around_origin = tf.round(around_origin)
+    x, y = tf.meshgrid(tf.constant(columns, tf.float32), tf.constant(rows, tf.float32))
+    centres = tf.stack([x, y, x, y], axis=-1)
+    return tf.reshape(centres[:, :, None] + around_origin, [-1, 4])

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import tensorflow as tf
 
 from hvd_detect.geometry import boxes as box_ops
-from hvd_detect.geometry.xla import is_compiling
+from hvd_detect.system.tf_internals import is_compiling
 
 # Objects are compared this many at a time, which bounds memory on crowded images.
 CHUNK = 16

@@ -9,7 +9,7 @@ import tensorflow as tf
 from hvd_detect.config.model_schema import Pooling
 from hvd_detect.geometry.boxes import area
 from hvd_detect.geometry.shapes import image_count, reshaped
-from hvd_detect.geometry.xla import is_compiling
+from hvd_detect.system.tf_internals import is_compiling
 
 # Each output cell is sampled at this many points along each axis.
 _SAMPLES = 2

@@ -5,8 +5,8 @@ from typing import Literal
 
 import tensorflow as tf
 
-from hvd_detect.geometry.xla import is_compiling
 from hvd_detect.nn.context import current_context
+from hvd_detect.system.tf_internals import is_compiling
 
 # With a stride, TensorFlow's "same" pads one side more, which shifts what PyTorch's weights see.
 Padding = Literal["symmetric", "same", "valid"]

@@ -1,4 +1,4 @@
-"""Finds the faults that no reader sees: in the images, and between splits."""
+"""Finds the faults that no reader sees: in the images, in the classes and between splits."""
 
 import hashlib
 import os
@@ -10,66 +10,94 @@ from concurrent.futures import ThreadPoolExecutor
 
 from hvd_detect.data.example import Example, Split
 from hvd_detect.data.images import check_header, check_pixels, stored_bytes
-from hvd_detect.data.problems import DataError, Problem
+from hvd_detect.data.problems import DataError, Problem, has_errors
 from hvd_detect.errors import suggestion
 
 UNREADABLE = "image that cannot be read, counting for nothing"
 
-_HEADERS_SAMPLED, _IMAGES_SAMPLED = 1000, 64
+# A quick check reads about so many headers of each split, and decodes so many images.
+_HEADERS_SAMPLED = 1000
+_IMAGES_SAMPLED = 64
+# The threads are handed so many images at a time.
 _AT_ONCE = 256
+_MOST_CLASSES_LISTED = 20
+
+# A class may be a typo if it has at most so many boxes, and a similar name is so many times as
+# common.
+_MOST_BOXES_OF_A_TYPO = 5
+_TIMES_AS_COMMON = 20
+_LETTERS_COMPARED = 64
+_MOST_CANDIDATES = 20
 
 
 def find_problems(
     splits: Mapping[str, Split], thorough: bool, is_val_whole: bool = True
 ) -> list[Problem]:
-    """The problems. If not `thorough`, every image must exist, but only a sample is read.
+    """Checks a dataset's splits, which are given by their names.
 
-    A validation split that is not whole will gain held-out images, and so may lack classes.
+    Unless the check is `thorough`, every image must exist but only a sample is read. A validation
+    split that is not whole will gain held-out images, and so may lack classes.
     """
-    problems, fingerprints = [], {}
+    problems = []
+    fingerprints = {}
     for name, split in splits.items():
-        if not len(split.examples) and not any(x.severity == "error" for x in split.problems):
+        if not len(split.examples) and not has_errors(split.problems):
             empty = Problem("error", split.source, "", "lists no images.")
             problems.append(empty._replace(severity="warning") if name == "test" else empty)
-        found, fingerprints[name] = _inspect_images(split, thorough)
-        problems += [*found, *_listed_twice(split)]
-    if train := splits.get("train"):
-        sound = not any(each.severity == "error" for each in (*train.problems, *problems))
-        if sound and train.examples.objects.ignored.all():
-            text = f"has no boxes to learn from.{_crowd_hint(train)}"
-            problems.append(Problem("error", train.source, "", text))
-        problems += [*_never_learnt(train), *_look_alikes(splits)]
-        problems += _absent_classes(splits, is_val_whole)
-        for name in splits.keys() - {"train"}:
-            problems += _repeats(train, splits[name], fingerprints["train"], fingerprints[name])
+        image_problems, fingerprints[name] = _inspect_images(split, thorough)
+        problems += image_problems
+        problems += _listed_twice(split)
+
+    train = splits.get("train")
+    if not train:
+        return problems
+    if not has_errors([*train.problems, *problems]) and train.examples.objects.ignored.all():
+        text = f"has no boxes to learn from.{_crowd_hint(train)}"
+        problems.append(Problem("error", train.source, "", text))
+    problems += _never_learnt(train)
+    problems += _look_alikes(splits)
+    problems += _likely_typos(train)
+    problems += _absent_classes(splits, is_val_whole)
+    for name, split in splits.items():
+        if name != "train":
+            problems += _also_in_training(train, split, fingerprints["train"], fingerprints[name])
     return problems
 
 
 def _inspect_images(split: Split, thorough: bool) -> tuple[list[Problem], list[object]]:
-    """The images' problems, and a fingerprint of each image."""
-    examples, count = split.examples, len(split.examples)
+    """Returns the images' problems, and a fingerprint of each image.
+
+    The fingerprint is a hash of the content if the image was decoded, and else its path or record.
+    """
+    examples = split.examples
+    count = len(examples)
     fingerprints: list[object] = list(examples.images)
-    whole = range(0, count, 1 if thorough else 1 + count // _IMAGES_SAMPLED)
-    chosen = {*whole, *range(0, count, 1 + count // _HEADERS_SAMPLED)}
-    paths = ((i, image) for i, image in enumerate(examples.images) if isinstance(image, str))
-    chosen |= {i for i, path in paths if not os.path.isfile(path)}  # noqa: PTH113
+    decoded = range(0, count, 1 if thorough else 1 + count // _IMAGES_SAMPLED)
+    headers = range(0, count, 1 + count // _HEADERS_SAMPLED)
+    missing = [
+        index
+        for index, image in enumerate(examples.images)
+        if isinstance(image, str) and not os.path.isfile(image)  # noqa: PTH113
+    ]
 
     def inspect(index: int) -> Problem | None:
         example = examples[index]
         try:
-            if index not in whole:
+            if index not in decoded:
                 check_header(example)
                 return None
-            check_pixels(example, content := stored_bytes(example))
+            content = stored_bytes(example)
+            check_pixels(example, content)
         except DataError as error:
             return error.problem._replace(kind=UNREADABLE)
         fingerprints[index] = hashlib.sha1(content).digest()
         return _mask_problem(example) if thorough else None
 
-    order, problems = sorted(chosen), list[Problem]()
+    indices = sorted({*decoded, *headers, *missing})
+    problems: list[Problem] = []
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16)) as pool:
-        for start in range(0, len(order), _AT_ONCE):
-            problems += filter(None, pool.map(inspect, order[start : start + _AT_ONCE]))
+        for start in range(0, len(indices), _AT_ONCE):
+            problems += filter(None, pool.map(inspect, indices[start : start + _AT_ONCE]))
     return list(dict.fromkeys(problems)), fingerprints
 
 
@@ -81,38 +109,49 @@ def _mask_problem(example: Example) -> Problem | None:
     return None
 
 
-def _repeats(
-    train: Split, other: Split, in_train: Sequence[object], in_other: Sequence[object]
+def _also_in_training(
+    train: Split,
+    other: Split,
+    train_fingerprints: Sequence[object],
+    other_fingerprints: Sequence[object],
 ) -> Iterator[Problem]:
-    index_of = {
-        each: index for keys in (train.examples.images, in_train) for index, each in enumerate(keys)
-    }
-    for index, keys in enumerate(zip(other.examples.images, in_other, strict=True)):
-        if twins := [index_of[key] for key in keys if key in index_of]:
+    """Warns of the other split's images that have a training image's path or fingerprint."""
+    index_in_train: dict[object, int] = {}
+    for keys in (train.examples.images, train_fingerprints):
+        index_in_train.update((key, index) for index, key in enumerate(keys))
+    for index, keys in enumerate(zip(other.examples.images, other_fingerprints, strict=True)):
+        if twins := [index_in_train[key] for key in keys if key in index_in_train]:
             yield Problem(
                 "warning",
                 *other.examples[index].place,
                 f"is also in the training data, as {train.examples[twins[0]].name}, which flatters "
                 f"the scores on {other.source}. Remove it from one.",
-                "image also in the training data, which flatters the scores",
+                kind="image also in the training data, which flatters the scores",
             )
 
 
 def _listed_twice(split: Split) -> Iterator[Problem]:
-    first: dict[str, str] = {}
+    """Warns of image files that the split lists under more than one id."""
+    id_of_path: dict[str, str] = {}
     for id, image in zip(split.examples.ids, split.examples.images, strict=True):
-        if isinstance(image, str) and first.setdefault(image, id) != id:
+        if not isinstance(image, str):
+            continue
+        first_id = id_of_path.setdefault(image, id)
+        if id != first_id:
             text = (
-                f"is listed twice in {split.source}, as {first[image]} and {id}. Each time, an "
+                f"is listed twice in {split.source}, as {first_id} and {id}. Each time, an "
                 "object that only the other has is taught as background. Keep one."
             )
-            yield Problem("warning", image, "", text, "image listed twice")
+            yield Problem("warning", image, "", text, kind="image listed twice")
 
 
 def _never_learnt(train: Split) -> Iterator[Problem]:
+    """Warns of classes whose boxes are all ignored."""
     objects = train.examples.objects
     learnt = set(objects.labels[~objects.ignored].tolist())
-    for label in sorted(set(objects.labels.tolist()) - learnt) if learnt else ():
+    if not learnt:
+        return  # That is an error of its own.
+    for label in sorted(set(objects.labels.tolist()) - learnt):
         text = f'each "{train.classes[label]}" is a crowd or difficult, so it is not learnt.'
         yield Problem("warning", train.source, "", text + _crowd_hint(train))
 
@@ -122,100 +161,124 @@ def _crowd_hint(split: Split) -> str:
     return " To learn each crowd as one object, set data.crowds=learn." if has_crowds else ""
 
 
-def _used(split: Split) -> dict[str, int]:
+def _box_counts(split: Split) -> dict[str, int]:
+    """The number of boxes of each class that has any, by the class's name."""
     counts = zip(split.classes, split.class_counts.tolist(), strict=True)
     return {name: count for name, count in counts if count}
 
 
 def _look_alikes(splits: Mapping[str, Split]) -> Iterator[Problem]:
     """Warns of class names that look alike. They stay apart: "a" and "A" may be two classes."""
+    # Each group maps its names to the first split in which they were seen.
     groups: dict[str, dict[str, str]] = defaultdict(dict)
     for split in splits.values():
-        for name in _used(split):
-            plain = unicodedata.normalize("NFKC", name).casefold()
-            groups[re.sub(r"[\s_.,;-]|(?<=\w{3})s$", "", plain)].setdefault(name, split.source)
-    for names in groups.values():
-        if len(names) > 1:
-            listed = " and ".join(f'"{name}"' for name in names)
-            text = f"the classes {listed} look like one, but count as {len(names)}."
+        for name in _box_counts(split):
+            groups[_plain_name(name)].setdefault(name, split.source)
+    for group in groups.values():
+        if len(group) > 1:
+            listed = " and ".join(f'"{name}"' for name in group)
+            text = f"the classes {listed} look like one, but count as {len(group)}."
             text += " If they are one, give them one name."
-            yield Problem("warning", [*names.values()][-1], "", text)
-    train = splits["train"]
-    counts = _used(train)
-    # A slip of the finger is rare beside the name that was meant.
-    index = NearNames(sorted((x for x in counts if counts[x] >= 20), key=lambda x: -counts[x]))
-    for name, count in ((x, count) for x, count in counts.items() if count <= 5):
-        common = [other for other in index.near(name) if counts[other] >= 20 * count]
-        if hint := did_you_mean(name, common, closeness=0.8):
-            yield Problem(
-                "warning", train.source, "", f'class "{name}" has only {count} of the boxes.{hint}'
-            )
+            *_, last_source = group.values()
+            yield Problem("warning", last_source, "", text)
+
+
+def _plain_name(name: str) -> str:
+    """A class's name without its case, its separators and the "s" of a plural."""
+    folded = unicodedata.normalize("NFKC", name).casefold()
+    return re.sub(r"[\s_.,;-]|(?<=\w{3})s$", "", folded)
+
+
+def _likely_typos(train: Split) -> Iterator[Problem]:
+    """Warns of rare classes whose names are nearly those of far more common ones."""
+    counts = _box_counts(train)
+    common = [name for name, count in counts.items() if count >= _TIMES_AS_COMMON]
+    index = _NearNames(sorted(common, key=lambda name: -counts[name]))
+    for name, count in counts.items():
+        if count > _MOST_BOXES_OF_A_TYPO:
+            continue
+        meant = [other for other in index.near(name) if counts[other] >= _TIMES_AS_COMMON * count]
+        if hint := _did_you_mean(name, meant, closeness=0.8):
+            text = f'class "{name}" has only {count} of the boxes.{hint}'
+            yield Problem("warning", train.source, "", text)
 
 
 def _absent_classes(splits: Mapping[str, Split], is_val_whole: bool) -> Iterator[Problem]:
+    """Warns of the training classes that a split lacks, and of its classes that are not trained."""
     train = splits["train"]
-    trained = _used(train)
     for name, split in splits.items():
-        used = _used(split)
         if name == "train":
-            absent, effect = [each for each in train.classes if each not in used], "learnt"
-        else:
-            absent, effect = [each for each in trained if each not in used], "scored there"
-        if absent and used and (is_val_whole or name == "train"):
-            listed = ", ".join(f'"{each}"' for each in absent[:20]) + (
-                ", ..." if len(absent) > 20 else ""
-            )
-            thing = "image" if split.whole_images else "box"
-            text = f"has no {thing} of {listed}, which therefore cannot be {effect}."
-            yield Problem("warning", split.source, "", text)
+            yield from _lacking_classes(split, train.classes, cannot_be="learnt")
+        elif is_val_whole:
+            yield from _lacking_classes(split, _box_counts(train), cannot_be="scored there")
         yield from unknown_classes(split, train.classes)
 
 
+def _lacking_classes(split: Split, expected: Iterable[str], cannot_be: str) -> Iterator[Problem]:
+    present = _box_counts(split)
+    absent = [name for name in expected if name not in present]
+    if not (absent and present):
+        return
+    listed = ", ".join(f'"{name}"' for name in absent[:_MOST_CLASSES_LISTED])
+    if len(absent) > _MOST_CLASSES_LISTED:
+        listed += ", ..."
+    thing = "image" if split.whole_images else "box"
+    text = f"has no {thing} of {listed}, which therefore cannot be {cannot_be}."
+    yield Problem("warning", split.source, "", text)
+
+
 def unknown_classes(split: Split, classes: Sequence[str]) -> Iterator[Problem]:
-    used = _used(split)
+    """Warns of the split's classes that are not among `classes`. If none is, that is an error."""
+    counts = _box_counts(split)
     known = set(classes)
-    unknown = [name for name in used if name not in known]
-    if unknown and len(unknown) == len(used):
+    unknown = [name for name in counts if name not in known]
+    if not unknown:
+        return
+    if len(unknown) == len(counts):
         text = (
             f"has none of the model's classes ({', '.join(classes)}); it has "
             f"{', '.join(split.classes)}. Classes are matched by name."
         )
         yield Problem("error", split.source, "", text)
         return
-    index = NearNames(classes if unknown else ())
+    index = _NearNames(classes)
     for name in unknown:
         text = (
-            f'class "{name}" is not among those trained, so its {used[name]} boxes are not scored.'
+            f'class "{name}" is not among those trained, so its {counts[name]} boxes are not '
+            "scored."
         )
-        yield Problem("warning", split.source, "", text + did_you_mean(name, index.near(name)))
+        yield Problem("warning", split.source, "", text + _did_you_mean(name, index.near(name)))
 
 
-_LETTERS_COMPARED = 64
-_MOST_CANDIDATES = 20
+class _NearNames:
+    """An index that finds similar names, in a time that does not grow with their number.
 
-
-class NearNames:
-    """Two names are near if they are the same with at most one letter taken from each."""
+    Two names are near if they are the same once at most one letter is taken from each.
+    """
 
     def __init__(self, names: Iterable[str]) -> None:
-        """Of very many near names, the earlier ones are offered."""
+        """Where very many of the `names` are near each other, only the earlier ones are found."""
         self._by_shortening: dict[str, list[str]] = defaultdict(list)
         for name in names:
             for shortening in _shortenings(name):
-                if len(known := self._by_shortening[shortening]) < _MOST_CANDIDATES:
-                    known.append(name)
+                alike = self._by_shortening[shortening]
+                if len(alike) < _MOST_CANDIDATES:
+                    alike.append(name)
 
     def near(self, name: str) -> list[str]:
-        found = (x for each in _shortenings(name) for x in self._by_shortening.get(each, ()))
-        return sorted(set(found) - {name})
+        found: set[str] = set()
+        for shortening in _shortenings(name):
+            found.update(self._by_shortening.get(shortening, ()))
+        return sorted(found - {name})
 
 
-def did_you_mean(name: str, candidates: list[str], closeness: float = 0.6) -> str:
+def _did_you_mean(name: str, candidates: list[str], closeness: float = 0.6) -> str:
     if not candidates:
         return ""
     return suggestion(name[:_LETTERS_COMPARED], candidates[:_MOST_CANDIDATES], closeness)
 
 
 def _shortenings(name: str) -> set[str]:
+    """The name in lower case, both whole and with each of its letters left out."""
     name = name[:_LETTERS_COMPARED].lower()
     return {name, *(name[:n] + name[n + 1 :] for n in range(len(name)))}

@@ -14,84 +14,102 @@ from hvd_detect.data.formats.reading import ReadOptions
 from hvd_detect.data.problems import Problem
 
 
-class Used:
-    """The files that splits were made from, or that a problem names already."""
+class _UsedFiles:
+    """The files that splits were made from, or that a problem names already.
+
+    Links to folders are followed, so a file is known under any of its paths.
+    """
 
     def __init__(self, splits: Sequence[Split]) -> None:
-        files = {x for split in splits for x in split.examples.images if isinstance(x, str)}
-        self.image_folders = {os.path.dirname(x) for x in files}  # noqa: PTH120
-        files.update(x for split in splits for x in split.made_from)
-        files.update(x.file for split in splits for x in split.problems)
-        self._names: dict[str, set[str]] = {}
-        self._real: dict[str, str] = {}
+        files: set[str] = set()
+        for split in splits:
+            files.update(image for image in split.examples.images if isinstance(image, str))
+        self.image_folders = {os.path.dirname(file) for file in files}  # noqa: PTH120
+        for split in splits:
+            files.update(split.made_from)
+            files.update(problem.file for problem in split.problems)
+        self._real_folders: dict[str, str] = {}
+        self._names_by_folder: dict[str, set[str]] = {}
         for file in files:
             folder, _, name = file.rpartition("/")
-            self._names.setdefault(self.real(folder), set()).add(name)
+            self._names_by_folder.setdefault(self.real_folder(folder), set()).add(name)
 
-    def real(self, folder: str) -> str:
-        if folder not in self._real:
-            self._real[folder] = "" if "\0" in folder else os.path.realpath(folder)
-        return self._real[folder]
+    def real_folder(self, folder: str) -> str:
+        """The folder's path without links, or an empty string if that is not a valid path."""
+        if folder not in self._real_folders:
+            self._real_folders[folder] = "" if "\0" in folder else os.path.realpath(folder)
+        return self._real_folders[folder]
 
-    def __call__(self, file: str) -> bool:
+    def includes(self, file: str) -> bool:
         folder, _, name = file.rpartition("/")
-        return name in self._names.get(self.real(folder), ())
+        return name in self._names_by_folder.get(self.real_folder(folder), ())
 
 
 def left_out(
-    paths: Sequence[str], splits: Sequence[Split], formats: Sequence[str], reading: ReadOptions
+    paths: Sequence[str], splits: Sequence[Split], formats: Sequence[str], options: ReadOptions
 ) -> list[Problem]:
-    """Within each path that is a folder, and else beside the images that are used."""
-    used, problems, seen = Used(splits), list[Problem](), set[str]()
-    for folder in (Path(x).expanduser() for x in paths if Path(x).expanduser().is_dir()):
-        tree = Tree(folder.absolute())
-        problems += _labels(tree, used, formats, reading)
-        kind = "folder left out"
-        problems += [Problem("warning", str(x), "", f"{why}.", kind) for x, why in tree.passed_over]
-        for inner, names in tree.names.items():
-            seen.add(used.real(str(inner)))
-            problems += _images(str(inner), names, used)
-    for each in sorted({used.real(x) for x in used.image_folders} - seen):
-        files = files_in(Path(each), IMAGE_SUFFIXES | UNDECODABLE)
-        problems += _images(each, [file.name for file in files], used)
+    """Warns of the images, label files and folders that none of the splits uses.
+
+    It searches each of the `paths` that is a folder, and any other folder with images in use.
+    `formats` are those in which the data was read.
+    """
+    used = _UsedFiles(splits)
+    problems: list[Problem] = []
+    searched = set()
+    for path in paths:
+        root = Path(path).expanduser()
+        if not root.is_dir():
+            continue
+        tree = Tree(root.absolute())
+        problems += _unused_labels(tree, used, formats, options)
+        for passed_over, why in tree.passed_over:
+            problems.append(Problem("warning", str(passed_over), "", f"{why}.", "folder left out"))
+        for folder, names in tree.names.items():
+            searched.add(used.real_folder(str(folder)))
+            problems += _unused_images(str(folder), names, used)
+
+    image_folders = {used.real_folder(folder) for folder in used.image_folders}
+    for image_folder in sorted(image_folders - searched):
+        files = files_in(Path(image_folder), IMAGE_SUFFIXES | UNDECODABLE)
+        problems += _unused_images(image_folder, [file.name for file in files], used)
     return problems
 
 
-def _labels(
-    tree: Tree, used: Used, formats: Sequence[str], reading: ReadOptions
+def _unused_labels(
+    tree: Tree, used: _UsedFiles, formats: Sequence[str], options: ReadOptions
 ) -> Iterator[Problem]:
-    files = list(label_files_in(tree, used))
+    """Warns of unused label files, once for each folder and suffix, and of their formats."""
+    files = list(label_files_in(tree, used.includes))
+    if not files:
+        return
     for _, group in groupby(files, lambda file: (file.parent, file.suffix)):
         first, *rest = group
         text = "looks like labels, but has no image or split, or is in another format."
-        text += f" So do {len(rest)} more in its folder." if rest else ""
-        yield Problem("warning", str(first), "", text, "file of labels left out", 1 + len(rest))
-    if files and (others := [x for x in formats_in(tree.root, reading) if x not in formats]):
+        if rest:
+            text += f" So do {len(rest)} more in its folder."
+        kind = "file of labels left out"
+        yield Problem("warning", str(first), "", text, kind, stands_for=1 + len(rest))
+    if other_formats := [name for name in formats_in(tree.root, options) if name not in formats]:
         text = (
-            f"is read as {formats[0]}, but has labels as {' and '.join(others)} too. To read "
-            f"those, set data.format={others[0]}."
+            f"is read as {formats[0]}, but has labels as {' and '.join(other_formats)} too. To "
+            f"read those, set data.format={other_formats[0]}."
         )
         yield Problem("warning", str(tree.root), "", text)
 
 
-def _images(folder: str, names: Sequence[str], used: Used) -> list[Problem]:
-    """One problem for each kind in a folder, however many images it stands for."""
-    unused = [x for x in names if not used(f"{folder}/{x}")]
-    kinds = {
-        "that no annotation names left out": IMAGE_SUFFIXES,
-        "of a type that cannot be decoded left out": UNDECODABLE,
-    }
-    problems = []
-    for kind, suffixes in kinds.items():
-        if found := [x for x in unused if suffix_of(x) in suffixes]:
-            others = f", like {len(found) - 1} more in its folder" if found[1:] else ""
-            why = (
-                "no annotation names it."
-                if suffixes is IMAGE_SUFFIXES
-                else "convert it to JPEG or PNG."
-            )
-            text = f"is left out{others}: {why}"
-            problems.append(
-                Problem("warning", f"{folder}/{found[0]}", "", text, f"image {kind}", len(found))
-            )
-    return problems
+def _unused_images(folder: str, names: Sequence[str], used: _UsedFiles) -> Iterator[Problem]:
+    """Warns of a folder's unused images: once for the decodable ones, and once for the others."""
+    unused = [name for name in names if not used.includes(f"{folder}/{name}")]
+    if unnamed := [name for name in unused if suffix_of(name) in IMAGE_SUFFIXES]:
+        kind = "image that no annotation names left out"
+        yield _images_left_out(folder, unnamed, "no annotation names it.", kind)
+    if undecodable := [name for name in unused if suffix_of(name) in UNDECODABLE]:
+        kind = "image of a type that cannot be decoded left out"
+        yield _images_left_out(folder, undecodable, "convert it to JPEG or PNG.", kind)
+
+
+def _images_left_out(folder: str, names: Sequence[str], why: str, kind: str) -> Problem:
+    first, *rest = names
+    others = f", like {len(rest)} more in its folder" if rest else ""
+    text = f"is left out{others}: {why}"
+    return Problem("warning", f"{folder}/{first}", "", text, kind, stands_for=len(names))

@@ -7,16 +7,22 @@ from typing import Any
 from hvd_detect.config.schema import DataConfig
 from hvd_detect.data.checks.faults import find_problems
 from hvd_detect.data.checks.left_out import left_out
-from hvd_detect.data.classes import as_learnt
+from hvd_detect.data.classes import all_classes, as_learnt
 from hvd_detect.data.example import Split
 from hvd_detect.data.formats.layouts import SHAPES, sources_of
 from hvd_detect.data.formats.reading import ReadOptions
-from hvd_detect.data.problems import DataError, Problem
+from hvd_detect.data.problems import DataError, Problem, has_errors
 from hvd_detect.errors import InputError
+from hvd_detect.system import console
 
 
 @dataclass
 class Survey:
+    """A dataset's splits, and what is wrong with them.
+
+    `findings` are the problems as they were found, with the severities `mask` and `keypoint`.
+    """
+
     path: str
     format: str | None = None
     splits: dict[str, Split] = field(default_factory=dict)
@@ -33,26 +39,20 @@ class Survey:
 
     @property
     def classes(self) -> tuple[str, ...]:
-        """The classes that a model would have."""
+        """The classes that a model would have, which are those of the first split."""
         return next((split.classes for split in self.splits.values()), ())
 
     @property
     def all_classes(self) -> list[str]:
-        return list({name: 0 for split in self.splits.values() for name in split.classes})
+        return all_classes(self.splits.values())
 
     def counts(self) -> dict[str, dict[str, Any]]:
         """Each split's count of images, of boxes that will be used, and of each class's boxes."""
-        result, used = {}, set(self.classes)
-        for name, split in self.splits.items():
-            by_class = dict(zip(split.classes, split.class_counts.tolist(), strict=True))
-            boxes = sum(count for each, count in by_class.items() if each in used)
-            result[name] = {"images": len(split.examples), "boxes": boxes, "classes": by_class}
-            if names := split.skeleton.names:
-                marked = (split.examples.objects.keypoints[..., 2] > 0).sum(axis=0).tolist()
-                result[name]["keypoints"] = dict(zip(names, marked, strict=True))
-        return result
+        used_classes = set(self.classes)
+        return {name: _count(split, used_classes) for name, split in self.splits.items()}
 
     def as_json(self) -> dict[str, Any]:
+        """The survey as `check_data --json` prints it."""
         problems = [
             {
                 "severity": each.severity,
@@ -61,50 +61,51 @@ class Survey:
             }
             for each in self.problems
         ]
-        found = {"format": self.format, "classes": self.classes}
-        return found | {"splits": self.counts(), "problems": problems}
+        return {
+            "format": self.format,
+            "classes": self.classes,
+            "splits": self.counts(),
+            "problems": problems,
+        }
 
     def as_table(self) -> str:
-        counts = self.counts().values()
-        rows: list[list[Any]] = [["", *self.splits]]
-        rows += [[key, *(each[key] for each in counts)] for key in ("images", "boxes")]
-        rows += [
-            [f"  {x}", *(each["classes"].get(x, 0) for each in counts)] for x in self.all_classes
+        """The counts as a table, with a column for each split."""
+        by_split = self.counts().values()
+        rows: list[list[Any]] = [
+            ["", *self.splits],
+            ["images", *(counts["images"] for counts in by_split)],
+            ["boxes", *(counts["boxes"] for counts in by_split)],
         ]
-        marked: list[dict[str, int]] = [each.get("keypoints", {}) for each in counts]
-        if any(marked):
-            rows.append(["keypoints", *(sum(each.values()) for each in marked)])
-        names = {name: 0 for each in marked for name in each}
-        rows += [[f"  {x}", *(each.get(x, 0) for each in marked)] for x in names]
-        width = max(len(row[0]) for row in rows)
-        return "\n".join(f"{x:{width}}" + "".join(f"{n:>9}" for n in rest) for x, *rest in rows)
+        for name in self.all_classes:
+            rows.append([f"  {name}", *(counts["classes"].get(name, 0) for counts in by_split)])
+
+        keypoints_by_split = [counts.get("keypoints", {}) for counts in by_split]
+        if any(keypoints_by_split):
+            rows.append(["keypoints", *(sum(counts.values()) for counts in keypoints_by_split)])
+        for name in dict.fromkeys(name for counts in keypoints_by_split for name in counts):
+            rows.append([f"  {name}", *(counts.get(name, 0) for counts in keypoints_by_split)])
+        return console.table(rows)
 
 
 def survey(config: DataConfig) -> Survey:
-    """Goes on past every fault that it can."""
-    result, problems = Survey(str(config.path)), []
-
-    def note(error: InputError, file: str) -> None:
-        plain = Problem(
-            "error", file, "", str(error).removeprefix(f"{file}:").removeprefix(f"{file} ").strip()
-        )
-        problems.append(error.problem if isinstance(error, DataError) else plain)
-
+    """Reads and checks all of a dataset, and goes on past every fault that it can."""
+    result = Survey(str(config.path))
+    problems = []
     try:
         sources = sources_of(config)
     except InputError as error:
         sources = {}
-        note(error, result.path)
+        problems.append(_as_problem(error, result.path))
     for name, source in sources.items():
         result.format = result.format or source.format
         try:
             result.splits[name] = as_learnt(source.read(), config)
             problems += result.splits[name].problems
         except InputError as error:
-            note(error, source.name)
-    # The images of a label file that could not be read would count as left out.
-    was_read = not any(problem.severity == "error" for problem in problems)
+            problems.append(_as_problem(error, source.name))
+    was_read = not has_errors(problems)
     problems += find_problems(result.splits, thorough=True)
+    # After an error in reading, the images of the faulty label file would seem to be left out.
     if was_read and result.format not in (None, SHAPES):
         splits = [*result.splits.values(), *_replaced_val(config)]
         problems += left_out([result.path], splits, [str(result.format)], ReadOptions.of(config))
@@ -112,15 +113,36 @@ def survey(config: DataConfig) -> Survey:
     return result
 
 
+def _count(split: Split, used_classes: set[str]) -> dict[str, Any]:
+    by_class = dict(zip(split.classes, split.class_counts.tolist(), strict=True))
+    boxes = sum(count for name, count in by_class.items() if name in used_classes)
+    counts = {"images": len(split.examples), "boxes": boxes, "classes": by_class}
+    if names := split.skeleton.names:
+        marked = split.examples.objects.marked_keypoints.sum(axis=0).tolist()
+        counts["keypoints"] = dict(zip(names, marked, strict=True))
+    return counts
+
+
+def _as_problem(error: InputError, file: str) -> Problem:
+    """The error as a problem. One that does not say where it arose is blamed on `file`."""
+    if isinstance(error, DataError):
+        return error.problem
+    message = str(error).removeprefix(f"{file}:").removeprefix(f"{file} ").strip()
+    return Problem("error", file, "", message)
+
+
 def _replaced_val(config: DataConfig) -> list[Split]:
-    """The dataset's own validation split, if --val stands in for it."""
+    """The dataset's own validation split, if it has one and --val stands in for it."""
+    if not config.val:
+        return []
     with suppress(InputError):
-        if config.val and (own := sources_of(replace(config, val=None)).get("val")):
-            return [own.read()]
+        if own_val := sources_of(replace(config, val=None)).get("val"):
+            return [own_val.read()]
     return []
 
 
 def _for_any_model(problem: Problem) -> Problem:
+    """Turns a faulty mask or keypoint into a warning that says which models it stops."""
     stopped = {"mask": "Mask R-CNN", "keypoint": "a model with keypoints"}.get(problem.severity)
     if not stopped:
         return problem
