@@ -77,13 +77,13 @@ class Survey:
             ["boxes", *(counts["boxes"] for counts in by_split)],
         ]
         for name in self.all_classes:
-            rows.append([f"  {name}", *(counts["classes"].get(name, 0) for counts in by_split)])
+            rows.append([f"- {name}", *(counts["classes"].get(name, 0) for counts in by_split)])
 
         keypoints_by_split = [counts.get("keypoints", {}) for counts in by_split]
         if any(keypoints_by_split):
             rows.append(["keypoints", *(sum(counts.values()) for counts in keypoints_by_split)])
         for name in dict.fromkeys(name for counts in keypoints_by_split for name in counts):
-            rows.append([f"  {name}", *(counts.get(name, 0) for counts in keypoints_by_split)])
+            rows.append([f"- {name}", *(counts.get(name, 0) for counts in keypoints_by_split)])
         return console.table(rows)
 
 
