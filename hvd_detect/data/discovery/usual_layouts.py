@@ -26,8 +26,7 @@ from hvd_detect.data.formats.reading import ReadOptions
 from hvd_detect.data.formats.records import read_records
 from hvd_detect.data.formats.table import CORNERS, read_table
 from hvd_detect.data.formats.voc import VOC, read_voc, usual_image_folders
-from hvd_detect.data.formats.yolo import read_yolo
-from hvd_detect.data.formats.yolo_description import read_description
+from hvd_detect.data.formats.yolo import read_description, read_yolo
 from hvd_detect.errors import InputError
 
 # Their images' sizes come from the images, and so say nothing of EXIF.

@@ -19,8 +19,7 @@ from hvd_detect.data.files.json_files import (
 )
 from hvd_detect.data.files.text_files import as_unicode, flag, number
 from hvd_detect.data.formats.builder import SplitBuilder
-from hvd_detect.data.formats.drawn_shapes import rotated
-from hvd_detect.data.formats.named_objects import rotation_notice
+from hvd_detect.data.formats.drawn_shapes import rotated, rotation_notice
 from hvd_detect.data.formats.reading import USUAL, ReadOptions
 from hvd_detect.data.images import upright_size
 from hvd_detect.data.keypoints import numbered

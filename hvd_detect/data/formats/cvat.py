@@ -15,8 +15,7 @@ from hvd_detect.data.files.text_files import flag, number, read_bytes, side, sta
 from hvd_detect.data.files.xml_files import read_xml
 from hvd_detect.data.formats import drawn_shapes
 from hvd_detect.data.formats.builder import SplitBuilder, check_count
-from hvd_detect.data.formats.drawn_shapes import Boxless, Shape, Size
-from hvd_detect.data.formats.named_objects import NamedObjects
+from hvd_detect.data.formats.drawn_shapes import Boxless, NamedObjects, Shape, Size
 from hvd_detect.data.formats.reading import ReadOptions
 from hvd_detect.data.images import upright_size
 from hvd_detect.data.problems import DataError, at_place

@@ -11,8 +11,7 @@ from hvd_detect.data.example import Split
 from hvd_detect.data.files.text_files import is_number, read_lines
 from hvd_detect.data.formats.label_files import Format, LabelFiles
 from hvd_detect.data.formats.reading import ReadOptions
-from hvd_detect.data.formats.yolo_description import read_description
-from hvd_detect.data.formats.yolo_lines import Names, YoloLines, words_of
+from hvd_detect.data.formats.yolo import Names, YoloLines, read_description, words_of
 from hvd_detect.data.problems import DataError, Problem
 from hvd_detect.errors import InputError
 

@@ -10,8 +10,7 @@ from hvd_detect.data.example import Split
 from hvd_detect.data.files.json_files import ENTRY_FAULTS, described
 from hvd_detect.data.files.text_files import read_lines
 from hvd_detect.data.formats.builder import SplitBuilder, check_count
-from hvd_detect.data.formats.drawn_shapes import Boxless, Shape, Size
-from hvd_detect.data.formats.named_objects import NamedObjects
+from hvd_detect.data.formats.drawn_shapes import Boxless, NamedObjects, Shape, Size
 from hvd_detect.data.formats.reading import ReadOptions
 from hvd_detect.data.images import upright_size
 from hvd_detect.data.problems import DataError, Problem

@@ -12,9 +12,8 @@ from hvd_detect.data.example import Split
 from hvd_detect.data.files.csv_files import Columns, read_rows
 from hvd_detect.data.files.text_files import first_words, is_number, lines_of, number, start_of
 from hvd_detect.data.formats.builder import SplitBuilder
-from hvd_detect.data.formats.drawn_shapes import Shape, Size
+from hvd_detect.data.formats.drawn_shapes import NamedObjects, Shape, Size
 from hvd_detect.data.formats.label_files import Format, as_lines, read_label_files
-from hvd_detect.data.formats.named_objects import NamedObjects
 from hvd_detect.data.formats.reading import ReadOptions
 from hvd_detect.data.images import upright_size
 from hvd_detect.data.problems import DataError, Problem, at_place
