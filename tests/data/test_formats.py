@@ -1,7 +1,9 @@
 """Every format gives the same examples, however its files were saved or laid out."""
 
+import codecs
 import shutil
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -10,11 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pycocotools import mask as coco_mask
 
+from hvd_detect.config.schema import DataFormat
 from hvd_detect.data.files import record_files
-from hvd_detect.data.files.text_files import number
+from hvd_detect.data.files.text_files import parse_number
 from hvd_detect.data.formats import records as record_reader
 from hvd_detect.data.formats.label_map import label_map_text, read_label_map
-from hvd_detect.data.formats.layouts import find_splits
+from hvd_detect.data.formats.layouts import FORMATS, find_splits
 from tests.data import formats
 from tests.data.formats import OBJECTS, SIZE, WRITERS, assert_clean, contents, look, replace_in
 from tests.sample_data import SHARED, needs_shared
@@ -26,6 +29,10 @@ SAVINGS = {
     "empty and padded lines": lambda text: ("\n" + text.replace("\n", " \n\n")).encode(),
     "no last line end": lambda text: text.rstrip().encode(),
 }
+
+
+def test_data_format_can_name_each_format_and_no_other():
+    assert set(get_args(DataFormat)) == {"auto", *(format.name for format in FORMATS)}
 
 
 @pytest.mark.parametrize("saving", SAVINGS)
@@ -47,6 +54,19 @@ def test_utf_16_is_read_or_named(format, tmp_path):
         assert_clean(tmp_path)
     else:
         assert "Save the file as UTF-8" in look(tmp_path).errors[0].message
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("lines_before", [3, 5000])
+@pytest.mark.parametrize("format", ["csv", "yolo"])
+def test_the_line_that_is_not_utf_8_is_named(format, lines_before, line_end, tmp_path):
+    file = WRITERS[format](tmp_path)
+    first, second, *_ = file.read_text().splitlines()
+    text = line_end.join([first, *[second] * (lines_before - 1), "café", second])
+    file.write_bytes(codecs.BOM_UTF8 + text.encode("cp1252"))
+    error = look(tmp_path).errors[0]
+    assert (error.file, error.place) == (str(file), f"line {lines_before + 1}")
+    assert "Save the file as UTF-8" in error.message
 
 
 @pytest.mark.parametrize(
@@ -111,7 +131,7 @@ def test_what_is_ambiguous_is_named_with_its_place(format, old, new, message, tm
 def test_a_number_is_read_exactly_or_refused_as_ambiguous(value, form, point):
     text = form.format(value).replace(".", point)
     try:
-        assert number(text, "x") == value
+        assert parse_number(text, "x") == value
     except ValueError as error:
         assert "may be" in str(error) and point == "," and len(text.partition(",")[2]) == 3
 

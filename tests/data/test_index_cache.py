@@ -4,7 +4,7 @@ import time
 
 from hvd_detect.data.formats import index_cache
 from hvd_detect.data.formats.index_cache import cached
-from hvd_detect.data.formats.records import read_records
+from hvd_detect.data.formats.records import RecordSet, read_records
 from tests.data import formats
 from tests.sample_data import write_class_folders
 
@@ -13,7 +13,8 @@ def test_an_index_is_kept_only_while_its_files_are_as_they_were_read(tmp_path):
     label_map, readings = formats.record(tmp_path), []
 
     def read():
-        readings.append(read_records("set", [str(tmp_path / "train.record")], str(label_map)))
+        records = RecordSet("set", [str(tmp_path / "train.record")], str(label_map))
+        readings.append(read_records(records))
         if len(readings) == 1:
             os.utime(label_map, ns=(time.time_ns(),) * 2)
         return readings[-1]

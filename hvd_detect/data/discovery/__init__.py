@@ -1,1 +1,1 @@
-"""Finds a dataset's splits, annotations and images from its path alone."""
+"""What the formats share in finding data: listing a tree, pairing labels, and naming splits."""

@@ -6,17 +6,18 @@ import unicodedata
 from collections.abc import Collection, Sequence
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from PIL import Image
 
 # Pillow knows these kinds by name, but they hold no picture that it decodes by itself.
 _NOT_PICTURES = {"BUFR", "EPS", "FITS", "GRIB", "HDF5", "IPTC", "MPEG", "PALM", "PDF", "WMF"}
 IMAGE_SUFFIXES = {
-    x for x, kind in Image.registered_extensions().items() if kind not in _NOT_PICTURES
+    suffix for suffix, kind in Image.registered_extensions().items() if kind not in _NOT_PICTURES
 }
-UNDECODABLE = {".heic", ".heif", ".jxl", ".svg", ".exr", ".dcm", ".nii", ".dng", ".raw"}
-UNDECODABLE |= {".nef", ".cr2", ".cr3", ".arw", ".orf", ".rw2", ".raf"}
-UNDECODABLE -= IMAGE_SUFFIXES
+_RAW_PHOTOGRAPHS = {".dng", ".raw", ".nef", ".cr2", ".cr3", ".arw", ".orf", ".rw2", ".raf"}
+_OTHER_IMAGES = {".heic", ".heif", ".jxl", ".svg", ".exr", ".dcm", ".nii"}
+UNDECODABLE = (_RAW_PHOTOGRAPHS | _OTHER_IMAGES) - IMAGE_SUFFIXES
 IMAGE_FOLDER = re.compile(r"(jpe?g|png)?_?(images?|imgs?|photos?|pictures?)(_?\d+)?", re.I)
 
 
@@ -25,63 +26,77 @@ def suffix_of(name: str) -> str:
 
 
 def image_stem(label: Path) -> str:
-    """The name of a label file's image: "a" for a.xml, and for a.jpg.json."""
+    """Returns the stem of a label file's image: "a" for a.xml, and for a.jpg.json."""
     stem = label.stem
     return stem.rpartition(".")[0] if suffix_of(stem) in IMAGE_SUFFIXES else stem
 
 
 def files_in(folder: Path, suffixes: Collection[str]) -> list[Path]:
-    """A folder's files in order of name, without hidden ones such as a Mac's `._*`."""
+    """Lists a folder's files in order of name, without hidden ones such as a Mac's `._*`."""
     return [folder / name for name in _names_in(str(folder)) if suffix_of(name) in suffixes]
 
 
 def folders_in(folder: Path) -> list[Path]:
-    """A folder's folders in order of name, without hidden ones or any named like an image."""
-    names = (x for x in _names_in(str(folder)) if suffix_of(x) not in IMAGE_SUFFIXES)
-    return [path for name in names if (path := folder / name).is_dir()]
+    """Lists a folder's folders in order of name, without hidden ones or any named as an image."""
+    names = [name for name in _names_in(str(folder)) if suffix_of(name) not in IMAGE_SUFFIXES]
+    return [folder / name for name in names if (folder / name).is_dir()]
 
 
 def folded(name: str) -> str:
+    """Returns a form of the name in which letter case and the encoding of accents do not count."""
     return unicodedata.normalize("NFC", name).casefold()
+
+
+def by_stem(files: Sequence[Path]) -> dict[str, Path]:
+    """Maps each file's stem to it, both as it is written and folded. The written one wins."""
+    by_folded = {folded(file.stem): file for file in files}
+    return by_folded | {file.stem: file for file in files}
 
 
 class ImageFinder:
     """Finds an annotation file's images. All come from the folder that holds the first found."""
 
-    def __init__(self, annotations: Path, inner: Sequence[str]) -> None:
-        """Looks in those folders within the file's own, and within the one above it."""
+    def __init__(self, annotations: Path, subfolders: Sequence[str]) -> None:
+        """The `subfolders` are looked for in the file's own folder, and in the one above it."""
         here = annotations.absolute().parent
-        folders = [root / each for each in inner for root in (here, here.parent)]
-        if here.name.lower() != "annotations":
-            folders = folders[::2] + folders[1::2]
+        if here.name.lower() == "annotations":
+            # The images are as likely to lie beside such a folder as within it.
+            folders = [root / name for name in subfolders for root in (here, here.parent)]
+        else:
+            folders = [root / name for root in (here, here.parent) for name in subfolders]
         self._folders = list(dict.fromkeys(map(str, folders)))
         self._listing = cache(_listing)
         self._written_as: dict[str, str] = {}
         self.searched: set[str] = set()
 
     def find(self, name: str) -> str:
-        """Where the image is, or else where it should be. Raises ValueError if that is unclear."""
+        """Returns where the image is, or else should be. Raises ValueError if that is unclear."""
         name = name.replace("\\", "/").removeprefix("./")
         # Another computer's folders are dropped, from the left.
         parts = name.split("/")
-        for tail in ("/".join(parts[start:]) for start in range(len(parts))):
+        for start in range(len(parts)):
+            tail = "/".join(parts[start:])
             for folder in self._folders:
                 if found := self._look_up(_joined(folder, tail)):
                     self._folders = [folder]
-                    if folded(other := self._written_as.setdefault(found, name)) != folded(name):
-                        raise ValueError(
-                            f'"{other}" and "{name}" both lead to {found}. Add the missing image, '
-                            "or write them alike."
-                        )
+                    self._refuse_second_name(found, name)
                     return found
         return _joined(self._folders[0], name)
 
     def _look_up(self, path: str) -> str | None:
         folder, _, name = path.rpartition("/")
-        exact, loose = self._listing(folder)
+        listing = self._listing(folder)
         self.searched.add(folder)
-        found = name if name in exact else loose.get(folded(name))
-        return found and f"{folder}/{found}"
+        found = name if name in listing.names else listing.images.get(folded(name))
+        return f"{folder}/{found}" if found else None
+
+    def _refuse_second_name(self, image: str, name: str) -> None:
+        first_name = self._written_as.setdefault(image, name)
+        if folded(first_name) != folded(name):
+            raise ValueError(
+                f'"{first_name}" and "{name}" both lead to {image}. Add the missing image, '
+                "or write them alike."
+            )
 
 
 def _joined(folder: str, name: str) -> str:
@@ -95,16 +110,22 @@ def _names_in(folder: str, hidden: bool = False) -> list[str]:
         return []
 
 
-def _listing(folder: str) -> tuple[set[str], dict[str, str | None]]:
-    """The names; and the image, if only one, for each name in any case or without its suffix."""
+class _Listing(NamedTuple):
+    names: set[str]
+    # Each image by its folded name, with and without the suffix. None means that several fit.
+    images: dict[str, str | None]
+
+
+def _listing(folder: str) -> _Listing:
     try:
         names = _names_in(folder, hidden=True)
     except OSError:  # such as another user's home, named in an annotation
         names = []
-    loose: dict[str, str | None] = {}
+    images: dict[str, str | None] = {}
     for name in names:
-        key = folded(name)
-        if key[(dot := key.rfind(".")) :] in IMAGE_SUFFIXES:
-            for each in (key, key[:dot]):
-                loose[each] = None if each in loose else name
-    return set(names), loose
+        folded_name = folded(name)
+        if suffix_of(folded_name) in IMAGE_SUFFIXES:
+            stem = folded_name.rpartition(".")[0]
+            for key in (folded_name, stem):
+                images[key] = None if key in images else name
+    return _Listing(set(names), images)

@@ -9,7 +9,7 @@ from hvd_detect.data.formats.label_map import distinct_label_maps
 from hvd_detect.errors import InputError
 
 _SUFFIX = r"\.(?:tf)?rec(?:ords?)?"
-_SHARD = re.compile(r"(.*)[-_](\d+)-of-(\d+)([^/]*)")
+_SHARD = re.compile(r"(?P<stem>.*)[-_](?P<number>\d+)-of-(?P<count>\d+)(?P<suffix>[^/]*)")
 _RECORD = re.compile(rf".*({_SUFFIX}(?:-\d+)?|-\d+-of-\d+)(?:\.gz(?:ip)?)?", re.I)
 _NUMBERED = re.compile(rf"(?<=[-_])\d+(?={_SUFFIX}$)|(?<=record-)\d+$", re.I)
 _SHARD_COUNT = re.compile(r"(.*)@(\d+)(\.[^/]*)?")
@@ -20,6 +20,7 @@ def is_record(name: str) -> bool:
 
 
 def is_pattern(path: str) -> bool:
+    """Whether the path is a glob, or stands for N shards as `name@N` does."""
     return glob.has_magic(path) or bool(_SHARD_COUNT.fullmatch(path))
 
 
@@ -28,11 +29,11 @@ def names_records(path: str) -> bool:
 
 
 def files_of(pattern: str) -> list[str]:
-    """The files that a glob or `name@N` stands for."""
+    """Returns the files that a glob or `name@N` stands for."""
     if shards := _SHARD_COUNT.fullmatch(pattern):
         name, count, suffix = shards.groups("")
         pattern = f"{name}[-_]*-of-{int(count):05d}{suffix}"
-    files = [file for file in matching(pattern) if not file.rpartition("/")[2].startswith(".")]
+    files = [file for file in matching(pattern) if not _is_hidden(file)]
     if not files:
         raise InputError(f"no file matches {pattern}. Check the folder and the name.")
     if shards:
@@ -41,35 +42,59 @@ def files_of(pattern: str) -> list[str]:
 
 
 def sets_among(files: list[str]) -> dict[str, list[str]]:
-    """The files of each set of shards, or each single file, under a name for them.
+    """Groups record files into sets of shards or single files, each under a name for it.
 
     Files that differ only in a last number are shards too. So are VoTT's, with one image each.
     """
-    files = [x for x in files if is_record(x) and not x.rpartition("/")[2].startswith(".")]
-    is_plain = len(files) > 2 and not any(map(_SHARD.fullmatch, files))
-    if is_plain and all(map(holds_one_record, files[:20])):
-        return {files[0].rpartition("/")[0]: files}
-    sets = defaultdict(list)
+    files = [file for file in files if is_record(file) and not _is_hidden(file)]
+    if _has_a_file_for_each_image(files):
+        folder = files[0].rpartition("/")[0]
+        return {folder: files}
+    by_pattern = defaultdict(list)
     for file in files:
         if shard := _SHARD.fullmatch(file):
-            sets[f"{shard[1]}@{int(shard[3])}{shard[4]}"].append(file)
+            pattern = f"{shard['stem']}@{int(shard['count'])}{shard['suffix']}"
         else:
-            sets[_NUMBERED.sub("*", file)].append(file)
-    return {name if "@" in name or each[1:] else each[0]: each for name, each in sets.items()}
+            pattern = _NUMBERED.sub("*", file)
+        by_pattern[pattern].append(file)
+    sets = {}
+    for pattern, members in by_pattern.items():
+        is_single_file = len(members) == 1 and "@" not in pattern
+        name = members[0] if is_single_file else pattern
+        sets[name] = members
+    return sets
+
+
+def _is_hidden(file: str) -> bool:
+    return file.rpartition("/")[2].startswith(".")
+
+
+def _has_a_file_for_each_image(files: list[str]) -> bool:
+    if len(files) <= 2 or any(map(_SHARD.fullmatch, files)):
+        return False
+    return all(map(holds_one_record, files[:20]))
 
 
 def require_all_shards(files: list[str]) -> None:
     shards = [shard for file in files if (shard := _SHARD.fullmatch(file))]
-    if shards and len(shards) < (count := int(shards[0][3])):
-        found = {int(shard[2]) for shard in shards}
-        absent = next(n for n in range(1 if count in found else 0, count + 1) if n not in found)
-        raise InputError(
-            f"{shards[0][1]} has {len(shards)} of its {count} shards; number {absent} is missing. "
-            "Copy the rest, or name those that are there with a glob in quotes."
-        )
+    if not shards:
+        return
+    count = int(shards[0]["count"])
+    if len(shards) >= count:
+        return
+    numbers = {int(shard["number"]) for shard in shards}
+    # Most tools count shards from 0, and some from 1.
+    first = 1 if count in numbers else 0
+    absent = next(number for number in range(first, count + 1) if number not in numbers)
+    raise InputError(
+        f"{shards[0]['stem']} has {len(shards)} of its {count} shards; number {absent} is missing. "
+        "Copy the rest, or name those that are there with a glob in quotes."
+    )
 
 
 def label_map_near(file: str) -> str | None:
+    """Returns the label map that lies beside a record file, or in a usual place above it."""
+    # The folder becomes part of a glob, so its own special characters are escaped.
     folder = re.sub(r"([*?\[\\])", r"\\\1", file.rpartition("/")[0])
     above = folder.rpartition("/")[0]
     for place in (folder, above, f"{above}/annotations", f"{above}/training"):

@@ -1,4 +1,4 @@
-"""Sources: annotations that have been found, and which split each one's name stands for."""
+"""Decides from the names of files and folders which split some annotations are."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -12,9 +12,13 @@ from hvd_detect.errors import InputError
 
 SPLITS = ("train", "val", "test")
 _SPLIT_OF_WORD = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
+    "train": "train",
+    "training": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "test": "test",
+    "testing": "test",
 }
 
 
@@ -26,77 +30,104 @@ class Source(NamedTuple):
     read: Callable[[], Split]
 
 
-Sources = dict[str, Source]
-Finder = Callable[[Path], list[Source]]
+Sources = dict[str, Source]  # by split
 
 
-def by_folders(folder: Path, finders: Sequence[Finder]) -> Sources:
-    found = []
-    for inner in sorted(folder.iterdir()):
-        if (split_named(inner.stem) or split_hinted(inner.stem)) and inner.is_dir():
-            sources = next(filter(None, (find(inner) for find in finders)), [])
-            found += [(inner.stem, source) for source in sources]
-    return by_words(found)
+def by_folders(folder: Path, finders: Sequence[Callable[[Path], list[Source]]]) -> Sources:
+    """Searches each subfolder that is named for a split. In each, the first finder to find wins."""
+    named = []
+    for subfolder in sorted(folder.iterdir()):
+        if not (_split_named_or_hinted(subfolder.stem) and subfolder.is_dir()):
+            continue
+        for find in finders:
+            if sources := find(subfolder):
+                named += [(subfolder.stem, source) for source in sources]
+                break
+    return by_words(named)
 
 
 def by_files(sources: list[Source]) -> Sources:
-    """The splits by their files' names. A lone file is all the data, whatever its name."""
-    return by_names(sources) or undivided(sources) if len(sources) > 1 else undivided(sources)
+    """Assigns splits by the files' names. A lone file is all the data, whatever its name."""
+    if len(sources) <= 1:
+        return undivided(sources)
+    return by_names(sources) or undivided(sources)
 
 
 def by_names(sources: list[Source]) -> Sources:
+    """Assigns splits by the files' names. The result is empty if none is named for a split."""
     return by_words([(Path(source.name).stem, source) for source in sources])
 
 
 def by_words(named: list[tuple[str, Source]]) -> Sources:
-    clear = [(split_named(name), source) for name, source in named if split_named(name)]
-    taken = {"", *dict(clear)}
-    hinted = [(split_hinted(name), source) for name, source in named if not split_named(name)]
-    sources = _one_each(clear + [each for each in hinted if each[0] not in taken])
-    unused = [source.name for _, source in named if source not in sources.values()]
-    text = "is not used: its name does not say which split it is. Name it with --data or --val."
-    for name in list(sources)[:1]:
-        sources[name] = noting(sources[name], [Problem("warning", x, "", text) for x in unused])
+    """Assigns splits by the name that comes with each source, and warns of those left over."""
+    candidates = [(split_named(name), source) for name, source in named if split_named(name)]
+    clearly_named = {split for split, _ in candidates}
+    for name, source in named:
+        hinted = _split_hinted(name)
+        if hinted and hinted not in clearly_named and not split_named(name):
+            candidates.append((hinted, source))
+    sources = _one_for_each_split(candidates)
+    if sources:
+        text = "is not used: its name does not say which split it is. Name it with --data or --val."
+        unused = [source for _, source in named if source not in sources.values()]
+        warnings = [Problem("warning", source.name, "", text) for source in unused]
+        first_split = next(iter(sources))
+        sources[first_split] = noting(sources[first_split], warnings)
     return sources
 
 
-def noting(source: Source, problems: Sequence[Problem]) -> Source:
-    return source._replace(read=lambda: source.read().noting(problems))
-
-
 def undivided(sources: list[Source]) -> Sources:
-    return _one_each([("train", source) for source in sources])
+    """Takes the only source as the training split. Raises if there are several."""
+    return _one_for_each_split([("train", source) for source in sources])
 
 
-def _one_each(candidates: list[tuple[str, Source]]) -> Sources:
+def _one_for_each_split(candidates: list[tuple[str, Source]]) -> Sources:
     sources: Sources = {}
     for split, source in candidates:
-        if sources.setdefault(split, source) is not source:
+        if split in sources:
             raise InputError(
                 f"{sources[split].name} and {source.name} could both be the {split} split. "
                 "Name the ones to use with --data and --val."
             )
+        sources[split] = source
     return {split: sources[split] for split in SPLITS if split in sources}
 
 
+def noting(source: Source, problems: Sequence[Problem]) -> Source:
+    """Returns a source whose split has these problems too."""
+    return source._replace(read=lambda: source.read().noting(problems))
+
+
 def split_word(name: str) -> str:
-    """The word as it is written in the name, or nothing."""
+    """Returns the word for a split as the name writes it, such as "Valid", or else ""."""
     words = re.findall("[A-Za-z]+", name)
     return next((word for word in words if word.lower() in _SPLIT_OF_WORD), "")
 
 
 def split_named(name: str) -> str:
+    """Returns the split that a word of the name stands for, or else ""."""
     return _SPLIT_OF_WORD.get(split_word(name).lower(), "")
 
 
-def split_hinted(name: str) -> str:
-    """The split by words that count only where no name has one of the usual ones."""
+def _split_hinted(name: str) -> str:
+    """Returns the split by words that count only where no name has one of the usual ones."""
     words = re.findall("[a-z]+", name.lower())
-    return "train" if "trainval" in words else "val" if "eval" in words else ""
+    if "trainval" in words:
+        return "train"
+    if "eval" in words:
+        return "val"
+    return ""
+
+
+def _split_named_or_hinted(name: str) -> str:
+    return split_named(name) or _split_hinted(name)
 
 
 @lru_cache(2**12)
 def split_of_path(folder: Path, root: Path) -> str:
-    """The split that the topmost of its folders below `root` names, or nothing."""
-    parts = folder.relative_to(root).parts if folder.is_relative_to(root) else ()
-    return next(filter(None, (split_named(x) or split_hinted(x) for x in parts)), "")
+    """Returns the first split that is named on the way from `root` down to `folder`, or else ""."""
+    if folder.is_relative_to(root):
+        for name in folder.relative_to(root).parts:
+            if split := _split_named_or_hinted(name):
+                return split
+    return ""

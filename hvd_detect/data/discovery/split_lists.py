@@ -1,4 +1,4 @@
-"""Text files that list a split's images, as VOC, KITTI, VoTT and Darknet keep them."""
+"""Finds and reads the lists of a split's images that VOC, KITTI, VoTT and Darknet keep."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -9,72 +9,105 @@ from hvd_detect.data.discovery.sources import SPLITS, split_named
 from hvd_detect.data.files.text_files import read_lines
 from hvd_detect.errors import InputError
 
-Lists = dict[str, list[Path]]
+Lists = dict[str, list[Path]]  # the files that list each split's images
 
 _LIST = re.compile(r"(?P<word>[a-z]+?)([-_ ]?(list|set|split|files|images|ids))?", re.I)
-_FOR_A_CLASS = re.compile(r".+_(train|val|trainval|test)", re.I)
+_FOR_A_CLASS = re.compile(r".+_(?P<word>train|val|trainval|test)", re.I)
 # In a list for a class, each name is followed by whether its image shows that class.
 _MARK = re.compile(r"\s+(-1|0|1)$")
 
 
 def lists_in(folder: Path) -> Lists:
-    named = ((_LIST.fullmatch(x.stem), x) for x in files_in(folder, {".txt"})[::-1])
-    return _by_split({found["word"].lower(): [x] for found, x in named if found})
+    """Finds lists such as train.txt and val_list.txt. Of two for one word, the first is taken."""
+    by_word: Lists = {}
+    for file in reversed(files_in(folder, {".txt"})):
+        if named := _LIST.fullmatch(file.stem):
+            by_word[named["word"].lower()] = [file]
+    return _by_split(by_word)
 
 
 def lists_by_class(folder: Path) -> Lists:
-    """Such as cat_train.txt and dog_train.txt, which together give the training split."""
-    found: Lists = {}
+    """Finds lists such as cat_train.txt and dog_train.txt, which together give one split."""
+    by_word: Lists = {}
     for file in files_in(folder, {".txt"}):
         if named := _FOR_A_CLASS.fullmatch(file.stem):
-            found.setdefault(named[1].lower(), []).append(file)
-    return _by_split(found)
-
-
-def darknet_settings(path: Path) -> dict[str, Path]:
-    """The files that a `.data` file names and that lie beside it. `path` may be its folder."""
-    if not path.is_file():
-        found = {x: darknet_settings(x) for x in files_in(path, {".data"}) if _is_short(x)}
-        # Darknet brings some of its own, whose lists are absent.
-        usable = [file for file, settings in found.items() if "train" in settings] or list(found)
-        if other := next((x for x in usable if found[x] != found[usable[0]]), None):
-            raise InputError(f"{usable[0]} and {other} both describe a set. Name one with --data.")
-        return found[usable[0]] if usable else {}
-    beside = {x.name: x for x in files_in(path.parent, {".txt", ".names", ".list", ".labels"})}
-    pairs = (text.partition("=")[::2] for _, text in read_lines(path))
-    names = {key.strip(): PureWindowsPath(value.strip()).name for key, value in pairs}
-    return {key: beside[name] for key, name in names.items() if name in beside}
+            by_word.setdefault(named["word"].lower(), []).append(file)
+    return _by_split(by_word)
 
 
 def darknet_lists(path: Path) -> Lists:
+    """Finds the lists that a `.data` file names. `path` is that file or its folder."""
     return _by_split({key: [file] for key, file in darknet_settings(path).items()})
 
 
+def darknet_settings(path: Path) -> dict[str, Path]:
+    """Returns the files that a `.data` file names, by key. `path` is that file or its folder."""
+    if path.is_file():
+        return _read_darknet_settings(path)
+    files = [file for file in files_in(path, {".data"}) if _is_short(file)]
+    if not files:
+        return {}
+    settings = {file: _read_darknet_settings(file) for file in files}
+    # Darknet brings some `.data` files of its own, whose lists are absent.
+    first, *others = [file for file in files if "train" in settings[file]] or files
+    for other in others:
+        if settings[other] != settings[first]:
+            raise InputError(f"{first} and {other} both describe a set. Name one with --data.")
+    return settings[first]
+
+
+def _read_darknet_settings(file: Path) -> dict[str, Path]:
+    """A setting counts only if the file that it names lies beside this one."""
+    neighbours = files_in(file.parent, {".txt", ".names", ".list", ".labels"})
+    by_name = {neighbour.name: neighbour for neighbour in neighbours}
+    names = {}
+    for _line, text in read_lines(file):
+        key, _, value = text.partition("=")
+        names[key.strip()] = PureWindowsPath(value.strip()).name
+    return {key: by_name[name] for key, name in names.items() if name in by_name}
+
+
 def overlapping(lists: Lists, split: str) -> list[Path]:
-    """The lists whose images that split must not have. VoTT divides each class by itself."""
+    """Returns the lists whose images that split must not have.
+
+    VoTT divides each class by itself, so it may list an image for training and for validation.
+    """
     is_by_class = len(lists[split]) > 1
-    return lists.get("train", []) if is_by_class and split != "train" else []
+    if is_by_class and split != "train":
+        return lists.get("train", [])
+    return []
 
 
 def listed_names(
     lists: Sequence[Path], without: Sequence[Path] = ()
 ) -> Iterator[tuple[Path, int, str]]:
-    """Each name with its file and line. One that several lists share comes once."""
-    earlier = {name for _, _, name in listed_names(without)} if without else set()
+    """Yields the file, the line and the name of each image that the lists `without` lack.
+
+    A name that several lists share comes once.
+    """
+    earlier = {name for file in without for _, name in _names_in(file)}
     for file in lists:
-        lines = read_lines(file)
-        is_marked = all(_MARK.search(text) for _, text in lines) and not file.stem.isalpha()
-        named = [(line, _MARK.sub("", text) if is_marked else text) for line, text in lines]
-        yield from ((file, line, name) for line, name in named if name not in earlier)
+        named = _names_in(file)
+        for line, name in named:
+            if name not in earlier:
+                yield file, line, name
         earlier.update(name for _, name in named)
+
+
+def _names_in(file: Path) -> list[tuple[int, str]]:
+    lines = read_lines(file)
+    is_for_a_class = not file.stem.isalpha() and all(_MARK.search(text) for _, text in lines)
+    if is_for_a_class:
+        return [(line, _MARK.sub("", text)) for line, text in lines]
+    return lines
 
 
 def _by_split(by_word: Lists) -> Lists:
     lists = {split_named(word) or word: files for word, files in by_word.items()}
     if "train" not in lists and "trainval" in lists:
         lists["train"] = lists["trainval"]
-        lists.pop("val", None)  # it lies within trainval
-    return {name: lists[name] for name in SPLITS if name in lists}
+        lists.pop("val", None)  # its images lie within trainval
+    return {split: lists[split] for split in SPLITS if split in lists}
 
 
 def _is_short(file: Path) -> bool:

@@ -12,27 +12,38 @@ from typing import Any, TextIO
 
 import rapidjson
 
-from hvd_detect.data.files.text_files import LFS_POINTER, check_length, number, refuse_lfs_pointer
+from hvd_detect.data.files.text_files import (
+    LFS_POINTER,
+    NOT_UTF_8,
+    check_length,
+    parse_number,
+    refuse_lfs_pointer,
+    unreadable,
+)
 from hvd_detect.data.problems import DataError
 
+# What a missing or malformed field raises, when an entry is read without checks.
 ENTRY_FAULTS = (KeyError, TypeError, ValueError, AttributeError, OverflowError)
 
 
 def read_json(
     path: Path, each_object: Callable[[dict[str, Any]], Any] | None = None, limit: float = math.inf
 ) -> Any:
-    """A JSON file's content. Python's parser takes twice as long, and holds the whole text."""
+    """Returns a JSON file's content. `each_object` may replace an object as soon as it is parsed.
+
+    Python's own parser would take twice as long, and hold the whole text in memory.
+    """
     numbers = rapidjson.NM_NATIVE | rapidjson.NM_NAN
-    # The collector would walk millions of new objects again and again, and find no cycle.
+    # The garbage collector would walk millions of new objects again and again, and find no cycle.
     gc.disable()
     try:
         check_length(path, path.stat().st_size, limit)
-        with _as_text(path) as text:
+        with _open_text(path) as text:
             return rapidjson.load(text, object_hook=each_object, number_mode=numbers)
     except OSError as error:
-        raise DataError(path, "", f"cannot be read: {error.strerror}.") from error
+        raise unreadable(path, error) from error
     except UnicodeError as error:
-        raise DataError(path, "", "is not UTF-8. Save the file as UTF-8.") from error
+        raise DataError(path, "", NOT_UTF_8) from error
     except ValueError as error:
         raise _syntax_error(path, error) from error
     except RecursionError as error:
@@ -41,9 +52,10 @@ def read_json(
         gc.enable()
 
 
-def _as_text(path: Path, errors: str = "strict") -> TextIO:
-    """Opened once, since a pipe can be read only once."""
-    start = (file := path.open("rb")).peek()
+def _open_text(path: Path, errors: str = "strict") -> TextIO:
+    """Opens the file as `json.loads` would decode it, and only once, since it may be a pipe."""
+    file = path.open("rb")
+    start = file.peek()
     if start.startswith(LFS_POINTER.encode()):
         file.close()
         refuse_lfs_pointer(start, path)
@@ -51,18 +63,22 @@ def _as_text(path: Path, errors: str = "strict") -> TextIO:
 
 
 def _syntax_error(path: Path, error: ValueError) -> DataError:
-    offset, cause = re.findall(r"(?:offset (\d+): )?([^:]*?)\.?$", str(error))[0]
-    fix = "Mend it there, or export the file again."
+    digits, cause = re.findall(r"(?:offset (\d+): )?([^:]*?)\.?$", str(error))[0]
+    offset = int(digits or 0)  # in bytes of UTF-8
+    message = f"not valid JSON: {cause}. Mend it there, or export the file again."
     if not path.is_file():
-        return DataError(path, f"byte {offset or 0}", f"not valid JSON: {cause}. {fix}")
-    with _as_text(path, "replace") as text:
-        before = text.read(int(offset or 0)).encode()[: int(offset or 0)]
-    line, column = before.count(b"\n") + 1, len(before) - before.rfind(b"\n")
-    return DataError(path, f"line {line}, column {column}", f"not valid JSON: {cause}. {fix}")
+        # A pipe cannot be read again to count its lines.
+        return DataError(path, f"byte {offset}", message)
+    with _open_text(path, errors="replace") as text:
+        before = text.read(offset).encode()[:offset]
+    line = before.count(b"\n") + 1
+    column = len(before) - before.rfind(b"\n")
+    return DataError(path, f"line {line}, column {column}", message)
 
 
 @contextmanager
 def at_entry(path: Path, kind: str, index: int) -> Iterator[None]:
+    """Turns a fault in the block into an error that names the entry, such as "image 7"."""
     try:
         yield
     except ENTRY_FAULTS as error:
@@ -78,22 +94,27 @@ def described(error: Exception) -> str:
     if isinstance(error, KeyError):
         return f"{error} is missing. Add it."
     text = str(error)[:1000]
-    return text if ". " in text and text.endswith(".") else f"{text.rstrip('.')}. Correct it."
+    names_a_fix = ". " in text and text.endswith(".")
+    return text if names_a_fix else f"{text.rstrip('.')}. Correct it."
 
 
 def image_side(entry: dict[str, Any], key: str) -> int:
-    """Zero stands for one that is not given."""
+    """Returns the image's width or height under `key`, or 0 if it is not given."""
     value = entry.get(key) or 0
-    return max(value if type(value) is int else int(number(str(value), key)), 0)
+    if type(value) is not int:
+        value = int(parse_number(str(value), key))
+    return max(value, 0)
 
 
 def identifier(value: Any) -> str:
-    """7, 7.0 and "7" are the same id."""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    """Returns an id as text, so that 7, 7.0 and "7" are the same id."""
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return str(value)
 
 
 def corners(bbox: Any) -> tuple[float, float, float, float]:
-    """COCO's [x, y, width, height] as a box."""
+    """Converts COCO's [x, y, width, height] to [x0, y0, x1, y1]."""
     numbers = list(map(float, bbox)) if isinstance(bbox, list) else []
     if len(numbers) != 4 or not math.isfinite(sum(numbers)):
         raise ValueError(f"bbox must be [x, y, width, height], not {bbox}")

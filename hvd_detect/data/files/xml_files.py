@@ -11,7 +11,10 @@ from hvd_detect.system.limits import MOST_NESTING, MOST_TAGS, MOST_TEXT_BYTES
 
 
 def read_xml(file: Path, limit: int = MOST_TEXT_BYTES) -> Element:
-    """The tree, with tags in lower case and without namespaces."""
+    """Returns the root, with all tags in lower case and without namespaces.
+
+    The parser gets the bytes, since an XML file declares its own encoding.
+    """
     content = read_bytes(file, limit).lstrip(b" \t\r\n")
     if content.count(b"<") > MOST_TAGS:
         raise DataError(file, "", f"is above the limit of {MOST_TAGS:,} tags. Export it in parts.")

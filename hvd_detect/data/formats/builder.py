@@ -1,7 +1,7 @@
-"""Collects what a reader finds, mends what has one right reading, and makes a `Split`."""
+"""Collects what a reader finds, and makes a `Split` of it."""
 
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,51 +12,62 @@ import numpy as np
 from hvd_detect.data.example import Examples, Objects, Skeleton, Split
 from hvd_detect.data.files.record_files import Record
 from hvd_detect.data.files.text_files import as_unicode
+from hvd_detect.data.formats.repairs import TOO_MANY_BOXES, GivenObjects, Locator, Repairs
 from hvd_detect.data.images import header_size, upright_size
 from hvd_detect.data.outline_store import NO_OUTLINE, Key, OutlineStore
-from hvd_detect.data.outlines import TOO_LONG
 from hvd_detect.data.problems import DataError, Problem
-from hvd_detect.system.limits import (
-    MOST_BOXES,
-    MOST_ERRORS,
-    MOST_KEYPOINTS,
-    MOST_OUTLINE,
-    MOST_PIXELS,
-    MOST_REACH,
-)
+from hvd_detect.system.limits import MOST_BOXES, MOST_ERRORS, MOST_KEYPOINTS, MOST_PIXELS
 
-# From an image's index and a box's number as given, to its file and its place there.
-Locator = Callable[[int, int], tuple[str, str]]
-_Placer = Callable[[int | np.integer], tuple[str, str]]
 _Entry = TypeVar("_Entry")
 
-_FEWEST_FOR_A_PATTERN = 3
-_READERS = 8
-_TOO_MANY = f"its image has more than the limit of {MOST_BOXES:,} boxes. Cut it into tiles."
+_READING_THREADS = 8
+# A million objects would take gigabytes as Python's tuples, so their numbers are appended to flat
+# arrays. These are the layouts of one object there.
+_FLOATS = np.dtype([("box", np.float64, 4), ("area", np.float64)])
+_INTEGERS = np.dtype(
+    [
+        ("image", np.int64),
+        ("number", np.int64),
+        ("label", np.int64),
+        ("crowd", np.int64),
+        ("difficult", np.int64),
+        ("outline_key", np.int64, 2),
+    ]
+)
 
 
 def check_count(objects: int, file: Path, place: str = "") -> None:
-    """Refuses an image's objects before they are read, where their number is known."""
+    """Refuses an image with too many objects before they are read."""
     if objects > MOST_BOXES:
-        raise DataError(file, place, _TOO_MANY)
+        raise DataError(file, place, TOO_MANY_BOXES)
 
 
 class SplitBuilder:
+    """A reader adds images and their objects, and then calls `finish` or `finish_by_name`."""
+
     def __init__(self, source: str | Path, exif: str = "auto") -> None:
-        self.source, self.outlines, self._exif = str(source), OutlineStore(), exif
+        # These become the fields of the same names in the `Split`.
+        self.source = str(source)
         self.problems: list[Problem] = []
-        self._noted_errors = 0
         self.made_from: list[str | Path] = []
         self.whole_images = False
+        self.skeleton = Skeleton()
+
         # COCO's scores count a repeated box twice, and ours must match them.
         self.keeps_repeats = False
-        self.sizes: list[tuple[int, int]] = []
-        self._ids: dict[str, None] = {}
+        self.outlines = OutlineStore()
+        self.sizes: list[tuple[int, int]] = []  # of each image
+        self._exif = exif
+        self._noted_errors = 0
+        self._ids: dict[str, None] = {}  # a set that keeps its order
         self._images: list[str | Record | bytes] = []
-        self._reals, self._wholes = array("d"), array("q")
-        self.skeleton = Skeleton()
-        # Of each marked keypoint: its box's row and its number; its x, y and visibility.
-        self._marked, self._marks = array("q"), array("f")
+        self._object_count = 0
+        self._floats = array("d")
+        self._integers = array("q")
+        # For each marked keypoint: its object, its number, and its x, y and visibility.
+        self._keypoint_objects = array("q")
+        self._keypoint_numbers = array("q")
+        self._keypoint_values = array("f")
 
     @contextmanager
     def noting_errors(self) -> Iterator[None]:
@@ -70,8 +81,11 @@ class SplitBuilder:
         self.problems.append(error.problem)
         self._noted_errors += 1
 
+    def warn(self, file: str | Path, place: str, text: str, kind: str = "") -> None:
+        self.problems.append(Problem("warning", str(file), place, text, kind))
+
     def until_hopeless(self, entries: Iterable[_Entry], file: Path) -> Iterator[_Entry]:
-        """One file's entries. Millions of faulty ones would take minutes, and tell nothing new."""
+        """Yields a file's entries until there are too many errors. More would tell nothing new."""
         for entry in entries:
             if self._noted_errors >= MOST_ERRORS:
                 text = f"was read no further than its first {MOST_ERRORS:,} errors. Mend those."
@@ -81,18 +95,20 @@ class SplitBuilder:
 
     def add_image(self, id: str, image: str | Record | bytes, size: tuple[int, int]) -> int:
         """Adds an image, and returns its index."""
-        if size[0] * size[1] > MOST_PIXELS:
-            where = (image.file, image.place) if isinstance(image, Record) else (image, "")
-            raise DataError(
-                *where,
-                f"its annotated size, {size[1]} x {size[0]}, is above the limit of "
-                f"{MOST_PIXELS // 10**6} megapixels. Correct it, or cut the image into tiles.",
+        height, width = size
+        if height * width > MOST_PIXELS:
+            text = (
+                f"its annotated size, {width} x {height}, is above the limit of "
+                f"{MOST_PIXELS // 10**6} megapixels. Correct it, or cut the image into tiles."
             )
+            if isinstance(image, Record):
+                raise DataError(image.file, image.place, text)
+            raise DataError(image, "", text)
         if self._exif != "auto" and not isinstance(image, bytes):
-            # The checks tell of an image that cannot be read.
+            # data.exif overrules the annotated size. An unreadable image is reported by the checks.
             with suppress(DataError):
-                seen = header_size(image, is_turned=self._exif == "apply")
-                size = seen if seen == size[::-1] else size
+                if header_size(image, is_turned=self._exif == "apply") == (width, height):
+                    size = width, height
         while id in self._ids:
             id = f"{id}-{len(self._ids)}"
         self._ids[id] = None
@@ -104,10 +120,11 @@ class SplitBuilder:
         """Adds files by id, with their headers' sizes. Returns the indices of the images."""
         added = []
         # On network storage, each header is a round trip.
-        with ThreadPoolExecutor(_READERS) as pool:
-            for id, size in [(id, pool.submit(upright_size, file)) for id, file in files.items()]:
+        with ThreadPoolExecutor(_READING_THREADS) as pool:
+            sizes = {id: pool.submit(upright_size, file) for id, file in files.items()}
+            for id, file in files.items():
                 with self.noting_errors():
-                    added.append(self.add_image(id, str(files[id]), size.result()))
+                    added.append(self.add_image(id, str(file), sizes[id].result()))
         return added
 
     def add_box(
@@ -122,70 +139,69 @@ class SplitBuilder:
         outline: Key = NO_OUTLINE,
     ) -> None:
         """Adds an object. `number` is for the locator, and `area` is by default the box's."""
-        self._reals.extend((*box, area))
-        self._wholes.extend((image, number, label, crowd, difficult, *outline))
+        self._floats.extend((*box, area))
+        self._integers.extend((image, number, label, crowd, difficult, *outline))
+        self._object_count += 1
+
+    def add_class(self, image: int, label: int) -> None:
+        """Gives a whole image its class, as one object that covers it."""
+        self.whole_images = True
+        height, width = self.sizes[image]
+        self.add_box(image, number=1, box=(0, 0, width, height), label=label)
 
     def add_keypoints(
         self, names: Sequence[str], values: Sequence[float], place: tuple[str, str]
     ) -> None:
-        """To the last box. values: x, y and visibility for each name in turn."""
-        if fault := _keypoint_fault(max(len(names), len(self.skeleton.names)), len(names), values):
+        """Gives the last object its keypoints. `values` has x, y and visibility for each name."""
+        if fault := self._keypoint_fault(names, values):
             self.problems.append(Problem("keypoint", *place, fault))
             return
         points = np.reshape(values, (-1, 3))
-        marked = np.flatnonzero(points[:, 2])
-        numbers, row = self.keypoint_numbers(names), len(self._reals) // 5 - 1
-        self._marked.extend(x for each in marked.tolist() for x in (row, numbers[each]))
-        self._marks.extend(points[marked].ravel().tolist())
+        numbers = self.keypoint_numbers(names)
+        marked = np.flatnonzero(points[:, 2]).tolist()
+        self._keypoint_objects.extend([self._object_count - 1] * len(marked))
+        self._keypoint_numbers.extend(numbers[index] for index in marked)
+        self._keypoint_values.extend(points[marked].ravel().tolist())
 
     def keypoint_numbers(self, names: Sequence[str]) -> list[int]:
-        """Classes may have different keypoints. The split has them all."""
-        known = {name: n for n, name in enumerate(dict.fromkeys([*self.skeleton.names, *names]))}
-        self.skeleton = self.skeleton._replace(names=tuple(known))
-        return [known[name] for name in names]
+        """Returns each name's number in the skeleton, which gains the names that are new to it.
 
-    def add_class(self, image: int, label: int) -> None:
-        self.whole_images = True
-        self.add_box(image, 1, (0, 0, *self.sizes[image][::-1]), label)
+        Classes may have different keypoints, and the split has them all.
+        """
+        all_names = tuple(dict.fromkeys([*self.skeleton.names, *names]))
+        self.skeleton = self.skeleton._replace(names=all_names)
+        number_of_name = {name: number for number, name in enumerate(all_names)}
+        return [number_of_name[name] for name in names]
+
+    def _keypoint_fault(self, names: Sequence[str], values: Sequence[float]) -> str | None:
+        if max(len(names), len(self.skeleton.names)) > MOST_KEYPOINTS:
+            return f"has more than the limit of {MOST_KEYPOINTS} keypoints. Leave some out."
+        if len(values) != 3 * len(names):
+            fix = "Give x, y and 0 to 2 for each."
+            return f"has {len(values)} numbers for {len(names)} keypoints. {fix}"
+        points = np.reshape(values, (-1, 3))
+        visibility = points[:, 2]
+        if np.isin(visibility, (0, 1, 2)).all() and (abs(points[visibility > 0]) < 1e7).all():
+            return None
+        return "a keypoint is not x, y and a visibility of 0, 1 or 2. Correct it."
 
     def finish(
         self, classes: Sequence[str], label_of_id: Mapping[str, int], locate: Locator
     ) -> Split:
-        reals, wholes = np.reshape(self._reals, (-1, 5)), np.reshape(self._wholes, (-1, 7))
-        order = np.argsort(wholes[:, 0], kind="stable")
-        reals, wholes = reals[order], wholes[order]
-        image, numbers, labels, crowd, difficult = wholes[:, :5].T
+        """Mends the objects, and returns the split. `locate` gives the places for its problems."""
         sizes = np.array(self.sizes, np.int32).reshape(-1, 2)
-
-        def place(row: int | np.integer) -> tuple[str, str]:
-            return locate(int(image[row]), int(numbers[row]))
-
-        boxes, areas = self._mend(reals[:, :4].reshape(-1, 2, 2), sizes[image, ::-1], place)
-        for row in np.flatnonzero(image[MOST_BOXES:] == image[:-MOST_BOXES])[:1]:
-            self.problems.append(Problem("error", *place(row + MOST_BOXES), _TOO_MANY))
         self.outlines.pack()
-        self._drop_stray_outlines(wholes[:, 5:], boxes, sizes[image], place)
-        keypoints = self._keypoints(order, boxes, place)
-        areas[self._repeats(wholes, reals, place)] = 0
-        objects = Objects(
-            image.astype(np.int32),
-            boxes.reshape(-1, 4),
-            labels.astype(np.int32),
-            np.where(reals[:, 4] != 0, reals[:, 4], areas),
-            crowd != 0,
-            difficult != 0,
-            wholes[:, 5:].astype(np.int32),
-            keypoints,
-        ).where(areas > 0)
+        objects = self._mended_objects(sizes, locate)
         as_stored = np.full(len(sizes), self._exif == "ignore")
         examples = Examples(list(self._ids), self._images, sizes, objects, self.outlines, as_stored)
-        found = tuple(self.problems), tuple(map(str, self.made_from)), self.whole_images
         return Split(
-            self.source,
-            examples,
-            tuple(map(as_unicode, classes)),
-            dict(label_of_id),
-            *found,
+            source=self.source,
+            examples=examples,
+            classes=tuple(map(as_unicode, classes)),
+            label_of_id=dict(label_of_id),
+            problems=tuple(self.problems),
+            made_from=tuple(map(str, self.made_from)),
+            whole_images=self.whole_images,
             skeleton=self.skeleton,
         )
 
@@ -195,105 +211,59 @@ class SplitBuilder:
         locate: Locator,
         id_of_name: Mapping[str, str] | None = None,
     ) -> Split:
-        """The classes are put in alphabetical order. Without ids, they count from 1."""
+        """Finishes with the classes in alphabetical order. Without ids, they count from 1."""
         classes = sorted(label_of_name)
-        labels = np.frombuffer(self._wholes, np.int64)[2::7]
-        labels[:] = np.argsort([label_of_name[name] for name in classes])[labels]
-        ids = {id_of_name[x] if id_of_name else str(n + 1): n for n, x in enumerate(classes)}
-        return self.finish(classes, ids, locate)
+        new_label_of_old = np.argsort([label_of_name[name] for name in classes])
+        labels = np.frombuffer(self._integers, _INTEGERS)["label"]
+        labels[:] = new_label_of_old[labels]
+        if id_of_name:
+            label_of_id = {id_of_name[name]: label for label, name in enumerate(classes)}
+        else:
+            label_of_id = {str(label + 1): label for label in range(len(classes))}
+        return self.finish(classes, label_of_id, locate)
 
-    def _keypoints(self, order: np.ndarray, boxes: np.ndarray, place: _Placer) -> np.ndarray:
-        keypoints = np.zeros((len(order), len(self.skeleton.names), 3), np.float32)
-        keypoints[tuple(np.reshape(self._marked, (-1, 2)).T)] = np.reshape(self._marks, (-1, 3))
-        keypoints = keypoints[order]
-        is_marked, reach = keypoints[..., 2] > 0, (boxes[:, 1] - boxes[:, 0]).max(axis=1)
-        beyond = np.maximum(boxes[:, :1] - keypoints[..., :2], keypoints[..., :2] - boxes[:, 1:])
-        is_stray = is_marked & (beyond.max(axis=2, initial=0) > reach[:, None] / 2)
-        for row in np.flatnonzero(is_marked.any(axis=1) & (is_stray == is_marked).all(axis=1)):
-            text = "its keypoints all lie far from its box. Check their units, and x against y."
-            self.problems.append(
-                Problem("warning", *place(row), text, "box far from its keypoints")
-            )
-        return keypoints
+    def _mended_objects(self, sizes: np.ndarray, locate: Locator) -> Objects:
+        """sizes: [images, 2]."""
+        given, keypoints = self._objects_by_image()
+        repairs = Repairs(given, sizes, locate)
+        boxes, box_areas = repairs.mended_boxes(self.whole_images)
+        repairs.check_counts()
+        repairs.drop_stray_outlines(self.outlines, boxes)
+        repairs.check_keypoints(keypoints, boxes)
+        repeats = repairs.repeats(are_kept=self.keeps_repeats)
+        self.problems += repairs.problems
 
-    def _drop_stray_outlines(
-        self, keys: np.ndarray, boxes: np.ndarray, sizes: np.ndarray, place: _Placer
-    ) -> None:
-        """Drawing one takes time and memory for all of its length, inside the image or not."""
-        reach, length = self.outlines.extents(keys)
-        in_fractions = (reach <= 1) & (boxes[:, 1].min(axis=1) > 2)
-        for row in np.flatnonzero(in_fractions | (reach > MOST_REACH * sizes.max(axis=1))):
-            text = f"its polygon reaches {reach[row]:g}, nowhere near its box. Give it in pixels."
-            self.problems.append(Problem("mask", *place(row), text))
-            keys[row] = NO_OUTLINE
-        for row in np.flatnonzero((length > MOST_OUTLINE) & keys.any(axis=1)):
-            self.problems.append(Problem("mask", *place(row), f"{TOO_LONG}. Simplify it."))
-            keys[row] = NO_OUTLINE
-
-    def _repeats(self, wholes: np.ndarray, reals: np.ndarray, place: _Placer) -> np.ndarray:
-        """The rows to drop: those that say what an earlier one says of the same image."""
-        # Only rows that agree in this one number are compared in full.
-        digest = wholes[:, 0] + np.arctan(reals[:, :4] / 1000) @ [0.11, 0.07, 0.05, 0.03]
-        _, group, counts = np.unique(digest, return_inverse=True, return_counts=True)
-        rows = np.flatnonzero(counts[group] > 1)
-        facts = np.column_stack([wholes[rows][:, [0, 2, 3, 4]], reals[rows]])
-        rows = np.delete(rows, np.unique(facts, axis=0, return_index=True)[1])
-        # With masks, two objects may share a box.
-        rows = rows[(reals[rows, 4] != 0) | ~wholes[rows, 5:].any(axis=1)]
-        effect = "kept" if self.keeps_repeats else "dropped"
-        text, kind = f"repeats an earlier box, and is {effect}.", f"box repeated and {effect}"
-        self.problems += [Problem("warning", *place(row), text, kind) for row in rows]
-        return rows[:0] if self.keeps_repeats else rows
-
-    def _mend(
-        self,
-        given: np.ndarray,
-        corner: np.ndarray,
-        place: _Placer,
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """given: [boxes, 2, 2]; corner: [boxes, 2], their images' widths and heights."""
-        ordered = np.stack(
-            [np.minimum(*given.swapaxes(0, 1)), np.maximum(*given.swapaxes(0, 1))], 1
+        is_kept = box_areas > 0
+        if not self.keeps_repeats:
+            is_kept[repeats] = False
+        objects = Objects(
+            image=given.image.astype(np.int32),
+            boxes=boxes,
+            labels=given.labels.astype(np.int32),
+            areas=np.where(given.areas != 0, given.areas, box_areas),
+            crowd=given.crowd != 0,
+            difficult=given.difficult != 0,
+            outline_keys=given.outline_keys.astype(np.int32),
+            keypoints=keypoints,
         )
-        clipped = ordered.clip(0, corner[:, None])
-        areas = (clipped[:, 1] - clipped[:, 0]).prod(axis=1)
-        excess, empty = abs(clipped - ordered), (ordered[:, 0] == ordered[:, 1]).any(axis=1)
-        mended = {
-            "with swapped corners put in order": (given != ordered).any((1, 2)),
-            "clipped to the image": (excess > 1).any((1, 2)) & (areas > 0),
-            "with no area dropped": empty,
-            "outside the image dropped": (areas <= 0) & ~empty,
-        }
-        for what, rows in mended.items():
-            for row in np.flatnonzero(rows):
-                text = f"box {what}: [{', '.join(f'{each:g}' for each in given[row].ravel())}]"
-                self.problems.append(Problem("warning", *place(row), text, f"box {what}"))
+        return objects.where(is_kept)
 
-        tiny = (ordered <= 1).all((1, 2)) & ~empty & (areas > 0) & (not self.whole_images)
-        far_out = (excess > corner[:, None] / 10).any((1, 2))
-        is_pattern = tiny.sum() >= _FEWEST_FOR_A_PATTERN
-        for row in np.flatnonzero(tiny):
-            text = (
-                "the box lies within the first pixel: these look like fractions, where pixels "
-                "belong. Multiply them by the image's width and height."
-            )
-            self.problems.append(Problem("error" if is_pattern else "warning", *place(row), text))
-        if (count := far_out.sum()) >= _FEWEST_FOR_A_PATTERN and count > len(far_out) / 2:
-            text = (
-                f"{count} of {len(far_out)} boxes, this one first, reach far outside their image. "
-                "Check that x and y are not swapped, that corners are not given for a width and "
-                "height, and that the images were not resized."
-            )
-            self.problems.append(Problem("error", *place(int(far_out.argmax())), text))
-        return clipped, areas
-
-
-def _keypoint_fault(known: int, count: int, values: Sequence[float]) -> str | None:
-    if known > MOST_KEYPOINTS:
-        return f"has more than the limit of {MOST_KEYPOINTS} keypoints. Leave some out."
-    if len(values) != 3 * count:
-        return f"has {len(values)} numbers for {count} keypoints. Give x, y and 0 to 2 for each."
-    points = np.reshape(values, (-1, 3))
-    if np.isin(points[:, 2], (0, 1, 2)).all() and (abs(points[points[:, 2] > 0]) < 1e7).all():
-        return None
-    return "a keypoint is not x, y and a visibility of 0, 1 or 2. Correct it."
+    def _objects_by_image(self) -> tuple[GivenObjects, np.ndarray]:
+        """Returns the objects in their images' order, and keypoints [objects, keypoints, 3]."""
+        floats = np.frombuffer(self._floats, _FLOATS)
+        integers = np.frombuffer(self._integers, _INTEGERS)
+        order = np.argsort(integers["image"], kind="stable")
+        given = GivenObjects(
+            image=integers["image"][order],
+            numbers=integers["number"][order],
+            labels=integers["label"][order],
+            boxes=floats["box"][order],
+            areas=floats["area"][order],
+            crowd=integers["crowd"][order],
+            difficult=integers["difficult"][order],
+            outline_keys=integers["outline_key"][order],
+        )
+        keypoints = np.zeros((self._object_count, len(self.skeleton.names), 3), np.float32)
+        marked = np.array(self._keypoint_objects), np.array(self._keypoint_numbers)
+        keypoints[marked] = np.reshape(self._keypoint_values, (-1, 3))
+        return given, keypoints[order]

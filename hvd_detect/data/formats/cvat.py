@@ -1,111 +1,183 @@
-"""Reads CVAT's XML, "for images" and "for video": one file for all images."""
+"""Finds and reads CVAT's XML, "for images" and "for video": one file for all images."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
+from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from hvd_detect.data.discovery.image_files import ImageFinder
-from hvd_detect.data.discovery.sources import SPLITS, split_named
+from hvd_detect.data.discovery.image_files import ImageFinder, files_in
+from hvd_detect.data.discovery.sources import SPLITS, Source, Sources, split_named
 from hvd_detect.data.example import Split
-from hvd_detect.data.files.text_files import flag, number, read_bytes, side, start_of
+from hvd_detect.data.files.text_files import (
+    parse_flag,
+    parse_number,
+    parse_pixels,
+    read_bytes,
+    start_of,
+)
 from hvd_detect.data.files.xml_files import read_xml
 from hvd_detect.data.formats import drawn_shapes
 from hvd_detect.data.formats.builder import SplitBuilder, check_count
-from hvd_detect.data.formats.drawn_shapes import Boxless, NamedObjects, Shape, Size
+from hvd_detect.data.formats.contract import FindOptions, Format, UsualPlaces, annotation_folders
+from hvd_detect.data.formats.drawn_shapes import Boxless, Shape, ShapeCollector, Size
 from hvd_detect.data.formats.reading import ReadOptions
 from hvd_detect.data.images import upright_size
 from hvd_detect.data.problems import DataError, at_place
 from hvd_detect.system.limits import MOST_XML_BYTES
 
 _ROOT = re.compile(r"<annotations[\s>]")
+_OWN_TAGS = ("<image ", "<track ", "<meta>")
+_SUBSET = re.compile(rb'subset="([^"]{0,200})"')
+_FILES_OPENED = 5  # in a folder, which may hold thousands of VOC's XML files
+
+
+class CvatSplit(NamedTuple):
+    file: Path
+    name: str | None = None  # None stands for all of the file's images
 
 
 def recognises(file: Path) -> bool:
     start = start_of(file)
-    return bool(_ROOT.search(start)) and any(x in start for x in ("<image ", "<track ", "<meta>"))
+    return bool(_ROOT.search(start)) and any(tag in start for tag in _OWN_TAGS)
 
 
-def splits_in(file: Path) -> list[str]:
-    """A project's subsets, where they say which split they are. The others are for training."""
-    subsets = set(re.findall(rb'subset="([^"]{0,200})"', read_bytes(file, MOST_XML_BYTES)))
-    found = {_split(name.decode(errors="replace")) for name in subsets}
-    return [split for split in SPLITS if split in found]
+def _find_in_file(file: Path, options: FindOptions) -> Sources:
+    """A project's subsets are its splits, if their names make more than one."""
+    if file.suffix.lower() != ".xml" or not recognises(file):
+        return {}
+    subsets = set(_SUBSET.findall(read_bytes(file, MOST_XML_BYTES)))
+    splits = {_split_of(subset.decode(errors="replace")) for subset in subsets}
+    if len(splits) <= 1:
+        return {"train": CVAT.source(file, CvatSplit(file), options.reading)}
+    return {
+        split: CVAT.source(file, CvatSplit(file, split), options.reading)
+        for split in SPLITS
+        if split in splits
+    }
 
 
-def read_cvat(file: Path, split: str | None, reading: ReadOptions) -> Split:
-    builder = SplitBuilder(f"{file} ({split})" if split else file, reading.exif)
-    root, names = read_xml(file, MOST_XML_BYTES), list[str]()
-    objects = NamedObjects(builder, lambda i, n: (str(file), f"{names[i]}, shape {n}"))
-    finders: dict[str, ImageFinder] = {}
-    for entry in builder.until_hopeless((*root.findall("image"), *_frames(root, file)), file):
-        name, subset = entry.get("name", ""), entry.get("subset", "")
-        if split and _split(subset) != split:
+def _find_in_folder(folder: Path, options: FindOptions) -> list[Source]:
+    sources = []
+    for place in annotation_folders(folder):
+        for file in files_in(place, {".xml"})[:_FILES_OPENED]:
+            if recognises(file):
+                sources.append(CVAT.source(file, CvatSplit(file), options.reading))
+    return sources
+
+
+def _split_of(subset: str) -> str:
+    return split_named(subset) or "train"
+
+
+def _read(split: CvatSplit, reading: ReadOptions) -> Split:
+    file = split.file
+    builder = SplitBuilder(f"{file} ({split.name})" if split.name else file, reading.exif)
+    builder.made_from.append(file)
+    root = read_xml(file, MOST_XML_BYTES)
+    names: list[str] = []  # of each image
+    finders: dict[str, ImageFinder] = {}  # of each subset
+
+    def locate(image: int, number: int) -> tuple[str, str]:
+        return str(file), f"{names[image]}, shape {number}"
+
+    def find_picture(name: str, subset: str) -> str:
+        if subset not in finders:
+            finders[subset] = ImageFinder(file, (f"images/{subset}", "images", subset, "", "data"))
+        return finders[subset].find(name)
+
+    shapes = ShapeCollector(builder, locate)
+    entries = [*root.findall("image"), *_frames(root, file)]
+    for entry in builder.until_hopeless(entries, file):
+        name = entry.get("name", "")
+        subset = entry.get("subset", "")
+        if split.name and _split_of(subset) != split.name:
             continue
         with builder.noting_errors(), at_place(file, name):
             if not name:
                 raise ValueError("an <image> has no name. Give it its file's.")
             check_count(len(entry), file, name)
-            if (inner := subset or file.stem) not in finders:
-                finders[inner] = ImageFinder(file, (f"images/{inner}", "images", inner, "", "data"))
-            picture = finders[inner].find(name)
-            height, width = (side(entry.get(key, ""), key) for key in ("height", "width"))
-            builder.made_from += [] if height and width else [picture]
-            size = (height, width) if height and width else upright_size(picture)
+            picture = find_picture(name, subset or file.stem)
+            size = _size_of(entry)
+            if not all(size):
+                builder.made_from.append(picture)
+                size = upright_size(picture)
             image = builder.add_image(PureWindowsPath(name).stem, picture, size)
             names.append(name)
-            for count, shape in enumerate(entry, 1):
-                with builder.noting_errors(), at_place(file, f"{name}, shape {count}"):
-                    if not flag(shape.get("outside", ""), "outside"):
-                        objects.add(image, count, _figure(shape, builder.sizes[image]))
-    builder.made_from += [file, *(folder for each in finders.values() for folder in each.searched)]
-    return objects.finish()
-
-
-def _split(subset: str) -> str:
-    return split_named(subset) or "train"
+            for number, element in enumerate(entry, 1):
+                with builder.noting_errors(), at_place(*locate(image, number)):
+                    if not parse_flag(element.get("outside", ""), "outside"):
+                        shapes.add(image, number, _shape_of(element, builder.sizes[image]))
+    for finder in finders.values():
+        builder.made_from += finder.searched
+    return shapes.finish()
 
 
 def _frames(root: Element, file: Path) -> Iterator[Element]:
-    """A video's tracks as images. CVAT writes a track's shape for each frame."""
+    """Rearranges a video's tracks as <image> elements. A track has a shape for each frame."""
     tracks = root.findall("track")
     if len({track.get("task_id") for track in tracks}) > 1:
         text = 'has tracks of several videos. Export the project as "CVAT for images".'
         raise DataError(file, "", text)
-    frames: dict[tuple[str, str], list[Element]] = defaultdict(list)
+    shapes_by_frame: dict[tuple[str, str], list[Element]] = defaultdict(list)
     for track in tracks:
         for shape in track:
             shape.set("label", track.get("label", ""))
-            frames[shape.get("frame", "").zfill(6), track.get("subset", "")].append(shape)
-    for (frame, subset), shapes in sorted(frames.items(), key=lambda each: each[0]):
+            frame = shape.get("frame", "").zfill(6)
+            shapes_by_frame[frame, track.get("subset", "")].append(shape)
+    for frame, subset in sorted(shapes_by_frame):
         image = Element("image", name=f"frame_{frame}", subset=subset)
-        image.extend(shapes)
+        image.extend(shapes_by_frame[frame, subset])
         yield image
 
 
-def _figure(shape: Element, size: Size) -> Shape | Boxless:
-    def values(*keys: str) -> list[float]:
-        return [number(shape.get(key, ""), key) for key in keys]
+def _size_of(element: Element) -> Size:
+    height = parse_pixels(element.get("height", ""), "height")
+    width = parse_pixels(element.get("width", ""), "width")
+    return height, width
 
-    if shape.tag not in ("box", "polygon", "ellipse", "mask"):
-        return Boxless(shape.tag)
-    name = drawn_shapes.class_name(shape.get("label"))
-    degrees = number(shape.get("rotation", "0"), "rotation")
-    if shape.tag == "box":
-        return drawn_shapes.rotated(name, values("xtl", "ytl", "xbr", "ybr"), degrees)
-    if shape.tag == "ellipse":
-        return drawn_shapes.ellipse(name, values("cx", "cy"), values("rx", "ry"), degrees)
-    if shape.tag == "polygon":
-        pairs = (point.partition(",")[::2] for point in shape.get("points", "").split(";"))
-        points = [[number(each, "each point") for each in pair] for pair in pairs]
-        return drawn_shapes.polygon(name, drawn_shapes.as_points(points, 3))
-    # The runs go row by row through the mask's own box, and begin outside the object.
-    height, width = (side(shape.get(key, ""), key) for key in ("height", "width"))
-    runs = [side(each, "each run of rle") for each in shape.get("rle", "").split(",")]
-    if sum(runs) != height * width or max(height - size[0], width - size[1]) > 1:
+
+def _numbers(element: Element, *keys: str) -> list[float]:
+    return [parse_number(element.get(key, ""), key) for key in keys]
+
+
+def _shape_of(element: Element, size: Size) -> Shape | Boxless:
+    if element.tag not in ("box", "polygon", "ellipse", "mask"):
+        return Boxless(element.tag)
+    name = drawn_shapes.class_name(element.get("label"))
+    degrees = parse_number(element.get("rotation", "0"), "rotation")
+    if element.tag == "box":
+        return drawn_shapes.rotated(name, _numbers(element, "xtl", "ytl", "xbr", "ybr"), degrees)
+    if element.tag == "ellipse":
+        centre = _numbers(element, "cx", "cy")
+        radii = _numbers(element, "rx", "ry")
+        return drawn_shapes.ellipse(name, centre, radii, degrees)
+    if element.tag == "polygon":
+        points = [_point(text) for text in element.get("points", "").split(";")]
+        return drawn_shapes.polygon(name, drawn_shapes.as_points(points, fewest=3))
+    pixels = _mask_pixels(element, size)
+    return drawn_shapes.bitmap(name, pixels, _numbers(element, "left", "top"), size)
+
+
+def _point(text: str) -> tuple[float, float]:
+    x, _, y = text.partition(",")
+    return parse_number(x, "each point"), parse_number(y, "each point")
+
+
+def _mask_pixels(element: Element, image_size: Size) -> np.ndarray:
+    """Returns [height, width] of bool, for the mask's own box."""
+    height, width = _size_of(element)
+    image_height, image_width = image_size
+    runs = [parse_pixels(run, "each run of rle") for run in element.get("rle", "").split(",")]
+    fits_the_image = height <= image_height + 1 and width <= image_width + 1
+    if sum(runs) != height * width or not fits_the_image:
         raise ValueError(f"its rle does not fill {width} x {height} px within the image.")
-    pixels = np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(height, width)
-    return drawn_shapes.bitmap(name, pixels, values("left", "top"), size)
+    # The runs go row by row, and begin outside the object.
+    is_inside = np.arange(len(runs)) % 2 == 1
+    return np.repeat(is_inside, runs).reshape(height, width)
+
+
+CVAT = Format("cvat", UsualPlaces(_find_in_file, _find_in_folder), _read)

@@ -16,39 +16,41 @@ from hvd_detect.data.images import exif_sign
 from hvd_detect.data.problems import DataError, Problem
 from hvd_detect.errors import InputError
 
-# If none of so many has a rotation, the rest are not opened.
+# If none of so many images has a rotation, the rest are not opened.
 _SAMPLED = 2000
-_READERS, _AT_ONCE = 8, 1024
+_READING_THREADS = 8
+_QUEUED_AT_ONCE = 1024
 
 
 def with_signs(read: Callable[[], Split]) -> Split:
+    """Reads a split, and records what its annotated sizes show about EXIF rotations."""
     split = read()
     count = len(split.examples)
-    signs = _signs(split, sampled := range(0, count, 1 + count // _SAMPLED))
+    sampled = range(0, count, 1 + count // _SAMPLED)
+    signs = _signs(split, sampled)
     if not any(signs):
         return split
-    signs = signs if len(sampled) == count else _signs(split, range(count))
-    files = (image for image in split.examples.images if isinstance(image, str))
+    if len(sampled) < count:
+        signs = _signs(split, range(count))
+    files = [image for image in split.examples.images if isinstance(image, str)]
     return replace(split, exif_signs=signs, made_from=(*split.made_from, *files))
 
 
 def decided_together(sources: Sequence[Source]) -> list[Source]:
-    """The same sources. One that is in doubt reads the others."""
-    return [
-        own._replace(read=partial(_decided, own.read, [x.read for x in sources if x is not own]))
-        for own in sources
-    ]
+    """Returns the sources, changed so that one whose rotations are unclear asks the others."""
+    decided = []
+    for source in sources:
+        others = [other for other in sources if other is not source]
+        decided.append(source._replace(read=partial(_read_and_decide, source, others)))
+    return decided
 
 
-def _decided(read: Callable[[], Split], others: Sequence[Callable[[], Split]]) -> Split:
-    split = read()
+def _read_and_decide(source: Source, others: Sequence[Source]) -> Split:
+    split = source.read()
     signs = split.exif_signs
     if not signs.unclear:
         return split
-    witness = signs.ignored
-    for other in others:
-        with suppress(InputError):
-            witness = witness or other().exif_signs.ignored
+    witness = signs.ignored or _first_labelled_as_stored(others)
     if not witness:
         return split
     text = (
@@ -60,17 +62,27 @@ def _decided(read: Callable[[], Split], others: Sequence[Callable[[], Split]]) -
     return settled.noting([Problem("warning", signs.unclear, "", text)])
 
 
+def _first_labelled_as_stored(sources: Sequence[Source]) -> str:
+    """Returns the name of an image that was labelled without its rotation, or else ""."""
+    for source in sources:
+        with suppress(InputError):
+            if name := source.read().exif_signs.ignored:
+                return name
+    return ""
+
+
 def _signs(split: Split, indices: range) -> ExifSigns:
-    def sign(index: int) -> str | None:
-        # The checks tell of an image that cannot be read.
+    def sign_of(index: int) -> str | None:
+        # An image that cannot be read is reported by the checks.
         with suppress(DataError):
             return exif_sign(split.examples[index])
         return None
 
-    first: dict[str, str] = {}
-    with ThreadPoolExecutor(_READERS) as pool:
-        for part in (indices[x : x + _AT_ONCE] for x in range(0, len(indices), _AT_ONCE)):
-            for index, found in zip(part, pool.map(sign, part), strict=True):
-                if found and found not in first:
-                    first[found] = split.examples[index].name
-    return ExifSigns(**first)
+    first_with_sign: dict[str, str] = {}
+    with ThreadPoolExecutor(_READING_THREADS) as pool:
+        for start in range(0, len(indices), _QUEUED_AT_ONCE):
+            part = indices[start : start + _QUEUED_AT_ONCE]
+            for index, sign in zip(part, pool.map(sign_of, part), strict=True):
+                if sign and sign not in first_with_sign:
+                    first_with_sign[sign] = split.examples[index].name
+    return ExifSigns(**first_with_sign)

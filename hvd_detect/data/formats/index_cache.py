@@ -1,4 +1,7 @@
-"""Keeps the index of a large split, or of records, in the user's cache until its files change."""
+"""Keeps the index of a large split, or of records, in the user's cache until its files change.
+
+An index file has a checksum, then a pickle of its source files' stamps, and then one of the split.
+"""
 
 import ctypes
 import hashlib
@@ -8,7 +11,6 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 from typing import IO
 
 from hvd_detect.data.example import Split
@@ -16,48 +18,65 @@ from hvd_detect.data.files.record_files import Record, file_stamp
 from hvd_detect.system import console
 from hvd_detect.system.cache import cache_folder
 from hvd_detect.system.fingerprint import code_fingerprint
+from hvd_detect.system.output_files import drafting
 
 _WORTH_KEEPING = 2000  # images
-_SEAL_BYTES = 4
+_CHECKSUM_BYTES = 4
 
 
 def cached(read: Callable[[], Split], key: str) -> Split:
-    """The split from the cache, or else from `read`. `key` stands for what that reads."""
-    name = hashlib.sha256(f"{Path.cwd()}\0{key}".encode(errors="surrogateescape")).hexdigest()[:32]
-    # What is absent, damaged or outdated is made again.
-    with suppress(OSError), (cache_folder("indexes") / name).open("rb") as file:
-        if file.read(_SEAL_BYTES) == _seal(file):
-            file.seek(_SEAL_BYTES)
-            if all(file_stamp(x) == stamp for x, stamp in pickle.load(file).items()):
-                return pickle.load(file)
-    started, split = time.time_ns(), read()
-    images = split.examples.images
-    worth_it = len(images) >= _WORTH_KEEPING or any(isinstance(x, Record) for x in images[:1])
-    if worth_it and not any(problem.severity == "error" for problem in split.problems):
+    """Returns the split from the cache, or else from `read`. `key` stands for what that reads."""
+    # The key may hold relative paths.
+    whole_key = f"{Path.cwd()}\0{key}".encode(errors="surrogateescape")
+    name = hashlib.sha256(whole_key).hexdigest()[:32]
+    split = _load(name)
+    if split is not None:
+        return split
+    started = time.time_ns()
+    split = read()
+    if _is_worth_keeping(split):
         _keep(split, name, started)
     _release_freed_memory()
     return split
 
 
+def _load(name: str) -> Split | None:
+    """Returns None for an index that is absent, damaged or outdated."""
+    with suppress(OSError), (cache_folder("indexes") / name).open("rb") as file:
+        stored_checksum = file.read(_CHECKSUM_BYTES)
+        if stored_checksum != _checksum(file):
+            return None
+        file.seek(_CHECKSUM_BYTES)
+        stamps = pickle.load(file)
+        if all(file_stamp(source) == stamp for source, stamp in stamps.items()):
+            return pickle.load(file)
+    return None
+
+
+def _is_worth_keeping(split: Split) -> bool:
+    if any(problem.severity == "error" for problem in split.problems):
+        return False
+    images = split.examples.images
+    # Even a few records are slow to index, since their images must be read too.
+    are_records = len(images) > 0 and isinstance(images[0], Record)
+    return are_records or len(images) >= _WORTH_KEEPING
+
+
 def _keep(split: Split, name: str, started: int) -> None:
     stamps = {file: file_stamp(file) for file in split.made_from}
-    # A file that was saved during the reading may differ from what was read.
-    if any(started < x <= time.time_ns() for _, *times in stamps.values() for x in times):
-        return
+    now = time.time_ns()
+    for _size, modified, changed in stamps.values():
+        if started < modified <= now or started < changed <= now:
+            return  # a file that was saved during the reading may differ from what was read
     try:
-        folder = cache_folder("indexes")
-        with NamedTemporaryFile(dir=folder) as file:
-            file.seek(_SEAL_BYTES)
-            for part in (stamps, split):
-                pickle.dump(part, file, pickle.HIGHEST_PROTOCOL)
-            seal = _seal(file)
+        with drafting(cache_folder("indexes") / name) as draft, draft.open("w+b") as file:
+            draft.chmod(0o600)  # nobody else may change a pickle that we load
+            file.seek(_CHECKSUM_BYTES)
+            pickle.dump(stamps, file, pickle.HIGHEST_PROTOCOL)
+            pickle.dump(split, file, pickle.HIGHEST_PROTOCOL)
+            checksum = _checksum(file)
             file.seek(0)
-            file.write(seal)
-            file.flush()
-            (folder / name).unlink(missing_ok=True)
-            # Another job may have just done the same.
-            with suppress(FileExistsError):
-                (folder / name).hardlink_to(file.name)
+            file.write(checksum)
     except OSError as error:
         console.warn(
             f"the index of {split.source} cannot be cached, so each start will read it anew: "
@@ -65,13 +84,13 @@ def _keep(split: Split, name: str, started: int) -> None:
         )
 
 
-def _seal(file: IO[bytes]) -> bytes:
-    """A checksum of an index, and of the code: another release may read the files differently."""
-    file.seek(_SEAL_BYTES)
+def _checksum(file: IO[bytes]) -> bytes:
+    """The checksum covers our code too, since another release may read the files differently."""
+    file.seek(_CHECKSUM_BYTES)
     checksum = zlib.crc32(code_fingerprint("data").encode())
     while piece := file.read(2**22):
         checksum = zlib.crc32(piece, checksum)
-    return checksum.to_bytes(_SEAL_BYTES)
+    return checksum.to_bytes(_CHECKSUM_BYTES)
 
 
 def _release_freed_memory() -> None:

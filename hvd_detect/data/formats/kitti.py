@@ -1,26 +1,34 @@
 """Reads KITTI's labels: a class, three numbers, the box's corners, and seven more numbers."""
 
-from functools import partial
 from pathlib import Path
 
-from hvd_detect.data.files.text_files import first_words, is_number, number
-from hvd_detect.data.formats.drawn_shapes import REGION, Shape, Size
-from hvd_detect.data.formats.label_files import Format, as_lines, read_label_files
+from hvd_detect.data.discovery.loose_layouts import FilePerImage
+from hvd_detect.data.files.text_files import first_words, is_number, parse_number
+from hvd_detect.data.formats.contract import Format
+from hvd_detect.data.formats.drawn_shapes import IGNORED_REGION, Shape, Size
+from hvd_detect.data.formats.label_files import LabelFileReader
 
-_LENGTHS = (15, 16)  # the second with a score
+_WORDS_IN_A_LINE = (15, 16)  # the sixteenth is a score
 
 
 def _recognises(_: Path, start: str) -> bool:
     words = first_words(start)
-    return len(words) in _LENGTHS and not is_number(words[0]) and all(map(is_number, words[1:]))
+    if len(words) not in _WORDS_IN_A_LINE:
+        return False
+    name, *values = words
+    return not is_number(name) and all(map(is_number, values))
 
 
-def _figure(line: str, _: Size) -> Shape:
+def _shape_of(line: str, _: Size) -> Shape:
     words = line.split()
-    if len(words) not in _LENGTHS or not is_number(words[1]):
+    if len(words) not in _WORDS_IN_A_LINE or not is_number(words[1]):
         raise ValueError(f"has {len(words)} values. Write a class of one word, and 14 numbers.")
-    name = REGION if words[0].lower() == "dontcare" else words[0]
-    return Shape(name, [number(word, "each corner") for word in words[4:8]])
+    name, _truncation, _occlusion, _angle, *corners = words[:8]
+    if name.lower() == "dontcare":
+        name = IGNORED_REGION
+    return Shape(name, [parse_number(corner, "each corner") for corner in corners])
 
 
-KITTI = Format("kitti", ".txt", _recognises, partial(read_label_files, as_lines, _figure, "line"))
+KITTI = Format(
+    "kitti", FilePerImage(".txt", _recognises), LabelFileReader(_shape_of).read, gives_sizes=False
+)

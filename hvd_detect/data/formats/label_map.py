@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
 from hvd_detect.data.files.record_files import opened, read_small_text
-from hvd_detect.data.files.text_files import PEEK_BYTES
+from hvd_detect.data.files.text_files import PEEK_BYTES, legible_text
 from hvd_detect.data.problems import DataError
 
 _EXAMPLE = "item { id: 1 name: 'cat' }"
-_ITEM = re.compile(rb"^[^#\n]*?\bitems?\s*:?\s*[{<\[]", re.IGNORECASE | re.MULTILINE)
+_ITEM = re.compile(r"^[^#\n]*?\bitems?\s*:?\s*[{<\[]", re.IGNORECASE | re.MULTILINE | re.ASCII)
 _LABEL_MAP_NAME = re.compile(r"label.?map|labels?\.pbtxt$", re.IGNORECASE)
-# The other fields are listed so that a misspelt one is an error.
+# Fields that we do not read are listed too, so that a misspelt one is an error.
 _SCHEMA = """
 name: "label_map.proto"
 message_type { name: "Keypoint"
@@ -47,7 +47,7 @@ class LabelMap(NamedTuple):
 
 
 def distinct_label_maps(files: Iterable[str]) -> list[str]:
-    """The label maps among these .pbtxt files, or only the first of them if they all agree."""
+    """Returns the label maps among these .pbtxt files, or only the first if they all agree."""
     maps = [file for file in files if _is_meant_as_label_map(file)]
     if all(read_label_map(other) == read_label_map(maps[0]) for other in maps[1:]):
         return maps[:1]
@@ -62,50 +62,64 @@ def _is_meant_as_label_map(file: str) -> bool:
     if _LABEL_MAP_NAME.search(name):
         return True
     with opened(file) as stream:
-        start = stream.read(PEEK_BYTES)
-    # In UTF-16, every other byte is zero.
-    return bool(_ITEM.search(start.replace(b"\0", b"")))
+        return bool(_ITEM.search(legible_text(stream.read(PEEK_BYTES))))
 
 
 def read_label_map(file: str) -> LabelMap:
-    lines = io.StringIO(read_small_text(file), newline=None)
-    try:
-        items = text_format.ParseLines(lines, _message_type()()).item
-    except (text_format.ParseError, UnicodeError) as error:
-        line = error.GetLine() if isinstance(error, text_format.ParseError) else None
-        cause = str(error).partition(" : ")[2][:200] or str(error)[:200]
-        raise DataError(
-            file,
-            f"line {line}" if line else "",
-            f"is not a label map: {cause.rstrip('.')}. "
-            f"Write each class, with plain quotes, as: {_EXAMPLE}",
-        ) from error
-    labels: dict[str, int] = {}
+    items = _parse_items(file)
+    label_of_class: dict[str, int] = {}
     label_of_id: dict[str, int] = {}
     label_of_text: dict[str, int] = {}
-    for number, item in sorted(enumerate(items, 1), key=lambda each: each[1].id):
+    for number, item in sorted(enumerate(items, 1), key=lambda numbered: numbered[1].id):
         texts = [text.strip() for text in (item.display_name, item.name) if text.strip()]
         if item.id == 0 and "background" in texts:
             continue
         if item.id < 1 or not texts:
             raise DataError(file, f"item {number}", f"needs a name, and an id from 1: {_EXAMPLE}")
-        label = labels.setdefault(texts[0], len(labels))
+        label = label_of_class.setdefault(texts[0], len(label_of_class))
         if label_of_id.setdefault(str(item.id), label) != label:
             raise DataError(file, f"item {number}", f"id {item.id} has two names. Correct one.")
         label_of_text |= dict.fromkeys(texts, label)
-    if not labels:
+    if not label_of_class:
         raise DataError(file, "", f"lists no class. Write each as: {_EXAMPLE}")
-    keypoints = sorted({(each.id, each.label) for item in items for each in item.keypoints})
-    names = tuple(dict.fromkeys(name for _, name in keypoints))
-    return LabelMap(tuple(labels), label_of_id, label_of_text | labels, names)
+    keypoints = sorted({(point.id, point.label) for item in items for point in item.keypoints})
+    return LabelMap(
+        classes=tuple(label_of_class),
+        label_of_id=label_of_id,
+        # One item's display name beats another item's name.
+        label_of_text=label_of_text | label_of_class,
+        keypoints=tuple(dict.fromkeys(name for _, name in keypoints)),
+    )
+
+
+def _parse_items(file: str) -> Sequence[Any]:
+    lines = io.StringIO(read_small_text(file), newline=None)
+    try:
+        return text_format.ParseLines(lines, _new_message()).item
+    except (text_format.ParseError, UnicodeError) as error:
+        line = error.GetLine() if isinstance(error, text_format.ParseError) else None
+        # Protobuf's message may begin with the place, as in "3:7 : ".
+        cause = str(error).partition(" : ")[2] or str(error)
+        raise DataError(
+            file,
+            f"line {line}" if line else "",
+            f"is not a label map: {cause[:200].rstrip('.')}. "
+            f"Write each class, with plain quotes, as: {_EXAMPLE}",
+        ) from error
 
 
 def label_map_text(names: dict[int, str], keypoints: Sequence[str] = ()) -> str:
-    label_map = _message_type()()
+    """Returns the text of a label map with these names by id."""
+    label_map = _new_message()
     for id, name in names.items():
         points = [{"id": number, "label": label} for number, label in enumerate(keypoints)]
         label_map.item.add(id=id, name=name, keypoints=points)
     return text_format.MessageToString(label_map, as_utf8=True)
+
+
+def _new_message() -> Any:
+    message_type = _message_type()
+    return message_type()
 
 
 @cache
@@ -116,11 +130,12 @@ def _message_type() -> Any:
 
 
 def read_slim_labels(file: str) -> LabelMap:
+    """Reads TF-slim's labels.txt, whose lines are like `0:daisy`."""
     names: dict[int, str] = {}
     for number, line in enumerate(read_small_text(file).splitlines(), 1):
-        id, _, name = (part.strip() for part in line.partition(":"))
         if not line.strip():
             continue
+        id, _, name = (part.strip() for part in line.partition(":"))
         if not (id.isdecimal() and len(id) < 10 and name):
             raise DataError(file, f"line {number}", "is not a number and a class. Write: 0:daisy")
         if names.setdefault(int(id), name) != name:
@@ -131,4 +146,5 @@ def read_slim_labels(file: str) -> LabelMap:
     repeated = {name for name, count in Counter(names.values()).items() if count > 1}
     ids = sorted(names)
     classes = tuple(f"{names[id]} ({id})" if names[id] in repeated else names[id] for id in ids)
-    return LabelMap(classes, {str(id): label for label, id in enumerate(ids)}, {})
+    label_of_id = {str(id): label for label, id in enumerate(ids)}
+    return LabelMap(classes, label_of_id, label_of_text={})

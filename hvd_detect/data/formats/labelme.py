@@ -1,18 +1,21 @@
 """Reads the JSON that LabelMe, and the tools that descend from it, save for each image."""
 
 import base64
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from hvd_detect.data.discovery.loose_layouts import FilePerImage
 from hvd_detect.data.files.json_files import image_side, read_json
 from hvd_detect.data.formats import drawn_shapes
 from hvd_detect.data.formats.builder import check_count
-from hvd_detect.data.formats.drawn_shapes import REGION, Boxless, Shape, Size, as_points
-from hvd_detect.data.formats.label_files import Format, Parsed, read_label_files
+from hvd_detect.data.formats.contract import Format
+from hvd_detect.data.formats.drawn_shapes import IGNORED_REGION, Boxless, Shape, Size, as_points
+from hvd_detect.data.formats.label_files import LabelFile, LabelFileReader
 from hvd_detect.system.limits import MOST_TEXT_BYTES
+
+_WITHOUT_A_BOX = ("point", "points", "line", "linestrip", "cuboid")
 
 
 def _recognises(_: Path, start: str) -> bool:
@@ -20,47 +23,56 @@ def _recognises(_: Path, start: str) -> bool:
     return '"shapes"' in start or '"imageData"' in start
 
 
-def _parse(file: Path) -> Parsed:
+def _parse(file: Path) -> LabelFile:
     """An entry is a list of shapes: polygons of one class and group are parts of one object."""
     content = read_json(file, limit=MOST_TEXT_BYTES)
     check_count(len(content["shapes"]), file)
-    entries: dict[object, tuple[int, list[Any]]] = {}
+    entries: dict[int, list[Any]] = {}  # by the number of the first shape
+    first_of_group: dict[tuple[str, str], int] = {}
     for number, shape in enumerate(content["shapes"], 1):
-        is_part = shape.get("group_id") is not None and _kind(shape) == "polygon"
-        key = (str(shape["label"]), str(shape["group_id"])) if is_part else number
-        entries.setdefault(key, (number, []))[1].append(shape)
+        first = number
+        if shape.get("group_id") is not None and _kind(shape) == "polygon":
+            group = str(shape["label"]), str(shape["group_id"])
+            first = first_of_group.setdefault(group, number)
+        entries.setdefault(first, []).append(shape)
     size = image_side(content, "imageHeight"), image_side(content, "imageWidth")
-    return Parsed(list(entries.values()), size, str(content.get("imagePath") or ""))
+    return LabelFile(list(entries.items()), size, image_name=str(content.get("imagePath") or ""))
 
 
 def _kind(shape: Any) -> str:
     return str(shape.get("shape_type") or "polygon").strip().lower()
 
 
-def _figure(shapes: list[Any], size: Size) -> Shape | Boxless | None:
-    shape, kind = shapes[0], _kind(shapes[0])
-    if (name := drawn_shapes.class_name(shape["label"])) == "_background_":
+def _shape_of(parts: list[Any], size: Size) -> Shape | Boxless | None:
+    first = parts[0]
+    kind = _kind(first)
+    name = drawn_shapes.class_name(first["label"])
+    if name == "_background_":
         return None
-    name = REGION if name == "__ignore__" else name
+    if name == "__ignore__":
+        name = IGNORED_REGION
     if kind == "polygon":
-        parts = [as_points(each["points"], 3) for each in shapes]
-        box, area = (
-            drawn_shapes.hull(np.concatenate(parts)),
-            sum(map(drawn_shapes.polygon_area, parts)),
-        )
-        return Shape(name, box, [part.ravel() for part in parts], area)
+        polygons = [as_points(part["points"], fewest=3) for part in parts]
+        box = drawn_shapes.hull(np.concatenate(polygons))
+        area = sum(map(drawn_shapes.polygon_area, polygons))
+        return Shape(name, box, outline=[polygon.ravel() for polygon in polygons], area=area)
     if kind == "rectangle":
-        return Shape(name, drawn_shapes.hull(as_points(shape["points"], 2)))
+        return Shape(name, drawn_shapes.hull(as_points(first["points"], fewest=2)))
     if kind in ("rotation", "oriented_rectangle"):
-        return drawn_shapes.quadrangle(name, as_points(shape["points"], 4))
+        return drawn_shapes.quadrangle(name, as_points(first["points"], fewest=4))
     if kind == "circle":
-        centre, on_rim = as_points(shape["points"], 2)[:2]
-        return drawn_shapes.ellipse(name, centre, [np.linalg.norm(on_rim - centre)] * 2)
+        centre, on_rim = as_points(first["points"], fewest=2)[:2]
+        radius = np.linalg.norm(on_rim - centre)
+        return drawn_shapes.ellipse(name, centre, (radius, radius))
     if kind == "mask":
-        pixels = drawn_shapes.png_pixels(base64.b64decode(shape["mask"]), size)
-        return drawn_shapes.bitmap(name, pixels, as_points(shape["points"], 1)[0], size)
-    return drawn_shapes.boxless(kind, ("point", "points", "line", "linestrip", "cuboid"))
+        pixels = drawn_shapes.png_pixels(base64.b64decode(first["mask"]), size)
+        top_left = as_points(first["points"], fewest=1)[0]
+        return drawn_shapes.bitmap(name, pixels, top_left, size)
+    return drawn_shapes.boxless(kind, _WITHOUT_A_BOX)
 
 
-_read = partial(read_label_files, _parse, _figure, "shape")
-LABELME = Format("labelme", ".json", _recognises, _read)
+LABELME = Format(
+    "labelme",
+    FilePerImage(".json", _recognises),
+    LabelFileReader(_shape_of, _parse, entry_word="shape").read,
+)

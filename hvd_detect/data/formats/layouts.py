@@ -1,4 +1,4 @@
-"""Finds the splits of a dataset, and their format, from its path alone."""
+"""Lists the formats, and finds a dataset's splits and their format from its path alone."""
 
 import os
 from contextlib import suppress
@@ -8,71 +8,106 @@ from typing import get_args
 
 from hvd_detect.config.schema import DataConfig, DataFormat
 from hvd_detect.data.discovery import record_sets
-from hvd_detect.data.discovery.loose_layouts import FORMATS, LooseLayout
+from hvd_detect.data.discovery.loose_layouts import FilePerImage, LooseLayout
 from hvd_detect.data.discovery.sniffing import label_files_in
 from hvd_detect.data.discovery.sources import (
-    SPLITS,
     Source,
     Sources,
-    by_folders,
     by_words,
     noting,
     split_named,
     split_of_path,
-    undivided,
 )
-from hvd_detect.data.discovery.split_lists import Lists, darknet_lists, darknet_settings
+from hvd_detect.data.discovery.split_lists import Lists, darknet_lists
 from hvd_detect.data.discovery.tree import Tree
-from hvd_detect.data.discovery.usual_layouts import UsualLayouts, make_source
 from hvd_detect.data.files.text_files import refuse_lfs_pointer, start_of
-from hvd_detect.data.formats import exif
-from hvd_detect.data.formats.class_folders import class_folders, read_class_folders
+from hvd_detect.data.formats import (
+    class_folders,
+    coco,
+    cvat,
+    darknet,
+    dota,
+    exif,
+    kitti,
+    labelme,
+    open_images,
+    records,
+    supervisely,
+    table,
+    visdrone,
+    voc,
+    yolo,
+)
+from hvd_detect.data.formats.contract import FindOptions, WithoutLabels
 from hvd_detect.data.formats.reading import USUAL, ReadOptions
 from hvd_detect.data.formats.shapes import generate_shapes
+from hvd_detect.data.formats.usual_places import UsualSearch
 from hvd_detect.data.problems import DataError, Problem
 from hvd_detect.errors import InputError, suggestion
 
-SHAPES = "shapes"
+# Where a folder has labels in several formats, the earlier one is read.
+FORMATS = (
+    # These lie in their usual places.
+    voc.VOC,
+    coco.COCO,
+    yolo.YOLO,
+    records.TFRECORD,
+    open_images.OPEN_IMAGES,
+    table.MAKESENSE,
+    table.CSV,
+    cvat.CVAT,
+    # These have a label file for each image, in any folder.
+    voc.VOC_FILES,
+    labelme.LABELME,
+    supervisely.SUPERVISELY,
+    kitti.KITTI,
+    visdrone.VISDRONE,
+    dota.DOTA,
+    open_images.OID_TOOLKIT,
+    darknet.DARKNET,
+    # This has no label files.
+    class_folders.CLASS_FOLDERS,
+)
+SHAPES = "shapes"  # as a path, this stands for the generated dataset
 
-_DEEPEST = 4  # folders below the one that is named
-_WHOLE_SETS = {".json", ".csv", ".tsv", ".yaml", ".yml", ".xml"}
+_DEEPEST = 4  # so many folders below the one that is named, a dataset is still found
+_SUFFIXES_OF_WHOLE_SETS = {".json", ".csv", ".tsv", ".yaml", ".yml", ".xml"}
 
 
 def sources_of(config: DataConfig) -> Sources:
+    """Returns the splits of data.path, with data.val in place of its own validation split."""
     assert config.path is not None
-    sources = find_splits(config.path, reading := ReadOptions.of(config))
+    reading = ReadOptions.of(config)
+    sources = find_splits(config.path, reading)
     require_format(reading, [sources], config.path)
     if not config.val:
         return sources
-    sources |= {"val": scored_source(config.val, reading)}
+    sources["val"] = scored_source(config.val, reading)
     return _with_exif_decided(sources)
 
 
 def scored_source(path: str, reading: ReadOptions = USUAL) -> Source:
-    """The `val` split of a dataset, or else its `test` split, or else all of it."""
+    """Returns the `val` split of a dataset, or else its `test` split, or else all of it."""
     sources = find_splits(path, reading, to_train=False)
-    return next(sources[name] for name in ("val", "test", "train") if name in sources)
+    return next(sources[split] for split in ("val", "test", "train") if split in sources)
 
 
 def find_splits(data: str, reading: ReadOptions = USUAL, to_train: bool = True) -> Sources:
-    """Each of `train`, `val` and `test` that is there. Undivided data is `train`."""
+    """Returns each of `train`, `val` and `test` that is there. Undivided data is `train`."""
     if data == SHAPES:
         generate = partial(generate_shapes, keypoints=reading.keypoints)
-        return {name: Source(SHAPES, name, partial(generate, name)) for name in SPLITS[:2]}
-    path, usual = Path(os.path.expanduser(data)), UsualLayouts(reading)  # noqa: PTH111
-    if "," in data and not path.exists() and all(map(record_sets.names_records, data.split(","))):
-        files = [file for part in data.split(",") for file in record_sets.files_of(part)]
-        sources = {"train": usual.records(data, files)}
+        return {name: Source(SHAPES, name, partial(generate, name)) for name in ("train", "val")}
+    path = Path(os.path.expanduser(data))  # noqa: PTH111
+    if records.is_list_of_records(data) and not path.exists():
+        sources = records.find_by_patterns(data, data.split(","), reading)
     elif "://" in data:
-        sources = usual.remote(data)
+        sources = records.find_in_bucket(data, reading)
     elif path.is_dir():
-        # Of several datasets, not all need to have the format that is asked for.
-        search = _Search(path, reading, to_train)
-        sources = search.find(reading.format) or search.find("auto") or search.refuse()
+        sources = _FolderSearch(path, reading, to_train).find()
     elif path.exists():
-        sources = usual.in_file(path) or _by_list(path, reading)
+        sources = _find_in_file(path, reading)
     elif record_sets.is_pattern(data):
-        sources = {"train": usual.records(str(path), record_sets.files_of(str(path.absolute())))}
+        sources = records.find_by_patterns(str(path), [str(path.absolute())], reading)
     else:
         beside = [str(other) for other in path.parent.glob("*")]
         raise InputError(f"{path} does not exist.{suggestion(str(path), beside)}")
@@ -84,11 +119,8 @@ def find_splits(data: str, reading: ReadOptions = USUAL, to_train: bool = True) 
     return _with_exif_decided(sources)
 
 
-def _with_exif_decided(sources: Sources) -> Sources:
-    return dict(zip(sources, exif.decided_together(list(sources.values())), strict=True))
-
-
 def require_format(reading: ReadOptions, sets: list[Sources], name: str) -> None:
+    """Raises if data.format asks for a format that none of the datasets has."""
     found = sorted({source.format for sources in sets for source in sources.values()})
     if reading.format not in ("auto", *found):
         raise InputError(
@@ -98,67 +130,133 @@ def require_format(reading: ReadOptions, sets: list[Sources], name: str) -> None
 
 
 def formats_in(folder: Path, reading: ReadOptions) -> list[str]:
-    """Each format in which the folder has labels for boxes."""
-    search, found = _Search(folder, reading._replace(wants_classes=False), False), []
-    for format in (x for x in get_args(DataFormat) if x not in ("auto", "folders")):
+    """Returns each format in which the folder has labels for boxes, in the setting's order."""
+    search = _FolderSearch(folder, reading._replace(wants_classes=False), to_train=False)
+    with_labels = {format.name for format in FORMATS if not isinstance(format.find, WithoutLabels)}
+    found = []
+    for name in get_args(DataFormat):
         with suppress(InputError):
-            found += [format] if search.labelled(format) else []
+            if name in with_labels and search.labelled(name):
+                found.append(name)
     return found
 
 
-class _Search:
+def _with_exif_decided(sources: Sources) -> Sources:
+    decided = exif.decided_together(list(sources.values()))
+    return dict(zip(sources, decided, strict=True))
+
+
+def _find_in_file(file: Path, reading: ReadOptions) -> Sources:
+    """The file holds annotations, or lists images whose label files lie near it."""
+    if sources := UsualSearch(FORMATS, FindOptions(reading)).in_file(file):
+        return sources
+    suffix = file.suffix.lower()
+    if suffix == ".txt":
+        return _LooseSearch(_tree_of_list(file), reading.format).sources(reading, {"train": [file]})
+    if suffix in darknet.OWN_SUFFIXES:
+        search = _LooseSearch(_tree_of_list(file), reading.format)
+        return search.sources(darknet.with_names_from(file, reading), darknet_lists(file))
+    return {}
+
+
+def _tree_of_list(file: Path) -> Tree:
+    """A list lies in its dataset's folder, or in ImageSets, or in a folder within that."""
+    folder = file.absolute().parent
+    for place in (folder, folder.parent):
+        if place.name == "ImageSets":
+            return Tree(place.parent)
+    return Tree(folder)
+
+
+class _LooseSearch:
+    """Looks for the formats that have a label file for each image."""
+
+    def __init__(self, tree: Tree, only: str) -> None:
+        self._formats = {each.find: each for each in FORMATS if isinstance(each.find, FilePerImage)}
+        wanted = [kind for kind, format in self._formats.items() if only in ("auto", format.name)]
+        self._layout = LooseLayout(tree, known=list(self._formats), wanted=wanted)
+        self.labels = set(self._layout.labels)
+
+    def sources(self, reading: ReadOptions, lists: Lists | None = None) -> Sources:
+        if not self._layout.kind:
+            return {}
+        format = self._formats[self._layout.kind]
+        return {
+            split: format.source(files.root, files, reading)
+            for split, files in self._layout.splits(lists).items()
+        }
+
+
+class _FolderSearch:
     """Looks for labels in the usual places, then further down, and last for a folder per class."""
 
     def __init__(self, folder: Path, reading: ReadOptions, to_train: bool) -> None:
-        self._folder, self._reading, self._to_train = folder, reading, to_train
+        self._folder = folder
+        self._reading = reading
+        self._to_train = to_train
 
     @cached_property
     def _tree(self) -> Tree:
         return Tree(self._folder.absolute())
 
-    def find(self, format: str) -> Sources:
-        if format == "folders":
-            return self._class_folders()
-        if (sources := self.labelled(format)) or format != "auto":
+    def find(self) -> Sources:
+        only = self._reading.format
+        # Of several datasets, not all need to have the format that is asked for.
+        if only != "auto" and (sources := self._without_labels(only) or self.labelled(only)):
             return sources
-        if classes := self._class_folders():
-            return {} if any(label_files_in(self._tree)) else classes
-        # A faulty file lacks its sign too. If nothing else is there, its reader says what is wrong.
-        return UsualLayouts(self._reading, by_signs=False).in_folder(self._folder)
+        sources = self._in_any_format()
+        if not sources:
+            self._refuse_unknown_labels()
+        return sources
 
-    def refuse(self) -> Sources:
-        """Raises if the folder has what looks like labels."""
-        if file := next(label_files_in(self._tree), None):
-            refuse_lfs_pointer(start_of(file).encode(), file)
-            hint = " For a classifier's folders, set data.format=folders."
-            raise InputError(
-                f"{file} looks like labels, but in no format that is known. Export them as COCO, "
-                "Pascal VOC or YOLO (docs/formats.md)." + (hint if self._class_folders() else "")
-            )
-        return {}
+    def _in_any_format(self) -> Sources:
+        if sources := self.labelled("auto"):
+            return sources
+        if classes := self._without_labels():
+            has_unknown_labels = any(label_files_in(self._tree))
+            return {} if has_unknown_labels else classes
+        # A faulty file may not look like its format. Its reader can say what is wrong with it.
+        options = FindOptions(self._reading, checks_content=False)
+        return UsualSearch(FORMATS, options).in_folder(self._folder)
 
-    def labelled(self, format: str) -> Sources:
-        usual = UsualLayouts(self._reading, only=format)
+    def _refuse_unknown_labels(self) -> None:
+        file = next(label_files_in(self._tree), None)
+        if not file:
+            return
+        refuse_lfs_pointer(start_of(file).encode(), file)
+        message = (
+            f"{file} looks like labels, but in no format that is known. Export them as COCO, "
+            "Pascal VOC or YOLO (docs/formats.md)."
+        )
+        if self._without_labels():
+            message += " For a classifier's folders, set data.format=folders."
+        raise InputError(message)
+
+    def labelled(self, only: str) -> Sources:
+        """Returns the splits that have label files of that format, which may be "auto"."""
+        usual = UsualSearch(FORMATS, FindOptions(self._reading), only)
         sources = usual.in_folder(self._folder)
-        if "train" in sources and not _named_split(sources):
+        if "train" in sources and not _lone_scoring_split(sources):
             return sources
-        if self._reading.wants_classes and not sources and format == "auto":
-            classes = self._class_folders(fewest=2)
+        if self._reading.wants_classes and not sources and only == "auto":
+            classes = self._without_labels(fewest_classes=2)
             if "train" in classes:
                 return classes
-        if not sources or self._to_train:
-            further = self._further_down(usual, format)
-            if further and not (sources and _named_split(further)):
+        if not sources:
+            sources = self._further_down(usual, only)
+        elif self._to_train:
+            # The data for training may lie further down than that for scoring.
+            further = self._further_down(usual, only)
+            if further and not _lone_scoring_split(further):
                 sources = further
-        return self._as_named(sources)
+        if self._to_train and (split := _lone_scoring_split(sources)):
+            return self._trained_on_anyway(sources["train"], split)
+        return sources
 
-    def _as_named(self, sources: Sources) -> Sources:
-        """A lone test.record is for training only if nothing else might be."""
-        if not (self._to_train and (split := _named_split(sources))):
-            return sources
-        source, folders = sources["train"], self._tree.names.items()
-        for folder in (x for x, names in folders if names):
-            if split_of_path(folder, self._tree.root) == "train":
+    def _trained_on_anyway(self, source: Source, split: str) -> Sources:
+        """A lone file such as test.record is for training only if nothing else might be."""
+        for folder, names in self._tree.names.items():
+            if names and split_of_path(folder, self._tree.root) == "train":
                 raise InputError(
                     f"{source.name} is a {split} split, and the labels of {folder} are not found. "
                     "Name the training data with --data, and this file with --val."
@@ -166,85 +264,75 @@ class _Search:
         text = f"is used for training, though it is named as a {split} split: there is no other."
         return {"train": noting(source, [Problem("warning", source.name, "", text)])}
 
-    def _further_down(self, usual: UsualLayouts, format: str) -> Sources:
-        loose = LooseLayout(self._tree, [x for x in FORMATS if format in ("auto", x.name)])
-        below = self._described_below(usual, set(loose.labels))
-        homes = {label.parent for label in loose.labels}
-        if homes and not any(home.is_relative_to(x) for x in below for home in homes):
-            return _sources_of(loose, self._reading)
-        if len(below) < 2:
-            return next(iter(below.values()), {})
-        splits = [split_of_path(x, self._tree.root) for x in below]
-        if all(splits) and all(len(each) == 1 for each in below.values()):
-            lone = (source for each in below.values() for source in each.values())
-            return by_words(list(zip(splits, lone, strict=True)))
-        first, second, *_ = below
-        raise InputError(
-            f"{first} and {second} each hold a dataset. Name one, or each with a --data of its own."
+    def _further_down(self, usual: UsualSearch, only: str) -> Sources:
+        """Finds label files anywhere in the tree, or else whole datasets in its subfolders."""
+        loose = _LooseSearch(self._tree, only)
+        datasets = self._datasets_below(usual, loose.labels)
+        label_folders = {label.parent for label in loose.labels}
+        belong_to_a_dataset = any(
+            folder.is_relative_to(dataset) for dataset in datasets for folder in label_folders
         )
+        if loose.labels and not belong_to_a_dataset:
+            return loose.sources(self._reading)
+        if len(datasets) <= 1:
+            return next(iter(datasets.values()), {})
+        return self._as_splits(datasets)
 
-    def _described_below(self, usual: UsualLayouts, labels: set[Path]) -> dict[Path, Sources]:
-        """The topmost folders with a file that describes a whole set, or with VOC's lists."""
-        root, found = self._tree.root, dict[Path, Sources]()
-        homes = {x.parent for x in self._tree.files(_WHOLE_SETS) if x not in labels}
+    def _as_splits(self, datasets: dict[Path, Sources]) -> Sources:
+        """Several datasets make one, if each is undivided and lies in a split's folder."""
+        named: list[tuple[str, Source]] = []
+        for folder, sources in datasets.items():
+            split = split_of_path(folder, self._tree.root)
+            if not split or len(sources) != 1:
+                first, second, *_ = datasets
+                raise InputError(
+                    f"{first} and {second} each hold a dataset. Name one, or each with a --data "
+                    "of its own."
+                )
+            named += [(split, source) for source in sources.values()]
+        return by_words(named)
+
+    def _datasets_below(self, usual: UsualSearch, loose_labels: set[Path]) -> dict[Path, Sources]:
+        """Finds the topmost subfolders that have annotations in the usual places."""
+        datasets: dict[Path, Sources] = {}
+        for folder in self._possible_datasets(loose_labels):
+            if not datasets.keys().isdisjoint(folder.parents):
+                continue
+            try:
+                sources = usual.in_folder(folder)
+            except DataError:
+                # Down here, a faulty file may be anything. One like labels is reported later.
+                continue
+            if sources and not voc.is_only_label_files(folder, sources):
+                datasets[folder] = sources
+        return datasets
+
+    def _possible_datasets(self, loose_labels: set[Path]) -> list[Path]:
+        """Returns the subfolders that hold lists or a file for a whole set, at any depth."""
+        files = self._tree.files(_SUFFIXES_OF_WHOLE_SETS)
+        holders = {file.parent for file in files if file not in loose_labels}
         for folder, names in self._tree.names.items():
             if folder.name == "ImageSets" or any(map(record_sets.is_record, names)):
-                homes.add(folder)
-        for folder in sorted({x for home in homes for x in (home, *home.parents)}):
-            depth = len(folder.parts) - len(root.parts)
-            is_new = 0 < depth <= _DEEPEST and found.keys().isdisjoint(folder.parents)
-            if is_new and (sources := _described_in(folder, usual)):
-                is_loose = next(iter(sources.values())).format == "voc"
-                if not is_loose or (folder / "ImageSets").is_dir():
-                    found[folder] = sources
-        return found
+                holders.add(folder)
+        folders = {folder for holder in holders for folder in (holder, *holder.parents)}
+        root_depth = len(self._tree.root.parts)
+        return sorted(each for each in folders if 0 < len(each.parts) - root_depth <= _DEEPEST)
 
-    def _class_folders(self, fewest: int = 1) -> Sources:
-        """`fewest` is the least number of classes in a training split."""
-
-        def classes_in(folder: Path) -> list[Source]:
-            least = fewest if split_named(folder.name) == "train" else 1
-            if folder == self._folder:
-                least = 2
-            source = make_source("folders", folder, read_class_folders, self._reading, folder)
-            return [source] if len(class_folders(folder)) >= least else []
-
-        return by_folders(self._folder, [classes_in]) or undivided(classes_in(self._folder))
+    def _without_labels(self, only: str = "auto", fewest_classes: int = 1) -> Sources:
+        for format in FORMATS:
+            if isinstance(format.find, WithoutLabels) and only in ("auto", format.name):
+                sources = format.find.in_folder(self._folder, self._reading, fewest_classes)
+                if sources:
+                    return sources
+        return {}
 
 
-def _described_in(folder: Path, usual: UsualLayouts) -> Sources:
-    # Further down, a faulty file may be anything. If it looks like labels, that is told later.
-    with suppress(DataError):
-        return usual.in_folder(folder)
-    return {}
-
-
-def _named_split(sources: Sources) -> str:
-    """`val` or `test`, if all that was found is one file that is named so."""
-    source = sources.get("train")
-    if len(sources) != 1 or source is None or Path(source.name).is_dir():
+def _lone_scoring_split(sources: Sources) -> str:
+    """Returns "val" or "test" if all that was found is one file that is named so, or else ""."""
+    if list(sources) != ["train"]:
         return ""
-    return split_named(Path(source.name).stem).removeprefix("train")
-
-
-def _by_list(file: Path, reading: ReadOptions) -> Sources:
-    """The images of a list such as train.txt, or of the lists in Darknet's obj.data."""
-    if file.suffix.lower() not in (".txt", ".data", ".names"):
-        return {}
-    root = file.absolute().parent
-    root = next((x.parent for x in (root, root.parent) if x.name == "ImageSets"), root)
-    loose = LooseLayout(Tree(root), [x for x in FORMATS if reading.format in ("auto", x.name)])
-    if file.suffix.lower() == ".txt":
-        return _sources_of(loose, reading, {"train": [file]})
-    names = darknet_settings(file).get("names") if file.suffix.lower() == ".data" else file
-    reading = reading._replace(label_map=reading.label_map or (str(names) if names else None))
-    return _sources_of(loose, reading, darknet_lists(file))
-
-
-def _sources_of(loose: LooseLayout, reading: ReadOptions, lists: Lists | None = None) -> Sources:
-    if not (format := loose.format):
-        return {}
-    return {
-        split: make_source(format.name, files.root, format.read, reading, files)
-        for split, files in loose.splits(lists).items()
-    }
+    path = Path(sources["train"].name)
+    split = split_named(path.stem)
+    if split == "train" or path.is_dir():
+        return ""
+    return split

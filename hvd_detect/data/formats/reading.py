@@ -6,30 +6,47 @@ from hvd_detect.config.schema import DataConfig
 
 
 class ReadOptions(NamedTuple):
-    # As the keys of these names under `data`.
+    """All but `wants_classes` are the settings of the same names under `data`."""
+
     label_map: str | None = None
     format: str = "auto"
     exif: str = "auto"
     yolo_points: str = "auto"
-    # A classifier takes a folder for each class as such, though label files lie in it.
+    # Whether the model is a classifier, which takes class folders even if they hold label files.
     wants_classes: bool = False
-    keypoints: bool = False  # as data.keypoints
+    keypoints: bool = False
 
     @staticmethod
     def of(config: DataConfig, wants_classes: bool = False) -> "ReadOptions":
-        keys = config.label_map, config.format, config.exif, config.yolo_points
-        return ReadOptions(*keys, wants_classes, config.keypoints)
+        return ReadOptions(
+            label_map=config.label_map,
+            format=config.format,
+            exif=config.exif,
+            yolo_points=config.yolo_points,
+            wants_classes=wants_classes,
+            keypoints=config.keypoints,
+        )
 
 
 USUAL = ReadOptions()
-# What a command that only reads data takes.
-READING_KEYS = tuple(
-    f"data.{key}" for key in ("label_map", "format", "exif", "yolo_points", "crowds", "keypoints")
+# The settings that a command accepts if it only reads data.
+READING_KEYS = (
+    "data.label_map",
+    "data.format",
+    "data.exif",
+    "data.yolo_points",
+    "data.crowds",
+    "data.keypoints",
 )
 
 
 def reading_settings(config: DataConfig) -> list[str]:
-    """Those that are set, as a command line gives them."""
-    names = (key.removeprefix("data.") for key in READING_KEYS)
-    changed = (name for name in names if getattr(config, name) != getattr(DataConfig(), name))
-    return [f"data.{name}={getattr(config, name)}" for name in changed]
+    """Returns those of the `READING_KEYS` that differ from their defaults, each as KEY=VALUE."""
+    defaults = DataConfig()
+    settings = []
+    for key in READING_KEYS:
+        name = key.removeprefix("data.")
+        value = getattr(config, name)
+        if value != getattr(defaults, name):
+            settings.append(f"{key}={value}")
+    return settings

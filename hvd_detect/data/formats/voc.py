@@ -1,118 +1,214 @@
-"""Reads Pascal VOC annotations, one XML file per image."""
+"""Finds and reads Pascal VOC annotations, one XML file per image."""
 
 import math
 import re
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path, PureWindowsPath
+from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
-from hvd_detect.data.discovery.image_files import IMAGE_SUFFIXES, files_in, folded
-from hvd_detect.data.discovery.split_lists import listed_names
+from hvd_detect.data.discovery import split_lists
+from hvd_detect.data.discovery.image_files import IMAGE_SUFFIXES, by_stem, files_in, folded
+from hvd_detect.data.discovery.loose_layouts import FilePerImage, LabelFiles
+from hvd_detect.data.discovery.sources import Source, Sources
 from hvd_detect.data.example import Split
-from hvd_detect.data.files.text_files import flag, number, side
+from hvd_detect.data.files.text_files import parse_flag, parse_number, parse_pixels, start_of
 from hvd_detect.data.files.xml_files import read_xml
-from hvd_detect.data.formats import drawn_shapes
+from hvd_detect.data.formats import cvat, drawn_shapes
+from hvd_detect.data.formats.contract import FindOptions, Format, UsualPlaces
 from hvd_detect.data.formats.drawn_shapes import Shape, Size
-from hvd_detect.data.formats.label_files import Format, LabelFiles, Parsed, read_label_files
+from hvd_detect.data.formats.label_files import LabelFile, LabelFileReader
 from hvd_detect.data.formats.reading import ReadOptions
 from hvd_detect.data.problems import DataError, Problem, at_place
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _ROOT = re.compile(r"<(\w+:)?annotation[\s>/]", re.I)
+_ROTATION_BY_CVAT = "attributes/attribute[name='rotation']/value"
+_FILES_OPENED = 5  # to decide whether a folder's XML is VOC's
 
 
-def _recognises(_: Path, start: str) -> object:
-    return _ROOT.search(start)
+class VocSplit(NamedTuple):
+    """The XML files of `folder` that are in the `lists`, but not in the lists `without`.
+
+    With no lists, `source` is one XML file, or else a folder that stands for all of them.
+    """
+
+    source: Path
+    folder: Path
+    lists: Sequence[Path] = ()
+    without: Sequence[Path] = ()
 
 
-def _parse(file: Path) -> Parsed:
+def _find_in_file(file: Path, options: FindOptions) -> Sources:
+    """The file is one image's XML, or a list in ImageSets/Main."""
+    suffix = file.suffix.lower()
+    if suffix == ".xml" and not cvat.recognises(file):
+        return {"train": VOC.source(file, VocSplit(file, file.parent), options.reading)}
+    image_sets = file.absolute().parent.parent
+    is_list = suffix == ".txt" and image_sets.name == "ImageSets"
+    if is_list and _holds_voc(image_sets.parent / "Annotations", options):
+        return {"train": _listed_source({"train": [file]}, "train", options)}
+    return {}
+
+
+def _find_in_folder(folder: Path, options: FindOptions) -> list[Source]:
+    for place in (folder, folder / "Annotations", folder / "annotations"):
+        if _holds_voc(place, options):
+            return [VOC.source(folder, VocSplit(folder, place), options.reading)]
+    return []
+
+
+def _declared_splits(folder: Path, options: FindOptions) -> Sources:
+    main = folder / "ImageSets" / "Main"
+    lists = split_lists.lists_in(main) or split_lists.lists_by_class(main)
+    if not lists:
+        return {}
+    if options.checks_content and not _holds_voc(folder / "Annotations", options):
+        return {}
+    return {split: _listed_source(lists, split, options) for split in lists}
+
+
+def _listed_source(lists: split_lists.Lists, split: str, options: FindOptions) -> Source:
+    files = lists[split]
+    name = files[0] if len(files) == 1 else files[0].with_name(f"*_{split}.txt")
+    image_sets = files[0].absolute().parent.parent
+    found = VocSplit(
+        source=name,
+        folder=image_sets.parent / "Annotations",
+        lists=files,
+        without=split_lists.overlapping(lists, split),
+    )
+    return VOC.source(name, found, options.reading)
+
+
+def _holds_voc(folder: Path, options: FindOptions) -> bool:
+    """Whether the folder has VOC's XML files, for images that lie in the usual folders."""
+    files = files_in(folder, {".xml"})
+    if not files or not options.checks_content:
+        return bool(files)
+    image_stems = {folded(image.stem) for image in _usual_images(folder)}
+    paired = [file for file in files if folded(file.stem) in image_stems]
+    return any(_recognises(file, start_of(file)) for file in paired[:_FILES_OPENED])
+
+
+def _recognises(_: Path, start: str) -> bool:
+    return bool(_ROOT.search(start))
+
+
+def is_only_label_files(folder: Path, sources: Sources) -> bool:
+    """Whether what was found is VOC's XML without lists. Many such folders may make one set."""
+    first = next(iter(sources.values()))
+    return first.format == VOC.name and not (folder / "ImageSets").is_dir()
+
+
+def _usual_image_folders(xml_folder: Path) -> list[Path]:
+    """Of two images with one name, that in the later folder is taken."""
+    above = xml_folder.absolute().parent
+    return [above / "images", above / "JPEGImages", xml_folder.absolute()]
+
+
+def _usual_images(xml_folder: Path) -> list[Path]:
+    folders = _usual_image_folders(xml_folder)
+    return [image for folder in folders for image in files_in(folder, IMAGE_SUFFIXES)]
+
+
+def _read_split(split: VocSplit, reading: ReadOptions) -> Split:
+    problems: list[Problem] = []
+    if split.lists:
+        files, problems = _listed_files(split)
+    elif split.source.is_dir():
+        files = files_in(split.folder, {".xml"})
+    else:
+        files = [split.source]
+    images = _usual_images(split.folder)
+    images_by_name = by_stem(images) | {image.name: image for image in images}
+    image_folders = _usual_image_folders(split.folder)
+    labels = LabelFiles(
+        name=str(split.source),
+        root=split.folder,
+        files=files,
+        image_for=partial(_image_for, images_by_name),
+        made_from=[split.source, split.folder, *image_folders, *split.lists, *split.without],
+        problems=problems,
+    )
+    return VOC_FILES.read(labels, reading)
+
+
+def _listed_files(split: VocSplit) -> tuple[list[Path], list[Problem]]:
+    """Returns the XML files that the lists name, and an error for each name that has none."""
+    available = by_stem(files_in(split.folder, {".xml"}))
+    files = []
+    problems = []
+    for image_set, line, name in split_lists.listed_names(split.lists, split.without):
+        if file := _look_up(available, [name, PureWindowsPath(name).stem]):
+            files.append(file)
+        else:
+            text = f"Annotations has no {name}.xml. Add the file, or remove the line."
+            problems.append(Problem("error", str(image_set), f"line {line}", text))
+    return files, problems
+
+
+def _image_for(images: dict[str, Path], file: Path, written: str) -> Path | None:
+    """The XML file's own name comes first, since <filename> goes stale when files are renamed."""
+    named = PureWindowsPath(written)
+    # Where both agree, <filename> says which of a.jpg and a.png is meant.
+    own_names = [named.name, file.stem] if named.stem == file.stem else [file.stem]
+    if image := _look_up(images, own_names):
+        return image
+    image = _look_up(images, [named.name, named.stem])
+    if image and (file.parent / f"{image.stem}.xml").exists():
+        return None  # that image belongs to another XML file
+    return image
+
+
+def _look_up(files: dict[str, Path], names: list[str]) -> Path | None:
+    """Returns the file of the first name that fits exactly, or else in another letter case."""
+    return next((files[name] for name in (*names, *map(folded, names)) if name in files), None)
+
+
+def _parse(file: Path) -> LabelFile:
     root = read_xml(file)
     if root.tag != "annotation":
         raise DataError(file, "", f"is not Pascal VOC: it holds <{root.tag}>, not <annotation>.")
     if root.find("*/object") is not None:
         raise DataError(file, "", "has an <object> inside another tag. Move it up to <annotation>.")
     with at_place(file, "<size>"):
-        height, width = (
-            side(root.findtext(f"size/{x}", ""), f"<{x}>") for x in ("height", "width")
-        )
+        height = parse_pixels(root.findtext("size/height", ""), "<height>")
+        width = parse_pixels(root.findtext("size/width", ""), "<width>")
     entries = list(enumerate(root.findall("object"), 1))
-    return Parsed(entries, (height, width), root.findtext("filename", "").strip())
+    return LabelFile(entries, (height, width), image_name=root.findtext("filename", "").strip())
 
 
-def _figure(element: Element, _: Size) -> Shape:
+def _shape_of(element: Element, _: Size) -> Shape:
     def value(path: str) -> float:
-        return number(element.findtext(path, ""), f"<{path}>")
+        return parse_number(element.findtext(path, ""), f"<{path}>")
 
-    if not (name := element.findtext("name", "").strip()):
+    name = element.findtext("name", "").strip()
+    if not name:
         raise ValueError("<name> is missing. Give the object its class.")
     if element.find("bndbox") is None and element.find("robndbox") is not None:
-        # From roLabelImg.
-        x, y, width, height, angle = (
-            value(f"robndbox/{k}") for k in ["cx", "cy", "w", "h", "angle"]
-        )
+        # roLabelImg gives a rotated box by its centre, with an angle in radians.
+        x, y = value("robndbox/cx"), value("robndbox/cy")
+        width, height = value("robndbox/w"), value("robndbox/h")
         box = [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
-        degrees = math.degrees(angle % math.pi)
+        degrees = math.degrees(value("robndbox/angle") % math.pi)
     else:
         box = [value(f"bndbox/{corner}") for corner in _CORNERS]
-        of_cvat = "attributes/attribute[name='rotation']/value"
-        degrees = number(element.findtext(of_cvat) or "0", "the rotation")
-    difficult = flag(element.findtext("difficult", ""), "<difficult>")
+        degrees = parse_number(element.findtext(_ROTATION_BY_CVAT) or "0", "the rotation")
+    difficult = parse_flag(element.findtext("difficult", ""), "<difficult>")
     return drawn_shapes.rotated(name, box, degrees)._replace(difficult=difficult)
 
 
-VOC = Format("voc", ".xml", _recognises, partial(read_label_files, _parse, _figure, "object"))
-
-
-def usual_image_folders(folder: Path) -> list[Path]:
-    """For a folder of XML files. Of two images with one name, the later is taken."""
-    above = folder.absolute().parent
-    return [above / "images", above / "JPEGImages", folder.absolute()]
-
-
-def read_voc(
-    source: Path, folder: Path, lists: Sequence[Path], without: Sequence[Path], reading: ReadOptions
-) -> Split:
-    """Reads VOC's own layout: the files of `folder` that are in the `lists` but not `without`.
-
-    With no lists, `source` is one XML file, or else stands for all of `folder`.
-    """
-    files, problems = files_in(folder, {".xml"}), list[Problem]()
-    if lists:
-        files = _listed(lists, without, files, problems)
-    elif not source.is_dir():
-        files = [source]
-    places = usual_image_folders(folder)
-    found = [file for place in places for file in files_in(place, IMAGE_SUFFIXES)]
-    images = {folded(file.stem): file for file in found} | {file.stem: file for file in found}
-    images |= {file.name: file for file in found}
-    made_from = [source, folder, *places, *lists, *without]
-    given = LabelFiles(str(source), folder, files, partial(_image, images), made_from, problems)
-    return VOC.read(given, reading)
-
-
-def _listed(
-    lists: Sequence[Path], without: Sequence[Path], files: list[Path], problems: list[Problem]
-) -> list[Path]:
-    by_stem = {folded(file.stem): file for file in files} | {file.stem: file for file in files}
-    listed = []
-    for image_set, line, name in listed_names(lists, without):
-        if file := _first(by_stem, name, PureWindowsPath(name).stem):
-            listed.append(file)
-        else:
-            text = f"Annotations has no {name}.xml. Add the file, or remove the line."
-            problems.append(Problem("error", str(image_set), f"line {line}", text))
-    return listed
-
-
-def _first(files: dict[str, Path], *names: str) -> Path | None:
-    return next((files[name] for name in (*names, *map(folded, names)) if name in files), None)
-
-
-def _image(images: dict[str, Path], file: Path, written: str) -> Path | None:
-    # The file's own name comes first: <filename> goes stale when files are renamed.
-    named = PureWindowsPath(written)
-    if same_stem := _first(images, *([named.name] if named.stem == file.stem else []), file.stem):
-        return same_stem
-    image = _first(images, named.name, named.stem)
-    return None if not image or (file.parent / f"{image.stem}.xml").exists() else image
+# VOC's own layout.
+VOC = Format(
+    "voc",
+    UsualPlaces(_find_in_file, _find_in_folder, declared=_declared_splits, is_preferred=True),
+    _read_split,
+)
+# The same XML files, in folders of any names.
+VOC_FILES = Format(
+    "voc",
+    FilePerImage(".xml", _recognises),
+    LabelFileReader(_shape_of, _parse, entry_word="object").read,
+)

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -32,51 +32,71 @@ _IMAGES_PER_SHARD = 1000
 
 
 def write_coco(splits: Mapping[str, Split], folder: Path) -> None:
-    """The official layout. All splits have the same classes and ids."""
+    """Writes COCO's official layout. All splits must have the same classes and ids."""
     (folder / "annotations").mkdir()
     for name, split in splits.items():
-        (folder / name).mkdir()
-        # Of several ids for a name, Roboflow uses the last.
-        id_of = {label: _json_id(id) for id, label in split.label_of_id.items()}
-        images, annotations, taken = list[dict[str, Any]](), list[str](), set()
-        for example in split.examples:
-            content = stored_bytes(example)
-            file = _file_name(example, content)
-            while file.casefold() in taken:
-                file = f"{len(images)}-{file}"
-            taken.add(file.casefold())
-            (folder / name / file).write_bytes(content)
-            id, (height, width) = _json_id(example.id), example.size
-            images.append({"id": id, "file_name": file, "height": height, "width": width})
-            for slot, outline in enumerate(example.outlines()):
-                entry = {"id": len(annotations) + 1, "image_id": id}
-                entry["category_id"] = id_of[example.labels[slot]]
-                annotations.append(json.dumps(entry | _coco_object(example, slot, outline)))
+        images = _copy_images(split, folder / name)
+        skeleton = _coco_skeleton(split.skeleton)
         categories = [
-            {"id": _json_id(id), "name": split.classes[n], **_coco_skeleton(split.skeleton)}
-            for id, n in split.label_of_id.items()
+            {"id": _json_id(id), "name": split.classes[label], **skeleton}
+            for id, label in split.label_of_id.items()
         ]
-        with (folder / "annotations" / f"instances_{name}.json").open("w") as target:
-            start = json.dumps({"info": {}, "categories": categories, "images": images})
-            target.write(start[:-1] + ', "annotations": [\n' + ",\n".join(annotations) + "]}\n")
+        # Each annotation becomes text at once, which takes far less memory than its objects.
+        annotations = ",\n".join(map(json.dumps, _coco_annotations(split)))
+        start = json.dumps({"info": {}, "categories": categories, "images": images})
+        text = f'{start.removesuffix("}")}, "annotations": [\n{annotations}]}}\n'
+        (folder / "annotations" / f"instances_{name}.json").write_text(text)
+
+
+def _copy_images(split: Split, folder: Path) -> list[dict[str, Any]]:
+    """Gives each image a file of its own name there. Returns the entries of COCO's "images"."""
+    folder.mkdir()
+    entries = []
+    taken = set()
+    for index, example in enumerate(split.examples):
+        content = stored_bytes(example)
+        name = _file_name(example, content)
+        while name.casefold() in taken:
+            name = f"{index}-{name}"
+        taken.add(name.casefold())
+        (folder / name).write_bytes(content)
+        height, width = example.size
+        id = _json_id(example.id)
+        entries.append({"id": id, "file_name": name, "height": height, "width": width})
+    return entries
+
+
+def _coco_annotations(split: Split) -> Iterator[dict[str, Any]]:
+    # Of several ids for a name, Roboflow uses the last.
+    id_of_label = {label: _json_id(id) for id, label in split.label_of_id.items()}
+    count = 0
+    for example in split.examples:
+        for slot, outline in enumerate(example.outlines()):
+            count += 1
+            yield {
+                "id": count,
+                "image_id": _json_id(example.id),
+                "category_id": id_of_label[example.labels[slot]],
+                **_coco_object(example, slot, outline),
+            }
 
 
 def write_records(splits: Mapping[str, Split], folder: Path, shards: int | None) -> None:
+    """Writes the shards of each split, and one label map. All must have the same classes."""
     ids = _label_map_ids(next(iter(splits.values())))
     for name, split in splits.items():
-        count = min(
-            shards or math.ceil(len(split.examples) / _IMAGES_PER_SHARD), len(split.examples)
-        )
-        for shard, indices in enumerate(np.array_split(np.arange(len(split.examples)), count)):
+        images = len(split.examples)
+        wanted_shards = shards or math.ceil(images / _IMAGES_PER_SHARD)
+        count = min(wanted_shards, images)
+        for shard, indices in enumerate(np.array_split(np.arange(images), count)):
             with (folder / f"{name}.record-{shard:05d}-of-{count:05d}").open("wb") as target:
                 for index in indices:
                     target.write(framed(_record(split, split.examples[index], ids)))
+    skeleton = split.skeleton
     names = dict(zip(ids, split.classes, strict=True))
-    (folder / "label_map.pbtxt").write_text(
-        label_map_text(names, split.skeleton.names), encoding="utf-8"
-    )
-    if split.skeleton.mirrored not in ((), mirrored_by_name(split.skeleton.names)):
-        twins = ",".join(map(str, split.skeleton.mirrored))
+    (folder / "label_map.pbtxt").write_text(label_map_text(names, skeleton.names), encoding="utf-8")
+    if skeleton.mirrored and skeleton.mirrored != mirrored_by_name(skeleton.names):
+        twins = ",".join(map(str, skeleton.mirrored))
         console.warn(
             f"records cannot say what a flip swaps. Train with model.keypoints.mirrored=[{twins}]."
         )
@@ -85,15 +105,16 @@ def write_records(splits: Mapping[str, Split], folder: Path, shards: int | None)
 def _coco_skeleton(skeleton: Skeleton) -> dict[str, Any]:
     if not skeleton.names:
         return {}
-    entry = {
-        "keypoints": skeleton.names,
-        "skeleton": (np.reshape(skeleton.edges, (-1, 2)) + 1).tolist(),
-    }
-    # COCO has no field for this, so it gets YOLO's.
-    return entry | ({"flip_idx": skeleton.mirrored} if skeleton.mirrored else {})
+    edges_from_1 = np.reshape(skeleton.edges, (-1, 2)) + 1
+    entry = {"keypoints": skeleton.names, "skeleton": edges_from_1.tolist()}
+    if skeleton.mirrored:
+        # COCO has no field for this, so it gets YOLO's.
+        entry["flip_idx"] = skeleton.mirrored
+    return entry
 
 
 def _json_id(id: str) -> int | str:
+    """An id becomes a number if it reads back as the same text."""
     return int(id) if re.fullmatch("0|[1-9][0-9]{0,17}", id) else id
 
 
@@ -105,7 +126,8 @@ def _file_name(example: Example, content: bytes) -> str:
     given = PureWindowsPath(image.image_name if isinstance(image, Record) else example.id)
     stem = re.sub(r"[^\w. -]", "_", given.stem).lstrip(".")[:60] or "image"
     usual = usual_suffix(example, content)
-    return stem + (given.suffix if given.suffix.lower() in (usual, ".jpeg") else usual)
+    suffix = given.suffix if given.suffix.lower() in (usual, ".jpeg") else usual
+    return stem + suffix
 
 
 def _coco_object(example: Example, slot: int, outline: Outline | None) -> dict[str, Any]:
@@ -117,9 +139,12 @@ def _coco_object(example: Example, slot: int, outline: Outline | None) -> dict[s
     }
     if example.difficult[slot]:
         entry["difficult"] = 1
-    if len(points := example.keypoints[slot]):
-        marks = ((round(x, 2), round(y, 2), int(seen)) for x, y, seen in points.tolist())
-        entry["keypoints"] = [value for mark in marks for value in mark]
+    points = example.keypoints[slot]
+    if len(points):
+        values = []
+        for x, y, visibility in points.tolist():
+            values += [round(x, 2), round(y, 2), int(visibility)]
+        entry["keypoints"] = values
         entry["num_keypoints"] = int((points[:, 2] > 0).sum())
     if isinstance(outline, dict):
         entry["segmentation"] = {"size": example.size, "counts": outline["counts"].decode()}
@@ -129,7 +154,7 @@ def _coco_object(example: Example, slot: int, outline: Outline | None) -> dict[s
 
 
 def _label_map_ids(split: Split) -> list[int]:
-    """Each class's id: the data's own, if a label map can hold them."""
+    """Returns each class's id: the data's own, if a label map can hold them."""
     given_ids = [_json_id(id) for id in split.label_of_id]
     numbers = [id for id in given_ids if isinstance(id, int) and 0 < id < 2**31]
     if len(numbers) == len(given_ids) == len(split.classes):
@@ -143,38 +168,58 @@ def _record(split: Split, example: Example, ids: list[int]) -> bytes:
     if orientation != UPRIGHT:
         # The Object Detection API reads no EXIF.
         content = as_png(load_picture(example))
-    fractions = (example.boxes / (example.size[::-1] * 2)).T.tolist()
-    texts = {
-        "filename": [_file_name(example, content)],
-        "source_id": [example.id],
-        "key/sha256": [hashlib.sha256(content).hexdigest()],
-        "format": ["png" if content.startswith(b"\x89PNG") else "jpeg"],
-        "object/class/text": [split.classes[label] for label in example.labels],
-    }
-    wholes = {
-        "height": example.size[:1],
-        "width": example.size[1:],
-        "object/class/label": [ids[label] for label in example.labels],
-        "object/is_crowd": example.crowd.astype(int).tolist(),
-        "object/difficult": example.difficult.astype(int).tolist(),
-    }
-    corners = (f"object/bbox/{corner}" for corner in ("xmin", "ymin", "xmax", "ymax"))
-    reals = dict(zip(corners, fractions, strict=True)) | {"object/area": example.areas.tolist()}
-    if names := split.skeleton.names:
-        x, y, seen = (example.keypoints / [*example.size[::-1], 1]).reshape(-1, 3).T
-        reals |= {"object/keypoint/x": x.tolist(), "object/keypoint/y": y.tolist()}
-        wholes["object/keypoint/visibility"] = seen.astype(int).tolist()
-        wholes["object/keypoint/num"] = (example.keypoints[..., 2] > 0).sum(axis=1).tolist()
-        texts["object/keypoint/text"] = list(names) * len(example.labels)
-    blobs = {key: [text.encode(errors="replace") for text in each] for key, each in texts.items()}
-    blobs["encoded"] = [content]
-    if any(outlines := example.outlines()):
-        blobs["object/mask"] = [_mask_png(outline, example.size) for outline in outlines]
-    message = tensorflow().train.Example()
-    for kind, features in (("bytes", blobs), ("int64", wholes), ("float", reals)):
-        for key, values in features.items():
-            getattr(message.features.feature[f"image/{key}"], f"{kind}_list").value.extend(values)
-    return message.SerializeToString(deterministic=True)
+    height, width = example.size
+    features = _Features()
+
+    features.add("encoded", "bytes", [content])
+    features.add("height", "int64", [height])
+    features.add("width", "int64", [width])
+    features.add_texts("filename", [_file_name(example, content)])
+    features.add_texts("source_id", [example.id])
+    features.add_texts("key/sha256", [hashlib.sha256(content).hexdigest()])
+    features.add_texts("format", ["png" if content.startswith(b"\x89PNG") else "jpeg"])
+
+    fractions = example.boxes / (width, height, width, height)
+    for corner, column in zip(("xmin", "ymin", "xmax", "ymax"), fractions.T, strict=True):
+        features.add(f"object/bbox/{corner}", "float", column.tolist())
+    features.add_texts("object/class/text", [split.classes[label] for label in example.labels])
+    features.add("object/class/label", "int64", [ids[label] for label in example.labels])
+    features.add("object/area", "float", example.areas.tolist())
+    features.add("object/is_crowd", "int64", example.crowd.astype(int).tolist())
+    features.add("object/difficult", "int64", example.difficult.astype(int).tolist())
+
+    if split.skeleton.names:
+        x, y, visibility = (example.keypoints / [width, height, 1]).reshape(-1, 3).T
+        marked_per_object = (example.keypoints[..., 2] > 0).sum(axis=1)
+        features.add("object/keypoint/x", "float", x.tolist())
+        features.add("object/keypoint/y", "float", y.tolist())
+        features.add("object/keypoint/visibility", "int64", visibility.astype(int).tolist())
+        features.add("object/keypoint/num", "int64", marked_per_object.tolist())
+        features.add_texts("object/keypoint/text", list(split.skeleton.names) * len(example.labels))
+
+    outlines = example.outlines()
+    if any(outlines):
+        masks = [_mask_png(outline, example.size) for outline in outlines]
+        features.add("object/mask", "bytes", masks)
+    return features.serialised()
+
+
+class _Features:
+    """Fills a tf.train.Example. Each key gets the prefix "image/"."""
+
+    def __init__(self) -> None:
+        self._message = tensorflow().train.Example()
+
+    def add(self, key: str, kind: str, values: list[Any]) -> None:
+        """`kind` is "float", "int64" or "bytes"."""
+        feature = self._message.features.feature[f"image/{key}"]
+        getattr(feature, f"{kind}_list").value.extend(values)
+
+    def add_texts(self, key: str, texts: list[str]) -> None:
+        self.add(key, "bytes", [text.encode(errors="replace") for text in texts])
+
+    def serialised(self) -> bytes:
+        return self._message.SerializeToString(deterministic=True)
 
 
 def _mask_png(outline: Outline | None, size: tuple[int, int]) -> bytes:
