@@ -13,11 +13,11 @@ from hvd_detect.errors import InputError
 from hvd_detect.system import console
 from hvd_detect.system.fingerprint import code_fingerprint
 
-_MOST_NAMED = 5
+_MOST_DIFFERENCES_SHOWN = 5
 
 
 def versions() -> dict[str, str]:
-    """The versions of whatever decides a gradient."""
+    """Returns the versions of the software that can affect a gradient."""
     return {
         "hvd_detect": f"{hvd_detect.__version__}+{code_fingerprint()[:8]}",
         "Python": ".".join(platform.python_version_tuple()[:2]),
@@ -27,23 +27,30 @@ def versions() -> dict[str, str]:
 
 
 def require_same(world: World, what: str, facts: Mapping[str, object], fix: str) -> None:
-    """Raises on every rank unless all hold the facts that rank 0 holds."""
+    """Raises on every rank unless all have rank 0's facts. The message calls them `what`."""
     local = {name: str(value) for name, value in facts.items()}
     expected = world.broadcast(local)
-    differing = [
+    differences_by_rank = world.gather(_describe_differences(local, expected))
+    ranks = [rank for rank, lines in enumerate(differences_by_rank) if lines]
+    if ranks:
+        hosts = world.hosts
+        differences = "\n".join(differences_by_rank[ranks[0]])
+        raise InputError(
+            f"the ranks see different {what}: {name_ranks(ranks, hosts)} against rank 0 on "
+            f"{hosts[0]}. On rank {ranks[0]}:\n{differences}\n{fix}"
+        )
+
+
+def _describe_differences(local: dict[str, str], expected: dict[str, str]) -> list[str]:
+    lines = [
         f"  {name}: {local.get(name, 'not set')}, but {expected.get(name, 'not set')} on rank 0"
         for name in expected | local
         if local.get(name) != expected.get(name)
     ]
-    if len(differing) > _MOST_NAMED:
-        differing[_MOST_NAMED:] = [f"  and {len(differing) - _MOST_NAMED} more"]
-    found = world.gather(differing)
-    if ranks := [rank for rank, lines in enumerate(found) if lines]:
-        hosts = world.hosts
-        raise InputError(
-            f"the ranks see different {what}: {name_ranks(ranks, hosts)} against rank 0 on "
-            f"{hosts[0]}. On rank {ranks[0]}:\n" + "\n".join(found[ranks[0]]) + f"\n{fix}"
-        )
+    hidden = len(lines) - _MOST_DIFFERENCES_SHOWN
+    if hidden > 0:
+        return [*lines[:_MOST_DIFFERENCES_SHOWN], f"  and {hidden} more"]
+    return lines
 
 
 def require_same_software(world: World) -> None:

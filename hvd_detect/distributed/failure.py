@@ -17,9 +17,10 @@ from hvd_detect.errors import ExplainedError, RankError
 from hvd_detect.system import console
 from hvd_detect.system.output_files import scratch_folders
 
-# Time for the rank that should speak to do so, and for the launcher to end the rest.
+# The time for one rank to print the cause, and for the launcher to end the other ranks.
 GRACE_SECONDS = 10
 
+# Passes a failure's message and exit status on to the other ranks.
 Reporter = Callable[[str, int], None]
 
 _ending = threading.Lock()
@@ -34,45 +35,55 @@ def abort_with(abort: Callable[[int], None]) -> None:
 
 
 def before_ending(duty: Callable[[float], object]) -> None:
-    """Registers what a failure waits for, which is told how many seconds it has."""
+    """Registers work to finish before a failure ends the process. It gets a limit in seconds."""
     global _last_duty
     _last_duty = duty
 
 
 def report_through(reporter: Reporter | None) -> None:
+    """Registers the way to tell other ranks of a failure. None removes it."""
     global _reporter
     _reporter = reporter
 
 
 def is_broken_collective(error: BaseException) -> bool:
+    """Whether the error is Horovod's own, which usually follows from another rank's failure."""
     return not isinstance(error, ExplainedError) and "Horovod" in str(error)
 
 
 def fail(error: BaseException) -> NoReturn:
     """Ends the job with this error. Any thread may call this."""
-    launch, reporter = read_launch(), _reporter
+    launch = read_launch()
+    reporter = _reporter  # read once, since another thread may remove it
     where = f"rank {launch.rank} on {socket.gethostname()}: " if launch.size > 1 else ""
     status = error.exit_status if isinstance(error, ExplainedError) else 1
     if isinstance(error, ExplainedError):
-        # srun's own status is the highest of its tasks', and so tells a batch script nothing.
-        if error.ending and (path := os.environ.get("HVD_DETECT_ENDING_FILE")):
-            with suppress(OSError):
-                Path(path).write_text(error.ending)
+        _tell_batch_script(error)
         is_local = isinstance(error, RankError)
-        text = f"{where if is_local or launch.rank else ''}{error}"
-        # Other explained errors are mostly rank 0's too, and it is the one to tell them.
-        if launch.rank > 0 and not (is_local and reporter):
+        names_rank = is_local or launch.rank > 0
+        text = f"{where}{error}" if names_rank else str(error)
+        # Rank 0 has usually met the same error, and is given time to print it first.
+        is_reported_at_once = is_local and reporter is not None
+        if launch.rank > 0 and not is_reported_at_once:
             time.sleep(GRACE_SECONDS)
     elif isinstance(error, KeyboardInterrupt):
         text = f"{where}interrupted"
     else:
         text = where + "".join(traceback.format_exception(error)).rstrip()
-        # That is another rank's doing, which the heartbeat is about to name.
+        # The heartbeat is about to name the rank that broke it. Failing that, rank 0 prints first.
         if launch.size > 1 and is_broken_collective(error):
-            time.sleep(GRACE_SECONDS * (2 if launch.rank else 1))
+            time.sleep(GRACE_SECONDS if launch.rank == 0 else 2 * GRACE_SECONDS)
     if reporter:
         reporter(text, status)
     end(text, status, force=True)
+
+
+def _tell_batch_script(error: ExplainedError) -> None:
+    """Writes down how the job ended, since srun's status is only the highest of its tasks'."""
+    path = os.environ.get("HVD_DETECT_ENDING_FILE")
+    if error.ending and path:
+        with suppress(OSError):
+            Path(path).write_text(error.ending)
 
 
 def end(
@@ -81,9 +92,12 @@ def end(
     tell_others: Callable[[], None] | None = None,
     force: bool = False,
 ) -> NoReturn:
-    """Ends this process. Of several threads that call, the first has the last word."""
+    """Prints `text` and ends this process. With `force`, it aborts the other ranks too.
+
+    If several threads call this, the first one's text and status count, and the others block.
+    """
     _ending.acquire()
-    # A log on dead storage, or an abort over a cut link, must not keep the process.
+    # A log on dead storage, or an abort over a cut link, must not keep the process alive.
     signal.alarm(GRACE_SECONDS)
     try:
         if text:
@@ -94,8 +108,9 @@ def end(
             shutil.rmtree(folder, ignore_errors=True)
         if tell_others:
             tell_others()
-        for abort in _aborts if force else ():
-            abort(status)
+        if force:
+            for abort in _aborts:
+                abort(status)
     finally:
         # A normal exit would wait in Horovod's shutdown for ranks that wait for this one.
         os._exit(status)
@@ -103,7 +118,7 @@ def end(
 
 @contextmanager
 def deadline(seconds: float, message: str) -> Iterator[None]:
-    """A time limit for waits that the heartbeat does not cover."""
+    """Ends the job if the block takes too long. It is for waits that the heartbeat cannot see."""
     timer = threading.Timer(seconds, fail, [RankError(message)])
     timer.daemon = True
     timer.start()

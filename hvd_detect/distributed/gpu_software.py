@@ -11,8 +11,13 @@ from pathlib import Path
 
 Version = tuple[int, int]
 
-_WORKING = "P100, V100, T4, A100, A10, L4, L40, H100, H200, and GeForce from the 10 series on"
+_WORKING_GPUS = "P100, V100, T4, A100, A10, L4, L40, H100, H200, and GeForce from the 10 series on"
+# The compute capability with which each of NVIDIA's generations begins.
+_PASCAL = (6, 0)
 _TURING = (7, 5)
+_HOPPER = (9, 0)
+_BLACKWELL = (10, 0)
+_GEFORCE_BLACKWELL = (12, 0)
 _LAST_CUDNN_BEFORE_TURING = "9.10.2.21"
 # Google Kubernetes Engine mounts the driver there.
 _MOUNTED_DRIVER = Path("/usr/local/nvidia/lib64")
@@ -20,6 +25,8 @@ _MOUNTED_DRIVER = Path("/usr/local/nvidia/lib64")
 
 @dataclass(frozen=True)
 class GpuSoftware:
+    """A GPU, and the versions of the software that drives it."""
+
     model: str
     capability: Version
     driver: Version  # the newest CUDA that it runs
@@ -34,20 +41,26 @@ class GpuSoftware:
         )
 
     def faults(self) -> list[str]:
-        """What keeps it from training, each with its fix."""
-        if self.capability[0] < 6 or self.capability[0] in (10, 11):
-            return [f"This TensorFlow cannot compile for that GPU. It can for the {_WORKING}."]
-        faults, is_old = [], self.capability < _TURING
-        # From the H100 on, the driver compiles TensorFlow's kernels, from PTX 8.5.
-        cuda, release = ((12, 5), 555) if self.capability[0] >= 9 else ((12, 0), 525)
-        if self.driver < cuda:
+        """Returns what keeps this GPU from training, each fault with its fix."""
+        if self.capability < _PASCAL or _BLACKWELL <= self.capability < _GEFORCE_BLACKWELL:
+            return [f"This TensorFlow cannot compile for that GPU. It can for the {_WORKING_GPUS}."]
+        faults = []
+        is_before_turing = self.capability < _TURING
+        if self.capability >= _HOPPER:
+            # The driver compiles TensorFlow's kernels for these, from PTX 8.5.
+            least_cuda = (12, 5)
+            release = 555
+        else:
+            least_cuda = (12, 0)
+            release = 525
+        if self.driver < least_cuda:
             faults.append(f"That driver is too old for it. Install release {release} or later.")
-        if is_old and self.cudnn >= (9, 11):
+        if is_before_turing and self.cudnn >= (9, 11):
             faults.append(
                 "That cuDNN has dropped it. Run: pip install "
                 f"nvidia-cudnn-cu12=={_LAST_CUDNN_BEFORE_TURING}"
             )
-        if self.ptxas and (self.ptxas[0] < 12 or (is_old and self.ptxas[0] > 12)):
+        if self.ptxas and (self.ptxas < (12, 0) or (is_before_turing and self.ptxas >= (13, 0))):
             faults.append(
                 "That ptxas cannot compile for it. Run: pip install nvidia-cuda-nvcc-cu12\n"
                 "and leave --xla_gpu_cuda_data_dir out of XLA_FLAGS."
@@ -56,16 +69,21 @@ class GpuSoftware:
 
 
 def find(model: str, capability: Version) -> GpuSoftware:
-    """Call this once TensorFlow has listed its GPUs, and so has loaded the libraries."""
+    """Finds the versions. Call this once TensorFlow has listed its GPUs, which loads cuDNN."""
     driver = ctypes.c_int()
     ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(driver))
     cudnn = ctypes.CDLL("libcudnn.so.9").cudnnGetVersion()
-    versions = divmod(driver.value // 10, 100), divmod(cudnn // 100, 100)
-    return GpuSoftware(model, capability, *versions, _ptxas_version())
+    return GpuSoftware(
+        model,
+        capability,
+        driver=divmod(driver.value // 10, 100),  # 12090 is 12.9
+        cudnn=divmod(cudnn // 100, 100),  # 91002 is 9.10.2
+        ptxas=_ptxas_version(),
+    )
 
 
 def why_unusable() -> str:
-    """Why TensorFlow sees no GPU on a host that has one, and the fix."""
+    """Says why TensorFlow sees no GPU on a host that has one, and how to fix that."""
     try:
         status = ctypes.CDLL("libcuda.so.1").cuInit(0)
     except OSError:
@@ -89,17 +107,32 @@ def why_unusable() -> str:
 
 
 def _ptxas_version() -> Version | None:
-    """Of the ptxas that XLA takes."""
-    flags = dict(x.partition("=")[::2] for x in shlex.split(os.environ.get("XLA_FLAGS", "")))
-    folders = [f"{flags.get('--xla_gpu_cuda_data_dir')}/bin", os.environ.get("PATH", "")]
-    if not (
-        ptxas := shutil.which("ptxas", path=os.pathsep.join([*folders, "/usr/local/cuda/bin"]))
-    ):
+    ptxas = _find_ptxas()
+    if ptxas is None:
         return None
     printed = subprocess.run([ptxas, "--version"], capture_output=True, text=True).stdout
     release = re.search(r"release (\d+)\.(\d+)", printed)
-    return (int(release[1]), int(release[2])) if release else None
+    if release is None:
+        return None
+    return int(release[1]), int(release[2])
+
+
+def _find_ptxas() -> str | None:
+    """Finds the ptxas that XLA would take."""
+    folders = [os.environ.get("PATH", ""), "/usr/local/cuda/bin"]
+    if cuda_folder := _xla_flags().get("--xla_gpu_cuda_data_dir"):
+        folders.insert(0, f"{cuda_folder}/bin")
+    return shutil.which("ptxas", path=os.pathsep.join(folders))
+
+
+def _xla_flags() -> dict[str, str]:
+    flags = {}
+    for flag in shlex.split(os.environ.get("XLA_FLAGS", "")):
+        name, _, value = flag.partition("=")
+        flags[name] = value
+    return flags
 
 
 def _dotted(version: Version) -> str:
-    return "{}.{}".format(*version)
+    major, minor = version
+    return f"{major}.{minor}"

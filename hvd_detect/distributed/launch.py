@@ -4,13 +4,17 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-# Name, then the variables for size and rank. The innermost launcher is first.
+# The ring's number among Open MPI's all-reduce algorithms.
+OPEN_MPI_RING = "4"
+
+# Each launcher's name, and its variables for the size and the rank. Where one launcher can run
+# inside another, the inner one comes first.
 _LAUNCHERS = [
     ("horovodrun", "HOROVOD_SIZE", "HOROVOD_RANK"),
     ("mpirun", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"),
     ("mpirun", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_RANK"),
     ("mpirun", "PMI_SIZE", "PMI_RANK"),
-    # Not SLURM_NTASKS, which a single process in a batch script inherits too.
+    # SLURM_NTASKS would not do, since a single process in a batch script inherits it too.
     ("srun", "SLURM_STEP_NUM_TASKS", "SLURM_PROCID"),
     ("torchrun", "LOCAL_WORLD_SIZE", "LOCAL_RANK"),
 ]
@@ -18,6 +22,8 @@ _LAUNCHERS = [
 
 @dataclass(frozen=True)
 class Launch:
+    """How this process was started. The defaults describe a single process without a launcher."""
+
     launcher: str = "python"
     size: int = 1
     rank: int = 0
@@ -29,19 +35,23 @@ class Launch:
 
 
 def read_launch(environment: Mapping[str, str] = os.environ) -> Launch:
-    for launcher, size, rank in _LAUNCHERS:
-        if size in environment and rank in environment:
-            elastic = launcher == "horovodrun" and environment.get("HOROVOD_ELASTIC") == "1"
-            return Launch(launcher, int(environment[size]), int(environment[rank]), elastic)
+    for launcher, size_variable, rank_variable in _LAUNCHERS:
+        if size_variable in environment and rank_variable in environment:
+            return Launch(
+                launcher,
+                size=int(environment[size_variable]),
+                rank=int(environment[rank_variable]),
+                elastic=launcher == "horovodrun" and environment.get("HOROVOD_ELASTIC") == "1",
+            )
     return Launch()
 
 
 def ring_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    """The variables that make Open MPI and NCCL use a ring, unless the user has set them."""
+    """Returns the variables that make Open MPI and NCCL use a ring, unless the user has chosen."""
     variables = {}
     if not any(name.startswith("OMPI_MCA_coll_tuned_") for name in environment):
         variables["OMPI_MCA_coll_tuned_use_dynamic_rules"] = "1"
-        variables["OMPI_MCA_coll_tuned_allreduce_algorithm"] = "4"
+        variables["OMPI_MCA_coll_tuned_allreduce_algorithm"] = OPEN_MPI_RING
     if "NCCL_ALGO" not in environment:
         variables["NCCL_ALGO"] = "Ring"
     return variables

@@ -1,4 +1,8 @@
-"""TCP links between rank 0 and each other rank, which work when the collectives do not."""
+"""TCP links between rank 0 and each other rank, which work when the collectives do not.
+
+Rank 0 broadcasts where it listens, with a random token. Each other rank calls it, and sends the
+token and its rank. Rank 0 accepts the call with one byte.
+"""
 
 import json
 import secrets
@@ -19,15 +23,19 @@ _LOOPBACK = "127.0.0.1"
 _SECONDS_PER_TRY = 3
 # Rank 0 answers one caller at a time.
 _SECONDS_TO_ANSWER = 20
+_RANK_DIGITS = 8
+_ACCEPTED = b"+"
 
 
 class Link:
-    """Carries JSON objects, one a line."""
+    """A connection to one peer, which carries a JSON object on each line."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.settimeout(_SECONDS_PER_TRY)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.socket, self._unread, self._writable = connection, b"", True
+        self.socket = connection
+        self._unfinished_line = b""
+        self._writable = True
 
     def send(self, **message: Any) -> None:
         """Sends a message, and never raises: a peer that takes nothing is found by its silence."""
@@ -38,45 +46,57 @@ class Link:
             self._writable = False
 
     def receive(self) -> list[Message] | None:
-        """What has arrived, or None once the peer has gone."""
+        """Returns the messages that have arrived, or None once the peer has gone."""
         try:
             data = self.socket.recv(1 << 16)
         except OSError:
             return None
-        *lines, self._unread = (self._unread + data).split(b"\n")
-        return [json.loads(line) for line in lines] if data else None
+        if not data:
+            return None
+        *lines, self._unfinished_line = (self._unfinished_line + data).split(b"\n")
+        return [json.loads(line) for line in lines]
 
 
 def connect_ranks(world: World, seconds: float) -> dict[int, Link]:
-    """Each peer's link, by rank. Rank 0 listens only until all have called."""
+    """Returns this rank's links, by the peer's rank. Rank 0 listens only until all have called."""
     hosts = world.hosts
     if not world.is_chief:
-        addresses, port, token = world.broadcast((list[str](), 0, ""))
-        near = [_LOOPBACK] if hosts[world.rank] == hosts[0] else []
-        return {0: _call([*near, *addresses], port, token, world.rank)}
-    alone = world.local_size == world.size
-    with socket.create_server((_LOOPBACK if alone else "", 0), backlog=world.size) as server:
+        placeholder: tuple[list[str], int, str] = ([], 0, "")
+        addresses, port, token = world.broadcast(placeholder)
+        if hosts[world.rank] == hosts[0]:
+            addresses = [_LOOPBACK, *addresses]
+        return {0: _call(addresses, port, token, world.rank)}
+
+    is_one_host = world.local_size == world.size
+    interface = _LOOPBACK if is_one_host else ""  # the empty address means all interfaces
+    with socket.create_server((interface, 0), backlog=world.size) as server:
         token = secrets.token_hex(16)
-        world.broadcast(([] if alone else _addresses(), server.getsockname()[1], token))
+        addresses = [] if is_one_host else _addresses()
+        _, port = server.getsockname()
+        world.broadcast((addresses, port, token))
         return _answer(server, token, hosts, seconds)
 
 
 def _addresses() -> list[str]:
-    """The addresses of all interfaces that are up, and so of the collectives' one too."""
+    """Returns the IPv4 address of each interface that is up. The collectives use one of them."""
     up = [name for name, state in psutil.net_if_stats().items() if state.isup]
-    entries = [entry for name in up for entry in psutil.net_if_addrs().get(name, [])]
-    addresses = [entry.address for entry in entries if entry.family == socket.AF_INET]
-    return [address for address in addresses if address != _LOOPBACK]
+    addresses = []
+    for interface in up:
+        for entry in psutil.net_if_addrs().get(interface, []):
+            if entry.family == socket.AF_INET and entry.address != _LOOPBACK:
+                addresses.append(entry.address)
+    return addresses
 
 
 def _call(addresses: list[str], port: int, token: str, rank: int) -> Link:
+    """Returns a link through the first of the addresses at which rank 0 accepts the call."""
     for address in addresses:
         with suppress(OSError):
             link = Link(socket.create_connection((address, port), _SECONDS_PER_TRY))
-            link.socket.sendall(f"{token}{rank:8d}".encode())
+            link.socket.sendall(f"{token}{rank:{_RANK_DIGITS}d}".encode())
             # An address such as a Docker bridge's leads elsewhere from each host.
             link.socket.settimeout(_SECONDS_TO_ANSWER)
-            if link.socket.recv(1) == b"+":
+            if link.socket.recv(1) == _ACCEPTED:
                 link.socket.settimeout(_SECONDS_PER_TRY)
                 return link
             link.socket.close()
@@ -87,6 +107,7 @@ def _call(addresses: list[str], port: int, token: str, rank: int) -> Link:
 
 
 def _answer(server: socket.socket, token: str, hosts: list[str], seconds: float) -> dict[int, Link]:
+    """Accepts calls until every other rank has a link. A caller without the token is dropped."""
     links: dict[int, Link] = {}
     deadline = time.monotonic() + seconds
     server.settimeout(1)
@@ -97,11 +118,14 @@ def _answer(server: socket.socket, token: str, hosts: list[str], seconds: float)
                 "Allow TCP between the hosts on all ports, as MPI and Gloo need too."
             )
         with suppress(OSError):
-            link = Link(server.accept()[0])
-            greeting = link.socket.recv(len(token) + 8, socket.MSG_WAITALL)
-            if secrets.compare_digest(greeting[:-8], token.encode()):
-                link.socket.sendall(b"+")
-                links[int(greeting[-8:])] = link
+            connection, _ = server.accept()
+            link = Link(connection)
+            greeting = link.socket.recv(len(token) + _RANK_DIGITS, socket.MSG_WAITALL)
+            given_token = greeting[:-_RANK_DIGITS]
+            given_rank = greeting[-_RANK_DIGITS:]
+            if secrets.compare_digest(given_token, token.encode()):
+                link.socket.sendall(_ACCEPTED)
+                links[int(given_rank)] = link
             else:
                 link.socket.close()
     return links

@@ -19,22 +19,27 @@ from hvd_detect.errors import StoppedError
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 _STDOUT = 1
+_POLL_MILLISECONDS = 500
 
 _cause: str | None = None
 _held = False
 
 
 def listen() -> None:
-    """Listens on a thread, since Python runs a handler only between the main thread's calls."""
-    heard, told = os.pipe()
-    os.set_blocking(told, False)
-    signal.set_wakeup_fd(told)
+    """Starts a thread that waits for a stop signal, or for the launcher's end.
+
+    A handler would not do, since Python runs one only between the main thread's calls.
+    """
+    # Python writes the number of each signal into this pipe at once.
+    read_end, write_end = os.pipe()
+    os.set_blocking(write_end, False)
+    signal.set_wakeup_fd(write_end)
     for number in _SIGNALS:
         signal.signal(number, lambda *_: None)
         signal.siginterrupt(number, False)
-    # A forked child, such as a worker of multiprocessing, would tell of its own signals.
+    # A forked child, such as a worker of multiprocessing, would write its own signals there too.
     os.register_at_fork(after_in_child=_stop_listening)
-    threading.Thread(target=_watch, args=[heard], name="preemption", daemon=True).start()
+    threading.Thread(target=_watch, args=[read_end], name="preemption", daemon=True).start()
 
 
 def _stop_listening() -> None:
@@ -44,50 +49,57 @@ def _stop_listening() -> None:
 
 
 def stop_cause() -> str | None:
-    """Why this rank was asked to stop, if it was."""
+    """Returns what asked this rank to stop, such as "SIGTERM", or None if nothing has."""
     return _cause
 
 
 @contextmanager
 def stops_held(held: bool = True) -> Iterator[None]:
+    """Within the block, a stop is only noted, for `stop_cause` to report.
+
+    With `held=False` a stop ends the job at once again, as does one that was noted earlier.
+    """
     global _held
-    before, _held = _held, held
+    was_held = _held
+    _held = held
     try:
         if _cause and not held:
             raise _stopped()
         yield
     finally:
-        _held = before
+        _held = was_held
 
 
-def _watch(heard: int) -> None:
+def _watch(signal_pipe: int) -> None:
     global _cause
-    events, shell = select.poll(), None
-    events.register(heard, select.POLLIN)
+    events = select.poll()
+    shell = None
+    events.register(signal_pipe, select.POLLIN)
     if read_launch().launcher != "python":
         # A launcher that ends takes its end of our output with it. Over ssh, that is the only sign.
         events.register(_STDOUT, 0)
         shell = _horovodrun_shell()
     while True:
-        ready = dict(events.poll(500))
-        if _STDOUT in ready:
+        ready = dict(events.poll(_POLL_MILLISECONDS))
+        stdout_closed = _STDOUT in ready
+        if stdout_closed:
             events.unregister(_STDOUT)
-        # The pipe hears of every signal that has a Python handler, the user's own included.
-        number = os.read(heard, 1)[0] if heard in ready else None
+        # The pipe gets every signal that has a Python handler, the user's own included.
+        number = os.read(signal_pipe, 1)[0] if signal_pipe in ready else None
         if number in _SIGNALS:
             cause = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
-        elif _cause is None and (_STDOUT in ready or (shell and _has_ended(shell))):
+        elif _cause is None and (stdout_closed or (shell and _has_ended(shell))):
             cause = "the end of the launcher"
         else:
             continue
-        insisting = _cause == cause == "Ctrl-C"
+        is_second_ctrl_c = _cause == "Ctrl-C" and cause == "Ctrl-C"
         _cause = _cause or cause
-        if insisting or not _held:
+        if is_second_ctrl_c or not _held:
             fail(_stopped())
 
 
 def _horovodrun_shell() -> psutil.Process | None:
-    """Over MPI, horovodrun becomes a shell, which dies of a signal without passing it on."""
+    """Finds the shell that horovodrun becomes over MPI. It dies of a signal, and passes none on."""
     with suppress(psutil.Error):
         for process in psutil.Process().parents():
             if " ".join(process.cmdline()).startswith("/bin/sh -c mpirun --allow-run-as-root"):

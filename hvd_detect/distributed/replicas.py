@@ -10,15 +10,20 @@ from hvd_detect.distributed.world import World
 from hvd_detect.errors import RunError
 from hvd_detect.system import console
 
-# Of a tensor's largest value: a thousand roundings of float32.
-_ROUNDING = 1e-4
+# A drift of up to this fraction of a tensor's largest value is mended. It amounts to a thousand
+# roundings of float32.
+_LARGEST_MENDED_DRIFT = 1e-4
 
 
 class ReplicaCheck:
-    """Mends a drift within rounding, which unlike devices cause. Anything larger stops the run."""
+    """Compares the ranks' variables whenever it is called.
+
+    Different devices round differently, so a small drift is mended. A larger one stops the run.
+    """
 
     def __init__(self, world: World, variables: Mapping[str, tf.Variable]) -> None:
-        self._world, self._variables = world, variables
+        self._world = world
+        self._variables = variables
         self._checksums = self._sum_bits
         if world.placement.gpu:
             # The variables stay on the device, where only XLA works in int32.
@@ -28,12 +33,14 @@ class ReplicaCheck:
         if self._world.size == 1:
             return
         with self._world.doing("comparing the replicas"):
+            # checksums: [ranks, variables]
             checksums = np.array(self._world.gather(self._checksums().numpy()))
             differs = (checksums != checksums[0]).any(axis=0)
         if differing := list(compress(self._variables, differs)):
             _mend(self._world, self._variables, differing, step)
 
     def _sum_bits(self) -> tf.Tensor:
+        """Returns a checksum of each variable, the sum of its bit patterns: [variables], int32."""
         bits = (tf.bitcast(each.value(), tf.int32) for each in self._variables.values())
         return tf.stack([tf.reduce_sum(each) for each in bits])
 
@@ -41,12 +48,13 @@ class ReplicaCheck:
 def _mend(
     world: World, variables: Mapping[str, tf.Variable], differing: list[str], step: int
 ) -> None:
+    """Gives the `differing` variables rank 0's values, or raises if any has drifted too far."""
     reference = world.broadcast({name: variables[name].numpy() for name in differing})
     drifts = [(_drift(variables[name].numpy(), reference[name]), name) for name in differing]
-    worst = world.gather(max(drifts))
-    rank = max(range(world.size), key=worst.__getitem__)
-    drift, name = worst[rank]
-    if drift > _ROUNDING:
+    worst_by_rank = world.gather(max(drifts))
+    rank = worst_by_rank.index(max(worst_by_rank))
+    drift, name = worst_by_rank[rank]
+    if drift > _LARGEST_MENDED_DRIFT:
         raise RunError(
             f"step {step}: the replicas have drifted apart. On rank {rank} "
             f"({world.placements[rank].host}), {name} differs from rank 0's by {drift:.2g} of its "
@@ -60,5 +68,7 @@ def _mend(
 
 
 def _drift(value: np.ndarray, reference: np.ndarray) -> float:
-    drift = np.abs(value - reference).max() / max(float(np.abs(reference).max()), 1e-12)
+    """Returns the largest difference of two arrays, relative to the reference's largest value."""
+    largest_value = max(float(np.abs(reference).max()), 1e-12)
+    drift = np.abs(value - reference).max() / largest_value
     return float(drift) if np.isfinite(drift) else np.inf

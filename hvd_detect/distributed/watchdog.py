@@ -11,7 +11,7 @@ import time
 
 from hvd_detect.distributed.stalls import Limits
 
-# The heartbeat names the rank first.
+# This leaves the heartbeat time to name the frozen rank before it is killed.
 _MARGIN_SECONDS = 10
 
 
@@ -26,17 +26,30 @@ class _SignalEvent(ctypes.Structure):
     )
 
 
+class _TimerSetting(ctypes.Structure):
+    """Linux's `itimerspec`. With an interval of zero, the timer fires once."""
+
+    _fields_ = (
+        ("interval_seconds", ctypes.c_long),
+        ("interval_nanoseconds", ctypes.c_long),
+        ("delay_seconds", ctypes.c_long),
+        ("delay_nanoseconds", ctypes.c_long),
+    )
+
+
 def die_if_frozen(limits: Limits) -> None:
+    """Sets a timer that sends SIGKILL, and starts a thread that keeps postponing it."""
     # Python's timers send SIGALRM, which a stopped process does not act on.
-    library, timer = ctypes.CDLL("librt.so.1", use_errno=True), ctypes.c_void_p()
+    library = ctypes.CDLL("librt.so.1", use_errno=True)
+    timer = ctypes.c_void_p()
     event = _SignalEvent(signal=signal.SIGKILL)
     if library.timer_create(time.CLOCK_MONOTONIC, ctypes.byref(event), ctypes.byref(timer)):
         raise OSError(ctypes.get_errno(), "timer_create failed")
 
     def postpone() -> None:
         while True:
-            once_after = (ctypes.c_long * 4)(0, 0, round(limits.stall) + _MARGIN_SECONDS, 0)
-            library.timer_settime(timer, 0, once_after, None)
+            setting = _TimerSetting(delay_seconds=round(limits.stall) + _MARGIN_SECONDS)
+            library.timer_settime(timer, 0, ctypes.byref(setting), None)
             time.sleep(1)
 
-    threading.Thread(target=postpone, name="dead man", daemon=True).start()
+    threading.Thread(target=postpone, name="watchdog", daemon=True).start()

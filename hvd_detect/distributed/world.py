@@ -17,8 +17,12 @@ Value = TypeVar("Value")
 
 
 class World:
-    """A single process, which needs no Horovod. Every rank must make the same calls, in order."""
+    """The ranks of a job. Every rank must make the same collective calls, in the same order.
 
+    This class serves a single process, which needs no Horovod. `HorovodWorld` serves several.
+    """
+
+    # What carries the all-reduce, and how Horovod was built, in words for the user.
     backend = "no all-reduce"
     build = "not in use"
     # Whether Horovod was built with this release's patches.
@@ -26,14 +30,19 @@ class World:
     with_nccl = False
     # Whether an all-reduce returns once it is queued on a GPU, which may be before it has begun.
     queues_sums = False
-    # Names an elastic job, whose ranks come and go.
+    # The job's name if it is elastic, which means that its ranks come and go.
     elastic_job: str | None = None
     # Whether the launcher has offered more hosts, or wants some back. Only rank 0 is told.
     hosts_changed = False
 
     def __init__(self, local: placement.Placement, limits: Limits) -> None:
-        self.rank, self.size, self.local_rank, self.local_size = 0, 1, 0, 1
-        self.placement, self.placements, self.limits = local, [local], limits
+        self.rank = 0
+        self.size = 1
+        self.local_rank = 0  # among the ranks on this host
+        self.local_size = 1
+        self.placement = local
+        self.placements = [local]  # of all ranks
+        self.limits = limits
         self._serials = itertools.count()
         self.activity = Activity("setting up", "slow", next(self._serials))
 
@@ -47,30 +56,33 @@ class World:
         return [each.host for each in self.placements]
 
     def broadcast(self, value: Value, root: int = 0) -> Value:
-        """The root's value, on every rank."""
+        """Returns the root's value, on every rank."""
         return value
 
     def gather(self, value: Value) -> list[Value]:
-        """Each rank's value, on every rank."""
+        """Returns the values of all ranks, on every rank."""
         return [value]
 
     def sum(self, tensor: tf.Tensor, name: str) -> tf.Tensor:
-        """The sum over the ranks, in a graph. `name` is the same on each, and used once a step."""
+        """Sums a tensor of any shape over the ranks, in a graph.
+
+        `name` must be the same on every rank, and may be used only once in a step.
+        """
         return tensor
 
     def distribute(self, optimizer: tf.compat.v1.train.Optimizer) -> tf.compat.v1.train.Optimizer:
-        """An optimizer whose `compute_gradients` gives the sum over the ranks."""
+        """Wraps an optimizer, so that its `compute_gradients` gives the sum over the ranks."""
         return optimizer
 
     def confirm(self, sums: list[tf.Tensor]) -> list[tf.Tensor]:
-        """In a graph, what an update must wait for, besides those sums."""
+        """Returns tensors that an update must wait for, to be sure that `sums` are complete."""
         return []
 
     def record_timeline(self, path: Path | None) -> None:
-        """Rank 0 writes each collective's phases there, until it is given no path."""
+        """Starts writing Horovod's timeline to `path`, on rank 0. A path of None stops it."""
 
     def survives(self, error: Exception) -> bool:
-        """Whether that was the loss of a rank, after which `regroup` lets the rest go on."""
+        """Whether the error came from the loss of a rank, and `regroup` lets the rest go on."""
         return False
 
     @property
@@ -83,19 +95,20 @@ class World:
         return self.is_chief
 
     def regroup(self) -> None:
-        """Meet the ranks that the job has now. This one's number may change."""
+        """Meets the ranks that the job has now. This rank's number may change."""
 
     @contextmanager
     def doing(self, label: str, kind: Kind = "slow") -> Iterator[None]:
         """Tells the heartbeat what to expect of this rank, and what to say if it is stuck."""
-        outer, self.activity = self.activity, Activity(label, kind, next(self._serials))
+        outer = self.activity
+        self.activity = Activity(label, kind, next(self._serials))
         try:
             yield
         finally:
             self.activity = outer._replace(serial=next(self._serials))
 
     def from_chief(self, work: Callable[[], Value], label: str = "setting up") -> Value:
-        """Do the work on rank 0 alone; every rank gets its result, or its explained error."""
+        """Does the work on rank 0 alone. Every rank gets its result, or its explained error."""
         outcome: Value | ExplainedError | None = None
         if self.is_chief:
             try:
@@ -109,6 +122,7 @@ class World:
         return outcome  # type: ignore[return-value]
 
     def check_devices(self) -> None:
+        """Raises if the ranks' devices cannot train together, and warns of any that are wasted."""
         for warning in placement.review(self.placements, self.with_nccl):
             if self.is_chief:
                 console.warn(warning)
