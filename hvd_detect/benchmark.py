@@ -7,10 +7,12 @@ Without --data, one generated batch is used again and again, and no weights are 
 With --ranks, it launches each size itself, and prints and plots the scaling efficiency.
 """
 
+import argparse
 import json
 import sys
 import tempfile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hvd_detect.cli.command import Parser, run_command
 from hvd_detect.cli.entry import fit_to_ranks, request_for
@@ -19,17 +21,28 @@ from hvd_detect.distributed.launch import read_launch
 from hvd_detect.distributed.startup import start_world_for
 from hvd_detect.system import console
 
+if TYPE_CHECKING:
+    from hvd_detect.training.planning.request import Request
+
 
 def parser() -> Parser:
     arguments = Parser("benchmark", __doc__)
     add = arguments.add_argument
-    add("--config", metavar="NAME|FILE", help="as for train, with the same default")
-    add("--data", metavar="PATH", action="append", help="real input, as for train")
-    add("--steps", metavar="N", type=int, default=20, help="how many to time (default: 20)")
+    add("--config", metavar="NAME|FILE", help="the config to time (default: the same as train's)")
+    add("--data", metavar="PATH", action="append", help="a dataset to read, as train would")
+    add("--steps", metavar="N", type=int, default=20, help="how many steps to time (default: 20)")
     add("--ranks", metavar="1,2,4", help="launch each of these numbers of ranks on this host")
-    meaning = "with --ranks, divide one global batch among them: that of the most ranks"
-    add("--hold-batch", action="store_true", help=meaning)
-    add("--plot", metavar="FILE", type=Path, help="with --ranks (default: scaling.png)")
+    add(
+        "--hold-batch",
+        action="store_true",
+        help="with --ranks, give every job the global batch of the one with the most ranks",
+    )
+    add(
+        "--plot",
+        metavar="FILE",
+        type=Path,
+        help="with --ranks, where to write the plot (default: scaling.png)",
+    )
     add("--json", action="store_true", help="print one JSON object for each number of ranks")
     add("overrides", nargs="*", metavar="key=value", help="settings, such as train.xla=false")
     return arguments
@@ -41,32 +54,44 @@ def main() -> None:
         parser().error("--steps takes a number from 1.")
     if (arguments.plot or arguments.hold_batch) and not arguments.ranks:
         parser().error("--plot and --hold-batch go with --ranks.")
-    # It stays empty: a plan needs the name of a folder.
-    with tempfile.TemporaryDirectory() as unused:
-        request = request_for(arguments.config, arguments.data, None, unused, arguments.overrides)
+    # A plan needs the name of an output folder, though nothing is written there.
+    with tempfile.TemporaryDirectory() as output:
+        # With --ranks too, this refuses a wrong config before any job is launched.
+        request = request_for(arguments.config, arguments.data, None, output, arguments.overrides)
         if arguments.ranks is None:
-            world = start_world_for(request.settings)
-            from hvd_detect.diagnostics.benchmarking.steps import time_steps  # imports TensorFlow
-
-            timing = time_steps(
-                fit_to_ranks(request, world), world, arguments.steps, synthetic=not arguments.data
-            )
-            if world.is_chief:
-                console.say(json.dumps(timing) if arguments.json else step_table(timing))
+            _time_this_job(request, arguments)
             return
+    _time_each_number_of_ranks(arguments)
+
+
+def _time_this_job(request: "Request", arguments: argparse.Namespace) -> None:
+    world = start_world_for(request.settings)
+    from hvd_detect.diagnostics.benchmarking.steps import time_steps  # imports TensorFlow
+
+    request = fit_to_ranks(request, world)
+    timing = time_steps(request, world, arguments.steps, synthetic=not arguments.data)
+    if world.is_chief:
+        console.say(json.dumps(timing) if arguments.json else step_table(timing))
+
+
+def _time_each_number_of_ranks(arguments: argparse.Namespace) -> None:
     if read_launch().size > 1:
         parser().error("--ranks launches the ranks itself. Start it without a launcher.")
-    from hvd_detect.diagnostics.benchmarking import scaling
+    from hvd_detect.diagnostics.benchmarking import scaling  # imports matplotlib
 
-    flags = [f"--config={arguments.config}"] if arguments.config else []
-    flags += [f"--data={path}" for path in arguments.data or ()]
-    command = [sys.executable, "-m", "hvd_detect.benchmark", f"--steps={arguments.steps}", *flags]
+    command = [sys.executable, "-m", "hvd_detect.benchmark", f"--steps={arguments.steps}"]
+    if arguments.config:
+        command.append(f"--config={arguments.config}")
+    if arguments.data:
+        command += [f"--data={path}" for path in arguments.data]
+    command += arguments.overrides
+
     plot = (arguments.plot or Path("scaling.png")).expanduser()
-    timings = scaling.measure(
-        [*command, *arguments.overrides], arguments.ranks, plot, arguments.hold_batch
-    )
-    lines = map(json.dumps, timings) if arguments.json else [scaling_table(timings, plot)]
-    console.say("\n".join(lines))
+    timings = scaling.measure(command, arguments.ranks, plot, arguments.hold_batch)
+    if arguments.json:
+        console.say("\n".join(map(json.dumps, timings)))
+    else:
+        console.say(scaling_table(timings, plot))
     scaling.draw(timings, plot)
 
 

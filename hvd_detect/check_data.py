@@ -23,6 +23,8 @@ from hvd_detect.system.quiet_tensorflow import tensorflow
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+    from hvd_detect.data.checks.survey import Survey
+
 
 def parser() -> Parser:
     arguments = Parser("check_data", __doc__)
@@ -30,12 +32,12 @@ def parser() -> Parser:
     add = arguments.add_argument
     add("--json", action="store_true", help="print one JSON object")
     add("--report", metavar="FILE.html", type=Path, help="write a page with counts and pictures")
-    add("--config", metavar="NAME|FILE", help="the report also shows this config's augmentation")
+    add("--config", metavar="NAME|FILE", help="show this config's augmentation in the report")
     add(
         "overrides",
         nargs="*",
         metavar="key=value",
-        help="such as data.format=csv or data.augment.mosaic=1",
+        help="settings, such as data.format=csv or data.augment.mosaic=1",
     )
     return arguments
 
@@ -52,40 +54,51 @@ def main() -> None:
     if arguments.report:
         refuse_other_page(arguments.report)
     found = survey(Parser.dataset(arguments))
-    errors, count = found.errors, len(found.problems)
-    tally = f"errors: {len(errors)}, warnings: {count - len(errors)}"
     if arguments.json:
         console.say(json.dumps(found.as_json()))
     elif found.splits:
-        console.say(f"{found.path}: {found.format}, classes: {len(found.classes)}\n")
-        console.say(f"{found.as_table()}\n")
-        for problem in found.problems[len(errors) :]:
-            console.say(f"warning: {problem}")
-        console.say(tally if count else "No problem was found.")
+        _print_survey(found)
     if arguments.report:
-        write_report(
-            found,
-            arguments.report,
-            _previews(settings, bool(arguments.config)) if settings and not errors else [],
-        )
-    if errors:
-        raise InputError("\n".join(map(str, errors)))
+        previews: Sequence[tuple[str, Image]] = []
+        if settings and not found.errors:
+            previews = _previews(settings, has_config=bool(arguments.config))
+        write_report(found, arguments.report, previews)
+    if found.errors:
+        raise InputError("\n".join(map(str, found.errors)))
+
+
+def _print_survey(found: "Survey") -> None:
+    """Prints the counts and the warnings. The errors are raised afterwards."""
+    console.say(f"{found.path}: {found.format}, classes: {len(found.classes)}\n")
+    console.say(f"{found.as_table()}\n")
+    # The errors come first among the problems.
+    warnings = found.problems[len(found.errors) :]
+    for warning in warnings:
+        console.say(f"warning: {warning}")
+    if found.problems:
+        console.say(f"errors: {len(found.errors)}, warnings: {len(warnings)}")
+    else:
+        console.say("No problem was found.")
 
 
 def _training_settings(arguments: argparse.Namespace) -> Settings | None:
-    """What `train` would make of the same config and overrides, if there are any."""
-    if not (arguments.config or parse_overrides(arguments.overrides).keys() - READING_KEYS):
-        return None
+    """Returns the settings that `train` would use, or None if only reading the data is set."""
+    if not arguments.config:
+        training_keys = parse_overrides(arguments.overrides).keys() - READING_KEYS
+        if not training_keys:
+            return None
     if not arguments.report or arguments.json:
         parser().error("--config and its settings go with --report, and not with --json.")
     request = request_for(
         arguments.config, arguments.data, arguments.val, None, arguments.overrides
     )
-    label_map = {"data.label_map": arguments.label_map} if arguments.label_map else {}
-    return request.settings | label_map
+    if arguments.label_map:
+        return request.settings | {"data.label_map": arguments.label_map}
+    return request.settings
 
 
 def _previews(settings: Settings, has_config: bool) -> Sequence[tuple[str, "Image"]]:
+    """Returns the first training images, each after its caption. This loads TensorFlow."""
     tensorflow()
     from hvd_detect.diagnostics.preview import preview
     from hvd_detect.training.planning.default_config import default_config

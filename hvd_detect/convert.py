@@ -26,9 +26,14 @@ def parser() -> Parser:
         "--shards",
         metavar="N",
         type=int,
-        help="record files per split (default: 1 per 1000 images)",
+        help="the number of record files for each split (default: 1 per 1000 images)",
     )
-    add("overrides", nargs="*", metavar="key=value", help="how to read it, such as data.format=csv")
+    add(
+        "overrides",
+        nargs="*",
+        metavar="key=value",
+        help="settings for reading the dataset, such as data.format=csv",
+    )
     return arguments
 
 
@@ -38,13 +43,15 @@ def main() -> None:
         parser().error("--shards takes a number from 1, and goes with --to tfrecord.")
     if is_pipeline(arguments.data) and arguments.to != "yaml":
         parser().error("a pipeline config goes with --to yaml.")
-    if others := sorted(parse_overrides(arguments.overrides).keys() - READING_KEYS):
-        parser().error(f"{others[0]} has no effect here. These have: {', '.join(READING_KEYS)}")
-    # Late, so that --help is quick.
+    other_keys = sorted(parse_overrides(arguments.overrides).keys() - READING_KEYS)
+    if other_keys:
+        parser().error(f"{other_keys[0]} has no effect here. These have: {', '.join(READING_KEYS)}")
+    # The imports are late so that --help is quick.
     from hvd_detect.cli.old_jobs.conversion import convert_pipeline
     from hvd_detect.data.conversion import convert
 
-    data, output = Parser.dataset(arguments), arguments.output.expanduser()
+    data = Parser.dataset(arguments)
+    output = arguments.output.expanduser()
     if arguments.to == "yaml":
         convert_pipeline(Path(arguments.data).expanduser(), output)
     else:

@@ -8,7 +8,7 @@ class ExplainedError(Exception):
     """A failure whose message names the cause and the fix."""
 
     exit_status = 1
-    # Tells launch/slurm.sbatch how the job ended. A crash leaves it empty.
+    # This word tells launch/slurm.sbatch how the job ended. Without one, it counts as a crash.
     ending = ""
 
 
@@ -24,7 +24,7 @@ class RunError(ExplainedError):
 
 
 class RankError(RunError):
-    """Something befell this one rank, so the message names it and its host."""
+    """This one rank has failed, so the message is printed with the rank and its host."""
 
 
 class SavedAndStoppedError(RunError):
@@ -40,7 +40,9 @@ class StoppedError(RankError):
 
 
 def suggestion(word: str, known: Iterable[str], closeness: float = 0.6) -> str:
-    """A sentence that offers the nearest known word, with a leading space; or nothing."""
+    """Returns ' Did you mean "WORD"?' for the nearest known word, or "" if none is near."""
     by_lower_case = {name.lower(): name for name in known}
     nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=closeness)
-    return f' Did you mean "{by_lower_case[nearest[0]]}"?' if nearest else ""
+    if not nearest:
+        return ""
+    return f' Did you mean "{by_lower_case[nearest[0]]}"?'

@@ -13,14 +13,14 @@ Stored = dict[str, Any]
 
 
 def upgrade_state(stored: Stored) -> Stored:
-    """The content of a state.json of any earlier format, in today's format."""
+    """Brings the content of a state.json from any earlier format to the current one."""
     for step in _STEPS[stored["format_version"] - 1 :]:
         stored = step(stored)
     return stored | {"format_version": FORMAT_VERSION}
 
 
 def missing_from_run_config(keys: Sequence[str]) -> dict[str, str]:
-    """The settings that a run's config.yaml with these keys leaves out, but was trained with."""
+    """Returns the settings that a run was trained with, but that its config.yaml's `keys` lack."""
     if "model.backbone_padding" in keys:
         return {}
     return {"model.backbone_padding": "same"}
@@ -45,8 +45,15 @@ def _from_format_1(stored: Stored) -> Stored:
     model = {"backbone_padding": "same"} | config["model"]
     train = {"allreduce_precision": "float32"} | config["train"]
     targets = {"mask_rcnn": "masks", "classifier": "classes"}.get(model["type"], "boxes")
-    unknown = ("order_checksum", "train_checksum", "last_step", "canvas", "config_file")
-    defaults = dict.fromkeys(unknown) | {"targets": targets, "crc32": {}}
+    defaults: Stored = {
+        "order_checksum": None,
+        "train_checksum": None,
+        "last_step": None,
+        "canvas": None,
+        "config_file": None,
+        "targets": targets,
+        "crc32": {},
+    }
     dropped = ("backbone_allowed", "first_rules", "first_translation")
     kept = {key: value for key, value in stored.items() if key not in dropped}
     changed = {
@@ -57,22 +64,27 @@ def _from_format_1(stored: Stored) -> Stored:
 
 
 def _held_out_of_format_1(stored: Stored) -> list[Any]:
-    """Each dataset's held-out names or, where they are missing, the draw that chose them."""
+    """Returns each dataset's held-out names or, if they are missing, a function that draws them."""
     data = stored["config"]["data"]
-    draw = partial(_draw_of_format_1, data["holdout"], stored.get("first_rules", True))
-    if "held_out" not in stored:
-        return [[] if data["val"] else draw]
-    return [draw if names is None else names for names in stored["held_out"]]
+    by_id = stored.get("first_rules", True)
+    draw = partial(_draw_of_format_1, data["holdout"], by_id)
+    if "held_out" in stored:
+        return [draw if names is None else names for names in stored["held_out"]]
+    # These runs had one dataset, and held nothing out if they were given validation data.
+    if data["val"]:
+        return [[]]
+    return [draw]
 
 
 def _draw_of_format_1(
     fraction: float, by_id: bool, ids: Sequence[str], file_keys: Sequence[str]
 ) -> list[int]:
-    """The indices of the images that the run held out: those with the lowest checksums."""
+    """Returns the indices of the images that the run held out: those with the lowest checksums."""
     names = ids if by_id else file_keys
     checksums = [zlib.crc32(name.encode(errors="surrogatepass")) for name in names]
     count = min(round(fraction * len(names)), len(names) - 1)
-    return sorted(range(len(names)), key=checksums.__getitem__)[:count]
+    lowest_first = sorted(range(len(names)), key=lambda index: checksums[index])
+    return lowest_first[:count]
 
 
 # The first step upgrades format 1, the second format 2, and so on.

@@ -1,4 +1,4 @@
-"""What all commands share: argument errors and the exit status."""
+"""What all commands share: their common arguments, their errors and their exit status."""
 
 import argparse
 import io
@@ -18,6 +18,8 @@ from hvd_detect.system import console
 
 
 class _AllowImport(argparse.Action):
+    """Permits a module's import as soon as the flag is read."""
+
     def __call__(self, parser: object, namespace: object, module: Any, flag: object = None) -> None:
         extensions.allow([module])
 
@@ -30,57 +32,78 @@ def _score(text: str) -> float:
 
 
 class Parser(argparse.ArgumentParser):
+    """A command's parser, with methods that add the arguments that several commands take."""
+
     def __init__(self, command: str, description: str | None) -> None:
         super().__init__(
             f"python -m hvd_detect.{command}",
             description=description,
             formatter_class=argparse.RawDescriptionHelpFormatter,
-            # A shortened flag would stop working when a later release adds its twin.
+            # A shortened flag would stop working once a later release adds one that starts alike.
             allow_abbrev=False,
         )
 
     def add_run(self) -> None:
-        meaning = "a run's folder, one of its checkpoints, pretrained:NAME or a published file"
-        self.add_argument("run", metavar="RUN", type=lambda x: Path(x).expanduser(), help=meaning)
-        self.add_argument("--best", action="store_true", help="its best checkpoint, not its last")
+        """Adds the arguments that name a trained model."""
+        self.add_argument(
+            "run",
+            metavar="RUN",
+            type=lambda path: Path(path).expanduser(),
+            help="a run's folder, one of its checkpoints, pretrained:NAME or a published file",
+        )
+        self.add_argument(
+            "--best", action="store_true", help="use the run's best checkpoint, not its last"
+        )
         self.add_allow_import()
 
     def add_allow_import(self) -> None:
-        meaning = "import this module where the run names it, which runs the module's code"
         self.add_argument(
             "--allow-import",
             metavar="MODULE",
             action=_AllowImport,
             default=argparse.SUPPRESS,
-            help=meaning,
+            help="let a run that names this module import it, which runs the module's code",
         )
 
     def add_threshold(self, purpose: str) -> None:
-        meaning = f"least score {purpose} (default: that of the best F1)"
-        self.add_argument("--threshold", metavar="SCORE", type=_score, help=meaning)
+        """Adds --threshold. `purpose` completes its help, which starts "the lowest score"."""
+        self.add_argument(
+            "--threshold",
+            metavar="SCORE",
+            type=_score,
+            help=f"the lowest score {purpose} (default: the one that gave the best F1)",
+        )
 
     def add_tile(self) -> None:
-        """`tile` becomes a list of settings."""
-        meaning = "cover each image with overlapping tiles of this side; none: whole images"
+        """Adds --tile, whose parsed value is a list of overrides: ["data.tile=SIDE"], or []."""
         self.add_argument(
-            "--tile", metavar="SIDE", type=lambda x: [f"data.tile={x}"], default=[], help=meaning
+            "--tile",
+            metavar="SIDE",
+            type=lambda side: [f"data.tile={side}"],
+            default=[],
+            help='cover each image with overlapping tiles of this side; "none" takes whole images',
         )
 
     def add_dataset(self) -> None:
+        """Adds the arguments that name a dataset, which `dataset` then reads."""
         self.add_argument("data", metavar="PATH", help="a dataset's folder or annotation file")
-        self.add_argument("--val", metavar="PATH", help="validation data, where PATH holds none")
+        self.add_argument("--val", metavar="PATH", help="validation data, if the dataset has none")
         self.add_argument(
-            "--label-map", metavar="FILE", help="the classes' names, if not near the labels"
+            "--label-map",
+            metavar="FILE",
+            help="a file with the classes' names, if none lies near the labels",
         )
 
     @staticmethod
     def dataset(arguments: argparse.Namespace) -> DataConfig:
+        """Returns the dataset that the arguments name, with the overrides on how to read it."""
         if "" in (arguments.data, arguments.val, arguments.label_map):
             raise InputError("a path is empty. Is a shell variable unset?")
         given = parse_overrides(arguments.overrides)
-        chosen = {key.removeprefix("data."): given[key] for key in READING_KEYS if key in given}
-        chosen |= {"label_map": arguments.label_map} if arguments.label_map else {}
-        return DataConfig(path=arguments.data, val=arguments.val, **chosen)
+        options = {key.removeprefix("data."): given[key] for key in READING_KEYS if key in given}
+        if arguments.label_map:
+            options["label_map"] = arguments.label_map
+        return DataConfig(path=arguments.data, val=arguments.val, **options)
 
     def error(self, message: str) -> NoReturn:
         """Raises the error, since argparse would print it once for each rank."""
@@ -88,7 +111,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def run_command(main: Callable[[], None]) -> None:
-    """Exit with 0 when done, 2 when the user's input is wrong, and 1 otherwise."""
+    """Runs a command. Its exit status is 0 when done, 2 for wrong input, and 1 otherwise."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A class name that a cluster's locale cannot show must not end a run.
         sys.stdout.reconfigure(errors="backslashreplace")

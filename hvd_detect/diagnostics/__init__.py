@@ -1,1 +1,1 @@
-"""What checks a machine, a model or a dataset, and what measures speed."""
+"""Checks of a machine, a model or a dataset, and measurements of speed."""

@@ -20,82 +20,97 @@ from hvd_detect.data.problems import DataError
 from hvd_detect.errors import InputError
 from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.inference.drawing import draw
-from hvd_detect.system.output_files import MARK, refuse_to_replace
+from hvd_detect.system.output_files import MARK, drafting, refuse_to_replace
 from hvd_detect.system.private_paths import without_folders
 
-_PICTURES, _PROBLEMS_SHOWN, _MOST_DRAWN = 12, 1000, 1000
-# A box's side, as a percentage of its image's longer side: that is what resizing keeps.
+_PICTURES_PER_SPLIT = 12
+_MOST_PROBLEMS_SHOWN = 1000
+_MOST_OBJECTS_DRAWN = 1000  # on one picture
+# The bins of the histogram of box sizes. A size is a percentage of the image's longer side, since
+# that is what resizing keeps.
 _SIZE_EDGES = (0, 1, 2, 4, 8, 16, 32, 64, 100)
 
 
 def refuse_other_page(path: Path) -> None:
+    """Raises if the report would replace a file that we did not write."""
     refuse_to_replace([path], "--report")
 
 
 def write_report(found: Survey, path: Path, augmented: Sequence[tuple[str, Image]] = ()) -> None:
-    """`augmented` holds a config's training images, each with its caption."""
-    pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
-    pages.filters["without_folders"] = partial(without_folders, keeping=found.path)
+    """Writes the page. `augmented` holds a config's training images, each after its caption."""
+    templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
+    templates.filters["without_folders"] = partial(without_folders, keeping=found.path)
     classes = found.all_classes
-    page = pages.get_template("data_report.html").render(
+    page = templates.get_template("data_report.html").render(
         mark=MARK,
         found=found,
         counts=found.counts(),
-        most_problems=_PROBLEMS_SHOWN,
+        most_problems=_MOST_PROBLEMS_SHOWN,
         edges=_SIZE_EDGES,
         sizes={name: _size_counts(split) for name, split in found.splits.items()},
-        augmented=[_figure(*each) for each in augmented],
-        pictures={name: _pictures(split, classes) for name, split in found.splits.items()},
+        augmented=[_figure(caption, picture) for caption, picture in augmented],
+        pictures={name: _figures(split, classes) for name, split in found.splits.items()},
     )
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(page, encoding="utf-8", errors="replace")
+        with drafting(path) as draft:
+            draft.write_text(page, encoding="utf-8", errors="replace")
     except OSError as error:
         raise InputError(f"--report {path} cannot be written: {error.strerror}.") from error
 
 
 def _size_counts(split: Split) -> list[int]:
-    boxes, image = split.examples.objects.boxes, split.examples.objects.image
-    sides = np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(axis=1))
-    fractions = 100 * sides / split.examples.sizes.max(axis=1)[image]
-    return np.histogram(fractions.clip(max=100), _SIZE_EDGES)[0].tolist()
+    """Counts the split's boxes in each bin of `_SIZE_EDGES`."""
+    objects = split.examples.objects
+    x0, y0, x1, y1 = objects.boxes.T
+    box_sides = np.sqrt((x1 - x0) * (y1 - y0))
+    image_sides = split.examples.sizes.max(axis=1)[objects.image]
+    percentages = 100 * box_sides / image_sides
+    counts, _ = np.histogram(percentages.clip(max=100), _SIZE_EDGES)
+    return counts.tolist()
 
 
-def _pictures(split: Split, classes: list[str]) -> list[dict[str, Any]]:
-    """An image of each class, the rarest first, and then some spread over the split."""
-    objects, count = split.examples.objects, len(split.examples)
-    labels, first = np.unique(objects.labels, return_index=True)
-    by_class = objects.image[first[np.argsort(split.class_counts[labels])]][: _PICTURES // 2]
-    spread = np.linspace(0, count - 1, min(count, _PICTURES)).round().astype(int)
+def _choose_images(split: Split) -> list[int]:
+    """Returns the index of an image of each rare class, and then of some spread over the split."""
+    objects = split.examples.objects
+    labels, first_objects = np.unique(objects.labels, return_index=True)
+    rarest_first = np.argsort(split.class_counts[labels])
+    of_rare_classes = objects.image[first_objects[rarest_first]][: _PICTURES_PER_SPLIT // 2]
+
+    count = len(split.examples)
+    spread = np.linspace(0, count - 1, min(count, _PICTURES_PER_SPLIT)).round().astype(int)
+    distinct = dict.fromkeys([*of_rare_classes.tolist(), *spread.tolist()])
+    return list(distinct)[:_PICTURES_PER_SPLIT]
+
+
+def _figures(split: Split, classes: list[str]) -> list[dict[str, Any]]:
+    """Draws the ground truth on some of the split's images. `classes` are those of all splits."""
     label_of = {name: label for label, name in enumerate(classes)}
-    shared_label = np.array([label_of[name] for name in split.classes], int)
-    pictures = []
-    for index in list(dict.fromkeys([*by_class.tolist(), *spread.tolist()]))[:_PICTURES]:
-        example = thinned(split.examples[index], _MOST_DRAWN, seed=0)
+    shared_labels = np.array([label_of[name] for name in split.classes], int)
+    figures = []
+    for index in _choose_images(split):
+        example = thinned(split.examples[index], _MOST_OBJECTS_DRAWN, seed=0)
         try:
-            image, outlines = load_picture(example), example.outlines()
+            image = load_picture(example)
+            outlines = example.outlines()
         except DataError:
-            continue  # it is among the problems
-        masks = [to_rle(each, example.size) if each else {} for each in outlines]
-        scores = np.ones(len(example.labels))
+            continue  # the page lists it among the problems
+        masks = [to_rle(outline, example.size) if outline else {} for outline in outlines]
         ground_truth = Prediction(
-            example.boxes,
-            scores,
-            shared_label[example.labels],
-            masks * any(masks),
-            example.keypoints,
+            boxes=example.boxes,
+            scores=np.ones(len(example.labels)),
+            labels=shared_labels[example.labels],
+            masks=masks if any(masks) else [],
+            keypoints=example.keypoints,
         )
-        name = example.place[1] or Path(example.name).name
-        pictures.append(
-            _figure(
-                name,
-                draw(image, ground_truth, classes, show_scores=False, edges=split.skeleton.edges),
-            )
-        )
-    return pictures
+        picture = draw(image, ground_truth, classes, show_scores=False, edges=split.skeleton.edges)
+        _, place_in_file = example.place
+        figures.append(_figure(place_in_file or Path(example.name).name, picture))
+    return figures
 
 
 def _figure(caption: str, picture: Image) -> dict[str, Any]:
+    """Returns a picture in the form that the template embeds."""
     encoded = io.BytesIO()
     picture.save(encoded, "JPEG", quality=80)
     return {"name": caption, "jpeg": base64.b64encode(encoded.getvalue()).decode()}

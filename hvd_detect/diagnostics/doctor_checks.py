@@ -29,10 +29,14 @@ from hvd_detect.training.planning.local_batches import divide_batch
 from hvd_detect.training.planning.plan import Plan
 from hvd_detect.training.step.replica import Replica
 
-_MEGABYTES, _TIMED_ROUNDS = 64, 5
+# The test of the all-reduce.
+_MEGABYTES = 64
+_TIMED_ROUNDS = 5
+
+# The test of a training.
 _STEPS = 5
-# As fractions of the loss, and of how far the weights moved.
-_LOSS_LIMIT, _WEIGHT_LIMIT = 1e-3, 1e-2
+_LOSS_LIMIT = 1e-3  # as a fraction of the loss
+_WEIGHT_LIMIT = 1e-2  # as a fraction of how far the weights moved
 # Plain SGD without clipping hides no difference.
 _SETTINGS = {
     "model.norm": "group",
@@ -50,7 +54,7 @@ _SETTINGS = {
 
 class _Training(NamedTuple):
     losses: np.ndarray  # [steps]
-    movement: np.ndarray  # of all weights, flat
+    movement: np.ndarray  # [weights]: how far each has moved from its first value
 
 
 class _Comparison(NamedTuple):
@@ -60,73 +64,83 @@ class _Comparison(NamedTuple):
 
 def run_checks(world: World) -> None:
     """Runs the checks, and raises at the first that fails."""
-
-    def say(text: str) -> None:
-        if world.is_chief:
-            console.say(text)
-
-    say(_table_of_ranks(world))
+    _say_once(world, _table_of_ranks(world))
     require_same_software(world)
     require_usable_gpus(world.placements)
     world.check_devices()
+
     nccl = "in use" if world.backend.startswith("NCCL") else "not in use"
-    say(f"\n{describe(world.placements, world.backend)}")
-    say(f"Horovod     {world.build}; NCCL is {nccl}")
+    _say_once(world, f"\n{describe(world.placements, world.backend)}")
+    _say_once(world, f"Horovod: {world.build}; NCCL is {nccl}")
     warn_of_outdated_builds(world)
-    for software in dict.fromkeys(x.software for x in world.placements if x.software):
-        say(f"GPU         {software.describe()}")
+    for software in dict.fromkeys(each.software for each in world.placements if each.software):
+        _say_once(world, f"GPU: {software.describe()}")
+
     if world.size > 1:
-        say(f"all-reduce  {_check_all_reduce(world)}")
-    say(f"training    {_check_training(world)}")
+        _say_once(world, f"all-reduce: {_check_all_reduce(world)}")
+    _say_once(world, f"training: {_check_training(world)}")
     advice = " To test several ranks, use a launcher." if world.size == 1 else ""
-    say(f"\nAll checks passed.{advice}")
+    _say_once(world, f"\nAll checks passed.{advice}")
+
+
+def _say_once(world: World, text: str) -> None:
+    if world.is_chief:
+        console.say(text)
 
 
 def _table_of_ranks(world: World) -> str:
     placement = world.placement
-    device = f"GPU {placement.gpu.label}" if placement.gpu else "CPU"
     facts = {
         "rank": placement.rank,
         "host": placement.host,
-        "device": device,
+        "device": f"GPU {placement.gpu.label}" if placement.gpu else "CPU",
         "threads": placement.threads,
+        **versions(),
     }
-    facts |= versions()
-    rows = [list(facts), *world.gather([str(value) for value in facts.values()])]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    header = list(facts)
+    rows = world.gather(list(facts.values()))
+    return console.table([header, *rows], text_columns=len(header))
 
 
 def _check_all_reduce(world: World) -> str:
+    """Sums a large tensor several times. Returns a line on the speed, or raises at a wrong sum."""
     # Small whole numbers add up exactly, in any order.
-    pattern = tf.cast(tf.range(_MEGABYTES * 10**6 // 4) % 251, tf.float32)
-    local, total = pattern + world.rank, pattern * world.size + sum(range(world.size))
-    # This tests the links alone. The training that follows tests the overlap.
+    length = _MEGABYTES * 10**6 // tf.float32.size
+    pattern = tf.cast(tf.range(length) % 251, tf.float32)
+    local = pattern + world.rank
+    expected = pattern * world.size + sum(range(world.size))
+    # One bucket tests the links alone. The training that follows tests the overlap.
     gradient_sum = GradientSum(world, 1)
-    reduce = tf.function(lambda x: gradient_sum([x], x[:1]), autograph=False)
-    seconds, wrong = [], 0
+    reduce = tf.function(lambda bucket: gradient_sum([bucket], bucket[:1]), autograph=False)
+
+    seconds = []
+    wrong_values = 0
     for _ in range(1 + _TIMED_ROUNDS):
         with world.doing("the test all-reduce", "connecting"):
             started = time.perf_counter()
             (found,), _ = reduce(local)
-            found[0].numpy()
+            found[0].numpy()  # waits for a GPU to finish
             seconds.append(time.perf_counter() - started)
-        wrong += int(tf.math.count_nonzero(found != total))
-    if ranks := [rank for rank, count in enumerate(world.gather(wrong)) if count]:
+        wrong_values += int(tf.math.count_nonzero(found != expected))
+    ranks = [rank for rank, count in enumerate(world.gather(wrong_values)) if count]
+    if ranks:
         raise RunError(
             f"the all-reduce gave wrong sums at {name_ranks(ranks, world.hosts)}. Do not train "
             "here. With GPUs, try NCCL_P2P_DISABLE=1 (docs/clusters.md)."
         )
-    usual = float(np.median(seconds[1:]))
+    # The first round also traces the graph and connects the ranks.
+    median = float(np.median(seconds[1:]))
     # In a ring, each rank sends nearly twice the tensor.
-    per_link = _MEGABYTES / usual * 2 * (world.size - 1) / world.size
-    return f"exact; {_MEGABYTES} MB in {usual * 1000:.0f} ms, {per_link:.0f} MB/s on each link"
+    per_link = _MEGABYTES / median * 2 * (world.size - 1) / world.size
+    return f"exact; {_MEGABYTES} MB in {median * 1000:.0f} ms, {per_link:.0f} MB/s on each link"
 
 
 def _check_training(world: World) -> str:
+    """Trains on one rank and on all. Returns a line on their agreement, or raises without it."""
     batch = max(8, 2 * world.size)
     settings = read_settings("demo")
-    settings |= automatic_settings(world.placements, make_config(settings).model) | _SETTINGS
+    settings |= automatic_settings(world.placements, make_config(settings).model)
+    settings |= _SETTINGS
     config = make_config(settings | {"train.global_batch": batch, "train.batch_per_rank": None})
     without_overlap = updated(config, {"train.overlap": False})
     alone = World(world.placement, world.limits)
@@ -140,8 +154,7 @@ def _check_training(world: World) -> str:
     first = _compare(config, world, expected)
     if first.agrees:
         return f"{trial}: {first.report}"
-    if world.is_chief:
-        console.say("training    the steps disagree; trying them with train.overlap=false")
+    _say_once(world, "training: the steps disagree; trying them with train.overlap=false")
     second = _compare(without_overlap, world, expected)
     if second.agrees:
         advice = "The overlap is at fault. Add train.overlap=false to every training here."
@@ -156,14 +169,15 @@ def _check_training(world: World) -> str:
 
 
 def _compare(config: Config, world: World, expected: _Training) -> _Comparison:
-    """Trains on all ranks, and compares the result with that of one. All ranks get rank 0's."""
+    """Trains on all ranks, and compares that with `expected`. Every rank gets rank 0's verdict."""
     try:
         found = _train(config, world, micro_batch=4)
     except RankError:
         raise
     except RunError as error:
         # The replicas have drifted apart, or a loss is not finite. Every rank has raised that.
-        return _Comparison(agrees=False, report=str(error).partition(". ")[0])
+        first_sentence, _, _ = str(error).partition(". ")
+        return _Comparison(agrees=False, report=first_sentence)
     loss_error = float(abs(found.losses / expected.losses - 1).max())
     distance = np.linalg.norm(found.movement - expected.movement)
     weight_error = float(distance / np.linalg.norm(expected.movement))
@@ -173,13 +187,24 @@ def _compare(config: Config, world: World, expected: _Training) -> _Comparison:
 
 
 def _train(config: Config, world: World, micro_batch: int) -> _Training:
-    dataset = Dataset(generate_shapes("train", 64), None)
-    local_batches = divide_batch(config.train, world.size)
-    plan = Plan(config, Path(), dataset, local_batches, micro_batch, None, Progress(), _STEPS)
+    plan = Plan(
+        config=config,
+        output=Path(),
+        dataset=Dataset(generate_shapes("train", 64), None),
+        local_batches=divide_batch(config.train, world.size),
+        micro_batch=micro_batch,
+        batch_per_rank=None,
+        start=Progress(),
+        last_step=_STEPS,
+    )
     replica = Replica(plan, world, times_steps=False)
     start = _flat_weights(replica)
-    steps = [step for _ in range(_STEPS) for step in replica.advance()] + replica.finish()
-    ReplicaCheck(world, replica.variables)(_STEPS)
+    steps = []
+    for _ in range(_STEPS):
+        steps += replica.advance()
+    steps += replica.finish()
+    check_replicas = ReplicaCheck(world, replica.variables)
+    check_replicas(_STEPS)
     losses = np.array([step.outcome.loss for step in steps])
     return _Training(losses, _flat_weights(replica) - start)
 

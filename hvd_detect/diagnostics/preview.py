@@ -1,4 +1,4 @@
-"""What a config makes of its data: the first images of a run, as the model would get them."""
+"""Draws the first images of a run as the model would get them, resized and augmented."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -20,7 +20,7 @@ from hvd_detect.training.feed import Feed
 from hvd_detect.training.planning.plan import Plan, settle_recipe
 
 _IMAGES = 12
-# Long enough that the heavy augmentations are still on.
+# The imagined run has this many steps, so that its first still has the heavy augmentations.
 _STEPS = 1000
 
 
@@ -30,34 +30,63 @@ class Preview(NamedTuple):
 
 
 def preview(settings: Settings) -> list[Preview]:
-    config, data, _ = settle_recipe(settings)
-    targets = spec_of(config.model).targets
-    dataset = (data or CheckedData(config.data)).for_targets(targets, config.model.keypoints.names)
-    config = settle_keypoints(config, dataset.train) if targets == "keypoints" else config
-    plan = Plan(config, Path(), dataset, (_IMAGES,), None, None, Progress(), _STEPS)
+    """Returns the first batch of a run with these settings, with its ground truth drawn in."""
+    plan = _plan(settings)
+    classes = plan.dataset.train.classes
+    edges = plan.config.model.keypoints.edges
     feed = Feed(plan, rank=0)
     batch = next(feed.batches(_IMAGES, threads=1)).batch
     previews = []
     for row, example in enumerate(feed.step_examples(0)):
         height, width = batch.sizes[row].numpy().tolist()
         image = Image.fromarray(batch.images[row].numpy().astype(np.uint8))
-        classes, edges = dataset.train.classes, config.model.keypoints.edges
         picture = draw(image, _ground_truth(batch, row), classes, show_scores=False, edges=edges)
-        name = example.place[1] or Path(example.name).name
+        _, place_in_file = example.place
+        name = place_in_file or Path(example.name).name
         previews.append(Preview(f"{name}, {width} by {height} px", picture))
     return previews
 
 
+def _plan(settings: Settings) -> Plan:
+    config, data, _ = settle_recipe(settings)
+    data = data or CheckedData(config.data)
+    targets = spec_of(config.model).targets
+    dataset = data.for_targets(targets, config.model.keypoints.names)
+    if targets == "keypoints":
+        config = settle_keypoints(config, dataset.train)
+    return Plan(
+        config=config,
+        output=Path(),
+        dataset=dataset,
+        local_batches=(_IMAGES,),
+        micro_batch=None,
+        batch_per_rank=None,
+        start=Progress(),
+        last_step=_STEPS,
+    )
+
+
 def _ground_truth(batch: Batch, row: int) -> Prediction:
-    used = batch.is_object[row].numpy()
-    boxes, labels = batch.boxes[row].numpy()[used], batch.labels[row].numpy()[used]
+    """Returns the objects of one of the batch's images, in the form that `draw` takes."""
+    is_object = batch.is_object[row].numpy()
+    boxes = batch.boxes[row].numpy()[is_object]
+    labels = batch.labels[row].numpy()[is_object]
     masks: list[dict[str, object]] = []
     if batch.masks is not None and batch.mask_boxes is not None:
-        bitmaps, covered = batch.masks[row].numpy()[used], batch.mask_boxes[row].numpy()[used]
-        canvas = batch.images.shape[1], batch.images.shape[2]
-        masks = [
-            coco_mask.encode(paste_mask(x / 255, box, canvas).view(np.uint8)) if x.any() else {}
-            for x, box in zip(bitmaps, covered, strict=True)
-        ]
-    keypoints = None if batch.keypoints is None else batch.keypoints[row].numpy()[used]
+        bitmaps = batch.masks[row].numpy()[is_object]
+        mask_boxes = batch.mask_boxes[row].numpy()[is_object]
+        _, height, width, _ = batch.images.shape
+        for bitmap, box in zip(bitmaps, mask_boxes, strict=True):
+            masks.append(_pasted_rle(bitmap, box, (height, width)))
+    keypoints = None
+    if batch.keypoints is not None:
+        keypoints = batch.keypoints[row].numpy()[is_object]
     return Prediction(boxes, np.ones(len(boxes)), labels, masks, keypoints)
+
+
+def _pasted_rle(bitmap: np.ndarray, box: np.ndarray, canvas: tuple[int, int]) -> dict[str, object]:
+    """Pastes a bitmap, [side, side] from 0 to 255, into its box. An empty one gives no RLE."""
+    if not bitmap.any():
+        return {}
+    mask = paste_mask(bitmap / 255, box, canvas)
+    return coco_mask.encode(mask.view(np.uint8))

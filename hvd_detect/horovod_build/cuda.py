@@ -11,15 +11,16 @@ from hvd_detect.errors import InputError
 # The CUDA release that the supported TensorFlow is linked against.
 CUDA_MAJOR = 12
 _RUNTIME = f"libcudart.so.{CUDA_MAJOR}"
-_HEADERS = "tensorflow/include/third_party/gpus/cuda"  # TensorFlow's wheel has them
-# Horovod's run path points here, so it lives as long as the environment does.
+# TensorFlow's wheel has CUDA's headers.
+_HEADERS = "tensorflow/include/third_party/gpus/cuda"
+# Horovod's run path points to this folder, which must therefore last as long as the environment.
 _LINKS = Path(sys.prefix, "share", "hvd_detect")
 
 
 @dataclass(frozen=True)
 class Cuda:
-    runtime: Path  # the library
-    nccl: Path  # the folder with lib and include
+    runtime: Path  # the library libcudart
+    nccl: Path  # the folder that holds NCCL's lib and include
 
 
 def cuda_is_present() -> bool:
@@ -28,12 +29,19 @@ def cuda_is_present() -> bool:
 
 
 def find_cuda() -> Cuda:
+    """Finds CUDA's runtime and NCCL, or raises an error that says how to get the missing one."""
     site_nccl = os.environ.get("HOROVOD_NCCL_HOME")
-    nccl, runtime = Path(site_nccl) if site_nccl else _packaged("nccl"), _find_runtime()
-    if nccl and runtime:
-        return Cuda(runtime, nccl)
-    missing, variable = (_RUNTIME, "CUDA_HOME") if nccl else ("NCCL", "HOROVOD_NCCL_HOME")
-    raise InputError(
+    nccl = Path(site_nccl) if site_nccl else _packaged("nccl")
+    if nccl is None:
+        raise _not_installed("NCCL", variable="HOROVOD_NCCL_HOME")
+    runtime = _find_runtime()
+    if runtime is None:
+        raise _not_installed(_RUNTIME, variable="CUDA_HOME")
+    return Cuda(runtime, nccl)
+
+
+def _not_installed(missing: str, variable: str) -> InputError:
+    return InputError(
         f"{missing} is not installed. Install hvd_detect with its cuda extra "
         f'(pip install ".[cuda]"),\nor set {variable}. Or build with --no-nccl: gradients then '
         "travel through the CPU, which is slower."
@@ -41,12 +49,18 @@ def find_cuda() -> Cuda:
 
 
 def build_variables(cuda: Cuda) -> dict[str, str]:
-    """Horovod's build settings for NCCL. Makes the folder of links that they name."""
+    """Returns Horovod's build settings for NCCL, and makes any folder of links that they name."""
     nccl = cuda.nccl
     library = nccl / "lib" / "libnccl.so.2"
+    # The linker needs the name without a version, which pip's package lacks.
     if library.exists() and not library.with_name("libnccl.so").exists():
-        layout = {"lib/libnccl.so": library, "lib/libnccl.so.2": library}
-        nccl = _linked(_LINKS / "nccl", layout | {"include": nccl / "include"})
+        targets = {
+            "lib/libnccl.so": library,
+            "lib/libnccl.so.2": library,
+            "include": nccl / "include",
+        }
+        nccl = _LINKS / "nccl"
+        _make_links(nccl, targets)
     headers = metadata.distribution("tensorflow").locate_file(_HEADERS)
     return {
         "HOROVOD_GPU_OPERATIONS": "NCCL",
@@ -60,6 +74,7 @@ def build_variables(cuda: Cuda) -> dict[str, str]:
 
 
 def _packaged(name: str) -> Path | None:
+    """Returns the folder of one of NVIDIA's pip packages, if it is installed."""
     try:
         package = metadata.distribution(f"nvidia-{name}-cu{CUDA_MAJOR}")
     except metadata.PackageNotFoundError:
@@ -68,18 +83,25 @@ def _packaged(name: str) -> Path | None:
 
 
 def _find_runtime() -> Path | None:
-    """The cuda extra's comes first, as it does for TensorFlow."""
-    chosen = os.environ.get("HOROVOD_CUDA_HOME") or os.environ.get("CUDA_HOME")
-    sites = [Path(chosen)] if chosen else sorted(Path("/usr/local").glob("cuda*"), reverse=True)
-    homes = filter(None, [_packaged("cuda_runtime"), *sites])
-    patterns = f"lib*/{_RUNTIME}", f"targets/*/lib/{_RUNTIME}"
-    return next((x for home in homes for pattern in patterns for x in home.glob(pattern)), None)
+    """Finds CUDA's runtime library. The cuda extra's comes first, as it does for TensorFlow."""
+    homes = []
+    if packaged := _packaged("cuda_runtime"):
+        homes.append(packaged)
+    if chosen := os.environ.get("HOROVOD_CUDA_HOME") or os.environ.get("CUDA_HOME"):
+        homes.append(Path(chosen))
+    else:
+        homes += sorted(Path("/usr/local").glob("cuda*"), reverse=True)
+
+    for home in homes:
+        for pattern in (f"lib*/{_RUNTIME}", f"targets/*/lib/{_RUNTIME}"):
+            if library := next(home.glob(pattern), None):
+                return library
+    return None
 
 
-def _linked(folder: Path, targets: dict[str, Path]) -> Path:
+def _make_links(folder: Path, targets: dict[str, Path]) -> None:
     for name, target in targets.items():
         link = folder / name
         link.parent.mkdir(parents=True, exist_ok=True)
         link.unlink(missing_ok=True)
         link.symlink_to(target)
-    return folder

@@ -21,19 +21,19 @@ class Mpi:
 
     @property
     def starts_under_horovodrun(self) -> bool:
-        """Open MPI 5 no longer takes the flags that horovodrun passes."""
+        """Whether this MPI takes the flags that horovodrun passes. Open MPI 5 no longer does."""
         open_mpi = re.search(r"(?:Open MPI|OpenRTE)\)? (\d+)", self.version)
         return open_mpi is None or int(open_mpi[1]) < 5
 
 
 def output_of(*command: str) -> str:
-    """What a program prints, whether or not it succeeds."""
+    """Runs a program and returns what it prints, whether or not it succeeds."""
     finished = subprocess.run(command, capture_output=True, text=True, errors="replace")
     return (finished.stdout + finished.stderr).strip()
 
 
 def find_compiler() -> str:
-    """The C++ compiler's version line."""
+    """Returns the C++ compiler's version line. Raises if the compiler or make is missing."""
     compiler = _compiler()
     missing = [program for program in (compiler[0], "make") if not shutil.which(program)]
     if missing:
@@ -46,7 +46,7 @@ def find_compiler() -> str:
 
 
 def loading_advice(failure: str) -> str:
-    """What to do about a build that does not load."""
+    """Says what to do about a build that does not load. `failure` is what the attempt printed."""
     if not re.search(r"version `(GLIBCXX|CXXABI)_", failure):
         return "If MPI or CUDA has changed since it was cached, run again with --rebuild."
     library = Path(output_of(*_compiler(), "-print-file-name=libstdc++.so.6")).resolve()
@@ -62,16 +62,24 @@ def _compiler() -> list[str]:
 
 
 def find_mpi() -> Mpi | None:
-    """The MPI on PATH, if a program can be compiled against it."""
+    """Returns the MPI on PATH, if a program can be compiled against it."""
     compiler = shutil.which("mpicxx")
     if compiler is None:
         return None
     with tempfile.TemporaryDirectory() as folder:
-        source, program = Path(folder, "probe.cc"), Path(folder, "probe")
+        source = Path(folder, "probe.cc")
+        program = Path(folder, "probe")
         source.write_text(_MPI_PROGRAM)
         output_of(compiler, str(source), "-o", str(program))
         if not program.exists():
             return None
+    return Mpi(compiler, _mpi_version())
+
+
+def _mpi_version() -> str:
+    """Returns the start of what mpirun says about its version, as one line."""
     # Some SLURM sites install no mpirun.
-    version = output_of("mpirun", "--version") if shutil.which("mpirun") else "MPI"
-    return Mpi(compiler, " ".join(version.partition("\n\n")[0].split())[:60])
+    if not shutil.which("mpirun"):
+        return "MPI"
+    first_paragraph, _, _ = output_of("mpirun", "--version").partition("\n\n")
+    return " ".join(first_paragraph.split())[:60]

@@ -19,6 +19,7 @@ from hvd_detect.errors import RunError
 from hvd_detect.horovod_build.cuda import Cuda, build_variables
 from hvd_detect.horovod_build.toolchain import Mpi, loading_advice, output_of
 from hvd_detect.system.cache import cache_folder
+from hvd_detect.system.output_files import move_into_place
 
 HOROVOD_VERSION = "0.28.1"
 _HERE = Path(__file__).parent
@@ -32,27 +33,37 @@ print("built:", *(name for name in built if built[name]))
 
 @dataclass(frozen=True)
 class Recipe:
+    """What Horovod is built with, besides Gloo. Its `repr` is part of the cache's key."""
+
     mpi: Mpi | None
     cuda: Cuda | None
 
     @property
     def backends(self) -> list[str]:
-        return ["Gloo"] + (["MPI"] if self.mpi else []) + (["NCCL"] if self.cuda else [])
+        backends = ["Gloo"]
+        if self.mpi:
+            backends.append("MPI")
+        if self.cuda:
+            backends.append("NCCL")
+        return backends
 
 
 def obtain_wheel(recipe: Recipe, rebuild: bool) -> Path:
-    """The cached wheel for this recipe, built first if there is none."""
+    """Returns the cached wheel for this recipe, and builds it first if there is none."""
     variables = _variables(recipe)
     folder = cache_folder("horovod", _cache_key(recipe, variables))
     cached = next(folder.glob("horovod-*.whl"), None)
     if cached and not rebuild:
         print(f"Using the build cached in {folder}")
         return cached
-    # A wheel enters the cache by rename, so an interrupted build leaves none.
+    # The wheel's name is known only once it is built, so `drafting` cannot be used.
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        _compile(recipe, variables, Path(scratch), folder / "build.log")
-        wheel = _add_build_tag(next(Path(scratch).glob("horovod-*.whl")))
-        return wheel.replace(folder / wheel.name)
+        _compile(variables, output=Path(scratch), log=folder / "build.log")
+        untagged = next(Path(scratch).glob("horovod-*.whl"))
+        draft = _add_build_tag(untagged)
+        wheel = folder / draft.name
+        move_into_place(draft, wheel)
+    return wheel
 
 
 def build_tag() -> str:
@@ -70,11 +81,11 @@ def installed_build_is_current() -> bool:
 
 
 def install(wheel: Path, recipe: Recipe) -> None:
-    """Install the wheel, and check that it loads with the backends that were asked for."""
+    """Installs the wheel, and checks that it loads with the backends that were asked for."""
     # Every build has the same version number, so pip must be told to replace the last one.
-    for flags in (["--force-reinstall", "--no-deps"], []):
-        if subprocess.run([*_PIP, "install", "--quiet", *flags, str(wheel)]).returncode:
-            raise RunError(f"pip could not install {wheel}; its message is above.")
+    _pip_install(wheel, "--force-reinstall", "--no-deps")
+    # This adds any missing dependencies, without reinstalling those that are there.
+    _pip_install(wheel)
     report = output_of(sys.executable, "-c", _LIST_BACKENDS)
     if f"built: {' '.join(recipe.backends)}" not in report.splitlines():
         raise RunError(
@@ -83,15 +94,26 @@ def install(wheel: Path, recipe: Recipe) -> None:
         )
 
 
+def _pip_install(wheel: Path, *flags: str) -> None:
+    if subprocess.run([*_PIP, "install", "--quiet", *flags, str(wheel)]).returncode:
+        raise RunError(f"pip could not install {wheel}; its message is above.")
+
+
 def _variables(recipe: Recipe) -> dict[str, str]:
+    """Returns the settings of Horovod's build. They are part of the cache's key, in this order."""
     variables = {
         "HOROVOD_WITH_TENSORFLOW": "1",
         "HOROVOD_WITHOUT_PYTORCH": "1",
         "HOROVOD_WITHOUT_MXNET": "1",
         "HOROVOD_WITH_GLOO": "1",
-        "HOROVOD_WITH_MPI" if recipe.mpi else "HOROVOD_WITHOUT_MPI": "1",
     }
-    return variables | (build_variables(recipe.cuda) if recipe.cuda else {})
+    if recipe.mpi:
+        variables["HOROVOD_WITH_MPI"] = "1"
+    else:
+        variables["HOROVOD_WITHOUT_MPI"] = "1"
+    if recipe.cuda:
+        variables |= build_variables(recipe.cuda)
+    return variables
 
 
 def _cache_key(recipe: Recipe, variables: dict[str, str]) -> str:
@@ -110,7 +132,8 @@ def _digest(facts: object) -> str:
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
 
 
-def _compile(recipe: Recipe, variables: dict[str, str], output: Path, log: Path) -> None:
+def _build_environment(variables: dict[str, str]) -> dict[str, str]:
+    """Returns this process's environment, with `variables` in place of Horovod's own."""
     # CMake comes from this environment, whether or not it is activated.
     path = [sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)]
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("HOROVOD_")}
@@ -122,15 +145,21 @@ def _compile(recipe: Recipe, variables: dict[str, str], output: Path, log: Path)
         # Each compiler process takes over 1 GB.
         "MAKEFLAGS": f"-j{min(8, len(os.sched_getaffinity(0)))}",
     }
+    return environment
+
+
+def _compile(variables: dict[str, str], output: Path, log: Path) -> None:
+    """Has pip build a wheel in the folder `output`, and prints each tenth of its progress."""
     command = [*_PIP, "wheel", "--verbose", "--no-cache-dir", "--no-build-isolation", "--no-deps"]
     command += ["--no-binary=horovod", f"--wheel-dir={output}", f"horovod=={HOROVOD_VERSION}"]
     print(f"Compiling takes two to eight minutes, once. Log: {log}", flush=True)
-    started, shown = time.monotonic(), 0
+    started = time.monotonic()
+    shown_percent = 0
     with (
         log.open("w") as log_file,
         subprocess.Popen(
             command,
-            env=environment,
+            env=_build_environment(variables),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -139,20 +168,27 @@ def _compile(recipe: Recipe, variables: dict[str, str], output: Path, log: Path)
     ):
         for line in build.stdout or ():
             log_file.write(line)
-            percent = re.match(r"\s*\[\s*(\d+)%\]", line)
-            if percent and int(percent[1]) // 10 > shown // 10:
-                shown = int(percent[1])
-                print(f"  {shown:3d}%  {time.monotonic() - started:3.0f} s", flush=True)
+            percent = _percent_done(line)
+            if percent // 10 > shown_percent // 10:
+                shown_percent = percent
+                print(f"  {percent:3d}%  {time.monotonic() - started:3.0f} s", flush=True)
     if build.returncode:
         text = log.read_text()
-        errors = "\n".join(re.findall(r"^.*(?:error:|Error|ERROR).*$", text, re.MULTILINE)[:8])
-        raise RunError(f"Horovod did not build:\n{errors or _tail(text)}\nThe whole log: {log}")
+        error_lines = re.findall(r"^.*(?:error:|Error|ERROR).*$", text, re.MULTILINE)
+        cause = "\n".join(error_lines[:8]) or _tail(text)
+        raise RunError(f"Horovod did not build:\n{cause}\nThe whole log: {log}")
+
+
+def _percent_done(line: str) -> int:
+    """Reads make's progress from a line such as "[ 42%] Building ...". Other lines give 0."""
+    progress = re.match(r"\s*\[\s*(\d+)%\]", line)
+    return int(progress[1]) if progress else 0
 
 
 def _add_build_tag(wheel: Path) -> Path:
     """Replaces the wheel with one that has the build tag, which pip records as it installs it."""
-    tags = [sys.executable, "-m", "wheel", "tags", "--remove", f"--build={build_tag()}"]
-    report = output_of(*tags, str(wheel))
+    command = [sys.executable, "-m", "wheel", "tags", "--remove", f"--build={build_tag()}"]
+    report = output_of(*command, str(wheel))
     tagged = next(wheel.parent.glob(f"horovod-*-{build_tag()}-*.whl"), None)
     if tagged is None:
         raise RunError(

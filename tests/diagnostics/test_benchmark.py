@@ -1,12 +1,14 @@
 import json
+import re
 
 import pytest
 from PIL import Image
 
-from hvd_detect.diagnostics.benchmarking.scaling import measure
+from hvd_detect.diagnostics.benchmarking.scaling import draw, measure
 from hvd_detect.diagnostics.benchmarking.steps import time_steps
 from hvd_detect.diagnostics.benchmarking.tables import PARTS, scaling_table, step_table
 from hvd_detect.errors import InputError
+from hvd_detect.system.output_files import is_marked
 from tests.launching import PYTHON, SMALL_GRAPH, TINY, run, tiny_request
 
 BENCHMARK = [PYTHON, "-m", "hvd_detect.benchmark", f"--config={TINY}", "--steps=3"]
@@ -46,3 +48,29 @@ def test_a_wrong_list_of_ranks_or_a_ranks_own_refusal_is_passed_on(tmp_path):
         measure(BENCHMARK, "1-4", tmp_path / "scaling.png")
     with pytest.raises(InputError, match=r'on 1 rank.*unknown key "sise"'):
         measure([*BENCHMARK, "sise=3"], "1", tmp_path / "scaling.png")
+
+
+def test_timings_are_shown_as_tables_and_a_plot(tmp_path):
+    timing = {
+        "setup": "RetinaNet, on one generated batch",
+        "ranks": 2,
+        "global_batch": 4,
+        "images_per_second": 40.0,
+        "images_per_second_range": [30.0, 50.0],
+        "efficiency": 0.95,
+        "step_seconds": 0.1,
+        "input_seconds": 0.01,
+        "compute_seconds": 0.07,
+        "update_seconds": 0.005,
+        "all_reduce_seconds": 0.02,
+        "gradient_bytes": 10**6,
+        "peak_host_bytes": 10**9,
+        "peak_gpu_bytes": 0,
+        "loader_images_per_second": None,
+    }
+    assert re.search(r"^- all-reduce +20 ms, 20.0%$", step_table(timing), re.M)
+    header, row, *_ = scaling_table([timing], tmp_path).splitlines()
+    assert row.split() == ["2", "4", "40.0", "95%", "10%", "70%", "5%", "20%", "1.0", "GB"]
+    assert len(row) == len(header)
+    draw([timing], tmp_path / "scaling.png")
+    assert [is_marked(path) for path in tmp_path.iterdir()] == [True]
