@@ -36,10 +36,10 @@ def texts_in(node):
     return [value for value in constants if isinstance(value, str)]
 
 
-def looks_at_a_name(node):
+def looks_at_a_name(node, names):
     match node:
         case ast.Compare(left=left, comparators=others):
-            names_one = any(text in BACKBONES for text in texts_in(node))
+            names_one = any(text in names for text in texts_in(node))
             return names_one or any(map(is_backbone_name, [left, *others]))
         case ast.Call(func=ast.Attribute(value=subject, attr=method)) if method in PARTIAL_TESTS:
             return is_backbone_name(subject)
@@ -48,16 +48,20 @@ def looks_at_a_name(node):
     return False
 
 
-def lines_that_test_a_name(source):
-    return sorted({node.lineno for node in ast.walk(ast.parse(source)) if looks_at_a_name(node)})
+def lines_that_test_a_name(source, names=BACKBONES):
+    nodes = ast.walk(ast.parse(source))
+    return sorted({node.lineno for node in nodes if looks_at_a_name(node, names)})
 
 
 def test_only_specs_and_importers_test_a_backbones_name():
     found = []
     for path in sorted(PACKAGE.rglob("*.py")):
         name = path.relative_to(PACKAGE).as_posix()
-        if name not in MAY_TEST_NAMES:
-            found += [f"{name}:{line}" for line in lines_that_test_a_name(path.read_text())]
+        if name in MAY_TEST_NAMES:
+            continue
+        # A pipeline config spells some of its feature extractors as we spell our backbones.
+        names = () if name.startswith("od_api/") else BACKBONES
+        found += [f"{name}:{line}" for line in lines_that_test_a_name(path.read_text(), names)]
     assert not found, f"Declare a property on BackboneSpec, and ask that in: {', '.join(found)}"
 
 

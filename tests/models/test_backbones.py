@@ -113,6 +113,20 @@ def test_every_backbone_keeps_the_contract_on_an_odd_size(name):
     assert {"stage2", "stage3"} <= trained <= {"stage2", "stage3", "stage4"}
 
 
+@pytest.mark.lengthy
+def test_our_efficientnet_takes_a_value_for_each_variable_from_keras(monkeypatch):
+    original = keras.applications.EfficientNetB0(include_top=False, weights=None)
+    monkeypatch.setattr(keras.applications, "EfficientNetB0", lambda **_: original)
+    _, scope = backbone("efficientnet_b0", weights="imagenet")
+    values = imported_values(scope)
+    shapes = {name: tuple(variable.shape) for name, variable in scope.variables.items()}
+    assert {name: value.shape for name, value in values.items()} == shapes
+    np.testing.assert_array_equal(
+        values["backbone/stage4/stack6/block0/project/kernel"],
+        original.get_layer("block7a_project_conv").kernel.numpy(),
+    )
+
+
 def test_inception_v2_has_slims_number_of_parameters():
     # Slim's own test counts these, for norms without a scale.
     variables = backbone("inception_v2")[1].variables

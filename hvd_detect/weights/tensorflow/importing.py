@@ -15,7 +15,7 @@ from hvd_detect.models.model import Model
 from hvd_detect.nn.scope import Variables
 from hvd_detect.weights.tensorflow.checkpoint import Layer, Layers, MisfitError, ZooCheckpoint
 from hvd_detect.weights.tensorflow.finding import OFFER, locate
-from hvd_detect.weights.weights import Weights
+from hvd_detect.weights.weights import Arrays, Weights
 
 # The kinds of tensor that a checkpoint can give to a layer.
 _TENSORS = ("kernel", "depthwise", "bias", "scale", "mean", "variance", "weights")
@@ -46,7 +46,7 @@ def import_zoo(model: Model, source: str, ids: Sequence[int]) -> Weights:
     except (tf.errors.OpError, ValueError, IndexError, RuntimeError) as error:
         raise _no_start(prefix, config, f"cannot be read ({error})") from error
 
-    arrays = {}
+    arrays: Arrays = {}
     for name, layer in layers.items():
         arrays |= {f"{name}/{kind}": value for kind, value in layer.items()}
     unused = tuple(name for name in checkpoint.unread if not re.search(_NEVER_RUN, name))
