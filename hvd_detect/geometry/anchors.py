@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Literal, Protocol
 
 import numpy as np
 import tensorflow as tf
 
-from hvd_detect.config.model_schema import AnchorConfig, SsdConfig
+from hvd_detect.config.model_schema import AnchorConfig
 
 # An anchor's size, which is the square root of its area, and its height divided by its width.
 Shape = tuple[float, float]
@@ -75,38 +76,58 @@ def _torchvision_centres(
     return centres
 
 
-def ssd_shapes(levels: int, config: SsdConfig) -> list[list[Shape]]:
-    """Each level's anchor shapes, in fractions of the image's side."""
-    sides, between, smallest = config.anchor_sizes, config.anchor_between, config.anchor_smallest
-    if len(sides) == 2:
-        sides = tuple(np.linspace(*sides, levels).tolist())
-    shapes = [
-        [(side, ratio) for ratio in config.anchor_ratios]
-        + ([(math.sqrt(side * above), between)] if between else [])
-        for side, above in pairwise([*sides, 1.0])
-    ]
-    if smallest is not None:
-        first = sides[0] / 2 if smallest == "auto" else smallest
-        shapes[0] = [(first, 1.0), (sides[0], 0.5), (sides[0], 2.0)]
-    return shapes
+class SsdAnchorSettings(Protocol):
+    """The settings of `model.ssd` that shape its anchors."""
+
+    @property
+    def anchor_sizes(self) -> tuple[float, ...]: ...
+    @property
+    def anchor_ratios(self) -> tuple[float, ...]: ...
+    @property
+    def anchor_between(self) -> float | None: ...
+    @property
+    def anchor_smallest(self) -> float | Literal["auto"] | None: ...
+
+
+def ssd_shapes(levels: int, config: SsdAnchorSettings) -> list[list[Shape]]:
+    """SSD's anchor shapes for each level. Their sizes are fractions of the image's side."""
+    sizes = list(config.anchor_sizes)
+    if len(sizes) == 2:
+        first, last = sizes
+        sizes = np.linspace(first, last, levels).tolist()
+    shapes_by_level = []
+    for size, next_size in pairwise([*sizes, 1.0]):
+        shapes = [(size, ratio) for ratio in config.anchor_ratios]
+        if config.anchor_between:
+            shapes.append((math.sqrt(size * next_size), config.anchor_between))
+        shapes_by_level.append(shapes)
+    if config.anchor_smallest is not None:
+        smallest = sizes[0] / 2 if config.anchor_smallest == "auto" else config.anchor_smallest
+        shapes_by_level[0] = [(smallest, 1.0), (sizes[0], 0.5), (sizes[0], 2.0)]
+    return shapes_by_level
 
 
 def spread_anchors(
     cells: Sequence[int], canvas: Sequence[int], stride: int, shapes: list[Shape], grid: str
 ) -> tf.Tensor:
-    """The anchors of `ssd_shapes` over a map, in the order of `grid_anchors`.
+    """Lays one level of `ssd_shapes` over its map: [rows * columns * shapes, 4].
 
-    The longer side is the same on every canvas of a run, so on that `grid` padding moves no anchor.
+    `grid` says whether the cells divide the `longer` side, are `fitted` to each side, or follow the
+    `strides`. All canvases of a run share their longer side, so with that, padding moves no anchor.
     """
-    spacings: dict[str, list[float]] = {
-        "longer": [max(canvas) / max(cells)] * 2,
-        "fitted": [side / count for side, count in zip(canvas, cells, strict=True)],
-        "strides": [stride] * 2,
-    }
-    spacing = spacings[grid]
-    y, x = ((np.arange(count) + 0.5) * step for count, step in zip(cells, spacing, strict=True))
-    whole = max(canvas) if grid == "longer" else min(canvas)
-    return _tiled(y, x, [(side * whole, ratio) for side, ratio in shapes])
+    rows, columns = cells
+    height, width = canvas
+    if grid == "longer":
+        y_step = x_step = max(canvas) / max(cells)
+    elif grid == "fitted":
+        y_step = height / rows
+        x_step = width / columns
+    else:
+        y_step = x_step = stride
+    y = (np.arange(rows) + 0.5) * y_step
+    x = (np.arange(columns) + 0.5) * x_step
+    image_side = max(canvas) if grid == "longer" else min(canvas)
+    return _tiled(y, x, [(size * image_side, ratio) for size, ratio in shapes])
 
 
 def _tiled(

@@ -12,9 +12,10 @@ from PIL import Image
 
 from hvd_detect.config.schema import AugmentConfig, DataConfig, ResizeConfig, WindowConfig
 from hvd_detect.data.transforms import mixing, warping
-from hvd_detect.data.transforms.augment import TensorSample, augment
+from hvd_detect.data.transforms.augment import augment
 from hvd_detect.data.transforms.chain import Transforms
 from hvd_detect.data.transforms.sample import Sample
+from hvd_detect.data.transforms.tensor_sample import TensorSample
 from hvd_detect.geometry.masks import paste_mask
 from hvd_detect.training.feed import Feed
 from hvd_detect.training.planning.plan import make_plan
@@ -104,9 +105,11 @@ def test_blur_softens_edges_and_keeps_the_brightness():
 
 def test_hue_turns_colours_within_its_range_and_leaves_grey():
     data = DataConfig(augment=AugmentConfig(flip=0, hue=0.1))
-    scene = TensorSample(tf.constant([[[60, 160, 60], [90] * 3]], tf.uint8), tf.zeros([0, 4]), None)
+    tensors = TensorSample(
+        tf.constant([[[60, 160, 60], [90] * 3]], tf.uint8), tf.zeros([0, 4]), None
+    )
     images = [
-        augment(scene, tf.constant([1, 2]), tf.constant(seed, tf.int64), data).image.numpy()[0]
+        augment(tensors, tf.constant([1, 2]), tf.constant(seed, tf.int64), data).image.numpy()[0]
         for seed in range(40)
     ]
     turns = [colorsys.rgb_to_hsv(*(image[0] / 255))[0] - 1 / 3 for image in images]
@@ -184,11 +187,11 @@ def test_a_change_of_frame_moves_boxes_and_keypoints_with_the_pixels(settings):
     frames, whole = set(), 0
     for seed in range(20):
         plain = marked(np.random.default_rng(seed))
-        scene = TensorSample(
+        tensors = TensorSample(
             *map(tf.constant, (plain.image, plain.boxes, [[[1]]], plain.keypoints))
         )
         canvas, seed = tf.constant([128, 128]), tf.constant(seed, tf.int64)
-        found = augment(scene, tf.constant(FRAME, tf.int32), seed, data, canvas, (1, 0))
+        found = augment(tensors, tf.constant(FRAME, tf.int32), seed, data, canvas, (1, 0))
         image, box = found.image.numpy(), found.boxes.numpy()[0]
         is_swapped = config.flip or config.vertical_flip
         assert_on_their_spots(image, found.keypoints.numpy()[0], (2, 1) if is_swapped else (1, 2))
@@ -205,7 +208,7 @@ def test_a_change_of_frame_moves_boxes_and_keypoints_with_the_pixels(settings):
 def test_contrast_and_saturation_are_tensorflows():
     image = np.random.default_rng(0).integers(40, 200, (8, 8, 3), np.uint8)
     data = DataConfig(augment=AugmentConfig(flip=0, contrast=(1.2, 1.2), saturation=(0.7, 0.7)))
-    scene = TensorSample(tf.constant(image), tf.zeros([0, 4]), None)
-    found = augment(scene, tf.constant([8, 8]), tf.constant(0, tf.int64), data).image
+    tensors = TensorSample(tf.constant(image), tf.zeros([0, 4]), None)
+    found = augment(tensors, tf.constant([8, 8]), tf.constant(0, tf.int64), data).image
     expected = tf.image.adjust_saturation(tf.image.adjust_contrast(np.float32(image), 1.2), 0.7)
     np.testing.assert_allclose(found, expected, atol=0.6)

@@ -147,7 +147,7 @@ def _as_row(sample: Sample, rows: Row, grey: int) -> Row:
     if "keypoints" in rows:
         row["keypoints"][:count] = sample.keypoints
     if "masks" in rows and sample.masks is not None:
-        has_mask = sample.masks.any(axis=(1, 2))
+        has_mask = sample.masks.max(axis=(1, 2)) > 0
         row["masks"][:count] = sample.masks
         row["mask_boxes"][:count] = np.where(has_mask[:, None], sample.boxes, 0)
     return row
