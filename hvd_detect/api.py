@@ -17,7 +17,8 @@ import numpy as np
 from PIL import Image
 from pycocotools import mask as coco_mask
 
-from hvd_detect.cli.entry import fit_to_ranks, model_at, request_for
+from hvd_detect.cli.entry import fit_to_ranks, request_for
+from hvd_detect.cli.opening import open_model
 from hvd_detect.config import extensions
 from hvd_detect.config.loading import make_config, parse_adjustments
 from hvd_detect.data.images import upright_pixels
@@ -25,22 +26,29 @@ from hvd_detect.distributed.launch import read_launch
 from hvd_detect.distributed.preemption import listen
 from hvd_detect.distributed.startup import start_world_for
 from hvd_detect.errors import InputError, RunError
+from hvd_detect.inference.prediction import USUAL_THRESHOLD, Prediction
 from hvd_detect.system.quiet_tensorflow import tensorflow
 
 if TYPE_CHECKING:
-    from hvd_detect.config.loading import Settings
     from hvd_detect.distributed.world import World
-    from hvd_detect.evaluation.predictions import Prediction
-    from hvd_detect.runs.stored_model import StoredModel
-    from hvd_detect.serving.exported import Exported
+    from hvd_detect.inference.opened_model import OpenedModel
 
-__all__ = ["Detection", "InputError", "Predictor", "RunError"]
-__all__ += ["check_model", "evaluate", "export", "load", "train"]
+__all__ = [
+    "Detection",
+    "InputError",
+    "Predictor",
+    "RunError",
+    "check_model",
+    "evaluate",
+    "export",
+    "load",
+    "train",
+]
 
 _Path = str | os.PathLike[str]
 _Image = _Path | Image.Image | np.ndarray
 _Images = list[_Image] | tuple[_Image, ...]
-_LARGEST_BATCH = 32
+# A process can start its world only once, so this list holds at most one.
 _worlds: list["World"] = []
 
 
@@ -61,22 +69,12 @@ class Predictor:
     `classes` and `keypoints` hold their names, and `threshold` is the score of its best F1.
     """
 
-    def __init__(
-        self, model: "StoredModel | Exported", overrides: "Settings | None" = None
-    ) -> None:
-        from hvd_detect.evaluation.thresholds import USUAL_THRESHOLD
-        from hvd_detect.inference.predictor import ModelPredictor
-        from hvd_detect.serving.exported import Exported
-
-        if isinstance(model, Exported):
-            state = model.read_state(overrides)
-            self._predictor = model.open(state)
-        else:
-            state = model.state
-            self._predictor = ModelPredictor(model.load_model(), state.config, state.canvas)
-        self._takes_any_batch, stored = not isinstance(model, Exported), model.threshold
-        self.keypoints = state.config.model.keypoints.names or ()
-        self.classes, self.threshold = state.classes, USUAL_THRESHOLD if stored is None else stored
+    def __init__(self, model: "OpenedModel") -> None:
+        self._predictor = model.load_predictor()
+        self.classes = model.state.classes
+        self.keypoints = model.state.config.model.keypoints.names or ()
+        measured = model.threshold
+        self.threshold = USUAL_THRESHOLD if measured is None else measured
 
     @overload
     def __call__(self, image: _Image, threshold: float = ...) -> list[Detection]: ...
@@ -85,28 +83,25 @@ class Predictor:
     def __call__(
         self, image: _Image | _Images, threshold: float = 0.05
     ) -> list[Detection] | list[list[Detection]]:
-        """The detections, best first, down to `threshold` or model.detections.min_score.
+        """Returns the detections, best first, down to `threshold` or model.detections.min_score.
 
         An array is uint8 RGB, [height, width, 3]. A list of images is run as one batch, and gives
         a list of detections for each.
         """
         images = image if isinstance(image, list | tuple) else [image]
         prepared = [self._predictor.prepare(upright_pixels(each)) for each in images]
-        if self._takes_any_batch:
-            # Each size of batch is compiled once, so there are few.
-            tiles = max(sum(len(each.windows) for each in prepared), 1)
-            self._predictor.batch_size = min(1 << (tiles - 1).bit_length(), _LARGEST_BATCH)
-        found = [self._detections(x, threshold) for x in self._predictor.predict(prepared)]
-        return found if images is image else found[0]
+        predictions = self._predictor.predict_together(prepared)
+        detections = [self._as_detections(each, threshold) for each in predictions]
+        return detections if isinstance(image, list | tuple) else detections[0]
 
-    def _detections(self, found: "Prediction", threshold: float) -> list[Detection]:
+    def _as_detections(self, found: Prediction, threshold: float) -> list[Detection]:
         return [
             Detection(
-                self.classes[found.labels[slot]],
-                float(found.scores[slot]),
-                tuple(found.boxes[slot].tolist()),
-                coco_mask.decode(found.masks[slot]).astype(bool) if found.masks else None,
-                None if found.keypoints is None else found.keypoints[slot],
+                category=self.classes[found.labels[slot]],
+                score=float(found.scores[slot]),
+                box=tuple(found.boxes[slot].tolist()),
+                mask=coco_mask.decode(found.masks[slot]).astype(bool) if found.masks else None,
+                keypoints=None if found.keypoints is None else found.keypoints[slot],
             )
             for slot in np.flatnonzero(found.scores >= threshold)
         ]
@@ -129,13 +124,8 @@ def load(
     _allow(allow_import)
     overrides = parse_adjustments(_as_overrides(settings))
     tensorflow()
-    from hvd_detect.runs.stored_model import StoredModel
-    from hvd_detect.serving.exported import Exported
-
-    if exported := Exported.at(path := Path(run).expanduser()):
-        exported.refuse_adjustments(overrides, best)
-        return Predictor(exported, overrides)
-    return Predictor(StoredModel.read(model_at(path), best, overrides))
+    model = open_model(Path(run).expanduser(), best)
+    return Predictor(model.for_predicting(overrides))
 
 
 def evaluate(
@@ -155,15 +145,21 @@ def evaluate(
     If a launcher started the script, every rank calls it, and they share the images.
     """
     _allow(allow_import)
-    overrides, world = parse_adjustments(_as_overrides(settings)), _world_for({})
+    overrides = parse_adjustments(_as_overrides(settings))
+    world = _world_for({})
     from hvd_detect.evaluation.extras import Extras
     from hvd_detect.evaluation.scoring import Scoring, score_all
 
-    extras = Extras(voc, Path(plots).expanduser() if plots else None, threshold)
-    page = Path(report).expanduser() if report else None
-    path = None if data is None else str(data)
-    job = Scoring([Path(run).expanduser()], path, best, overrides, extras, page)
-    (scores,) = score_all(job, model_at, world)
+    plots_folder = Path(plots).expanduser() if plots else None
+    job = Scoring(
+        runs=[Path(run).expanduser()],
+        data=None if data is None else str(data),
+        best=best,
+        overrides=overrides,
+        extras=Extras(voc=voc, plots=plots_folder, threshold=threshold),
+        report=Path(report).expanduser() if report else None,
+    )
+    (scores,) = score_all(job, open_model, world)
     return scores
 
 
@@ -187,18 +183,18 @@ def export(
     `size` is a height and a width. If a launcher started the script, every rank calls it.
     """
     _allow(allow_import)
-    overrides, world = parse_adjustments(_as_overrides(settings), ("model.",)), _world_for({})
-    from hvd_detect.runs.stored_model import StoredModel
+    overrides = parse_adjustments(_as_overrides(settings), ("model.",))
+    world = _world_for({})
     from hvd_detect.serving import exporting
     from hvd_detect.serving.exported import Exported
 
     target = Exported(format, Path(output).expanduser().absolute())
 
     def write() -> None:
-        trained = StoredModel.read(model_at(Path(run).expanduser()), best, overrides)
+        trained = open_model(Path(run).expanduser(), best).for_exporting(overrides)
         static = exporting.static_shape(trained.state, batch, size, nms)
         folder = None if images is None else str(images)
-        exporting.export(trained, target, folder, int8, encoded_input, static)
+        exporting.export(trained, target, folder, int8=int8, encoded=encoded_input, static=static)
 
     world.from_chief(write, "exporting")
     return target.path
@@ -220,8 +216,13 @@ def train(
     """
     _allow(allow_import)
     paths = [str(each) for each in data] if isinstance(data, list | tuple) else [str(data)]
-    name = None if config is None else str(config)
-    request = request_for(name, paths, None, str(output), _as_overrides(settings))
+    request = request_for(
+        config=None if config is None else str(config),
+        data=paths,
+        val=None,
+        output=str(output),
+        overrides=_as_overrides(settings),
+    )
     world = _world_for(request.settings)
     from hvd_detect.training import job
 
@@ -235,7 +236,9 @@ def check_model(config: _Path, settings: Mapping[str, object] | None = None) -> 
     It raises an `InputError` that names each way in which they do not. It needs no data, and
     downloads nothing.
     """
-    request = request_for(str(config), None, None, None, _as_overrides(settings))
+    request = request_for(
+        str(config), data=None, val=None, output=None, overrides=_as_overrides(settings)
+    )
     # The devices can be chosen only before the first op, and a training may follow.
     _world_for(request.settings)
     from hvd_detect.diagnostics.check_model import check_contract
@@ -244,6 +247,7 @@ def check_model(config: _Path, settings: Mapping[str, object] | None = None) -> 
 
 
 def _world_for(settings: Mapping[str, object]) -> "World":
+    """Returns the process's world. The settings of the first call decide how it starts."""
     if not _worlds:
         # A single process may be a notebook, whose signals are not ours to take.
         if read_launch().needs_horovod:
@@ -253,17 +257,19 @@ def _world_for(settings: Mapping[str, object]) -> "World":
 
 
 def _allow(modules: Iterable[str]) -> None:
+    """Permits those modules to be imported. A single name need not be in a list."""
     extensions.allow([modules] if isinstance(modules, str) else modules)
 
 
 def _as_overrides(settings: Mapping[str, object] | None) -> list[str]:
-    names: set[str] = set()
+    """Writes settings as the command line's key=value. A user's own object is given a name."""
+    registered_names: set[str] = set()
 
     def text(key: str, value: object) -> str:
         if isinstance(value, list | tuple):
             return f"[{','.join(text(key, item) for item in value)}]"
         if key in extensions.KEYS and not isinstance(value, str | None):
-            return extensions.register(value, names)
+            return extensions.register(value, registered_names)
         return str(value)
 
     return [f"{key}={text(key, value)}" for key, value in (settings or {}).items()]

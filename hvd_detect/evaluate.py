@@ -18,68 +18,87 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hvd_detect.cli.command import Parser, run_command
-from hvd_detect.cli.entry import model_at
+from hvd_detect.cli.opening import open_model, prepare_to_open
 from hvd_detect.config.loading import Settings, parse_adjustments
 from hvd_detect.distributed.launch import read_launch
 from hvd_detect.distributed.startup import start_world
 from hvd_detect.errors import InputError
 from hvd_detect.system import console
-from hvd_detect.system.quiet_tensorflow import prepare_for_saved_models
 
 if TYPE_CHECKING:
+    from hvd_detect.distributed.world import World
     from hvd_detect.evaluation.extras import Extras
 
 
 def parser() -> Parser:
     arguments = Parser("evaluate", __doc__)
     add = arguments.add_argument
-    meaning = "runs, checkpoints, exports or pretrained:NAME; settings such as data.size=640"
-    add("words", nargs="*", metavar="RUN|key=value", help=meaning)
-    add("--data", metavar="PATH", action="append", help="to score on, in place of the run's own")
+    add(
+        "words",
+        nargs="*",
+        metavar="RUN|key=value",
+        help="runs, checkpoints, exports or pretrained:NAME, and settings such as data.size=640",
+    )
+    add(
+        "--data",
+        metavar="PATH",
+        action="append",
+        help="the data to score on (default: the run's own validation data)",
+    )
     add("--results", metavar="FILE", type=Path, help="score COCO results or a detections.json")
-    add("--best", action="store_true", help="the run's best checkpoint instead of its last")
-    add("--voc", action="store_true", help="also Pascal VOC's mAP")
+    add("--best", action="store_true", help="score the run's best checkpoint instead of its last")
+    add("--voc", action="store_true", help="also give Pascal VOC's mAP")
     add("--plots", metavar="DIR", type=Path, help="draw precision-recall curves and confusions")
     add("--report", metavar="FILE.html", type=Path, help="write a page that shows the errors")
     arguments.add_threshold("for the plots and the report")
     arguments.add_tile()
     add("--watch", action="store_true", help="score each new checkpoint until the run ends")
-    add("--patience", metavar="SECONDS", type=float, default=7200, help="longest wait for one")
+    add(
+        "--patience",
+        metavar="SECONDS",
+        type=float,
+        default=7200,
+        help="how long --watch waits for a new checkpoint",
+    )
     add("--json", action="store_true", help="print one JSON object for each model")
     arguments.add_allow_import()
     return arguments
 
 
 def read_arguments(words: Sequence[str] | None) -> argparse.Namespace:
+    """Parses the command line, and sorts its bare words into `runs` and `overrides`."""
     arguments = parser().parse_intermixed_args(words)
-    # A sweep names its folders so: runs/rate=0.1.
-    runs = [x for x in arguments.words if "=" not in x or Path(x).expanduser().exists()]
-    arguments.overrides = [x for x in arguments.words if x not in runs] + arguments.tile
-    arguments.runs = [Path(x).expanduser() for x in dict.fromkeys(runs)]
-    is_several, is_pretrained = len(arguments.runs) > 1, "pretrained:" in "".join(runs)
-    mistakes = {
-        "evaluate scores one --data at a time. Run it once for each.": (
-            len(set(arguments.data or ())) > 1
-        ),
-        "give either a RUN, or --results FILE with --data FILE.": (
-            bool(runs) == bool(arguments.results) or not (runs or arguments.data)
-        ),
-        "--watch follows one run in training, without --best, --results or --report.": (
-            arguments.watch
-            and any(
-                [arguments.best, arguments.results, arguments.report, is_several, is_pretrained]
-            )
-        ),
-        "--plots draws one model. To compare several, use --report.": arguments.plots
-        and is_several,
-        "--tile is for a model. For --results, give it to predict.": arguments.tile and not runs,
-    }
-    for message, is_made in mistakes.items():
-        if is_made:
-            parser().error(message)
+    runs = [word for word in arguments.words if _names_a_model(word)]
+    arguments.runs = [Path(run).expanduser() for run in dict.fromkeys(runs)]
+    arguments.overrides = [word for word in arguments.words if word not in runs] + arguments.tile
+    _refuse_conflicts(arguments)
     arguments.data = arguments.data[0] if arguments.data else None
-    arguments.report = arguments.report and arguments.report.expanduser()
+    if arguments.report:
+        arguments.report = arguments.report.expanduser()
     return arguments
+
+
+def _names_a_model(word: str) -> bool:
+    # A path can look like a setting, since a sweep names its folders so: runs/rate=0.1.
+    return "=" not in word or Path(word).expanduser().exists()
+
+
+def _refuse_conflicts(arguments: argparse.Namespace) -> None:
+    refuse = parser().error
+    runs = arguments.runs
+    if len(set(arguments.data or ())) > 1:
+        refuse("evaluate scores one --data at a time. Run it once for each.")
+    gives_models = runs and not arguments.results
+    gives_results = arguments.results and arguments.data and not runs
+    if not (gives_models or gives_results):
+        refuse("give either a RUN, or --results FILE with --data FILE.")
+    is_one_run = len(runs) == 1 and "pretrained:" not in str(runs[0])
+    if arguments.watch and (arguments.best or arguments.report or not is_one_run):
+        refuse("--watch follows one run in training, without --best, --results or --report.")
+    if arguments.plots and len(runs) > 1:
+        refuse("--plots draws one model. To compare several, use --report.")
+    if arguments.tile and not runs:
+        refuse("--tile is for a model. For --results, give it to predict.")
 
 
 def main(words: Sequence[str] | None = None) -> None:
@@ -88,73 +107,106 @@ def main(words: Sequence[str] | None = None) -> None:
     # The imports are late so that --help is quick, and so that TensorFlow starts as we set it up.
     from hvd_detect.evaluation.extras import Extras
 
-    extras = Extras(arguments.voc, arguments.plots, arguments.threshold)
+    extras = Extras(voc=arguments.voc, plots=arguments.plots, threshold=arguments.threshold)
     if arguments.runs:
-        is_chief = _score_models(arguments, overrides, extras)
-    elif is_chief := read_launch().rank == 0:
-        _score_results(arguments, overrides, extras)
+        prepare_to_open(arguments.runs)
+        world = start_world()
+        is_chief = world.is_chief
+        if arguments.watch:
+            _watch_run(arguments, overrides, extras, world)
+        else:
+            _score_models(arguments, overrides, extras, world)
+    else:
+        is_chief = read_launch().rank == 0
+        if is_chief:
+            _score_results(arguments, overrides, extras)
     if is_chief and arguments.report and not arguments.json:
         console.say(f"\nreport  {arguments.report}")
 
 
-def _show(arguments: argparse.Namespace, run: Path | None, record: dict[str, Any]) -> None:
-    from hvd_detect.evaluation.tables import headline, score_table
+def _score_models(
+    arguments: argparse.Namespace, overrides: Settings, extras: "Extras", world: "World"
+) -> None:
+    from hvd_detect.evaluation.scoring import Scoring, score_all
+    from hvd_detect.evaluation.tables import comparison
 
-    step = f"step {record['step']}" if record.get("step") else ""
-    model = f"{run}, {step}" if step and len(arguments.runs) > 1 else step or run
-    title = f"{model} on {record['data']}" if run else ""
-    text = f"{title}: {headline(record)}" if arguments.watch else f"{title}\n{score_table(record)}"
-    if len(arguments.runs) > 1:
-        record, text = {"run": str(run)} | record, f"{text}\n"
-    console.say(json.dumps(record) if arguments.json else text.lstrip("\n"))
+    job = Scoring(
+        runs=arguments.runs,
+        data=arguments.data,
+        best=arguments.best,
+        overrides=overrides,
+        extras=extras,
+        report=arguments.report,
+    )
+    records = {}
+    for run, record in zip(job.runs, score_all(job, open_model, world), strict=True):
+        records[str(run)] = record
+        if world.is_chief:
+            _show_model(arguments, run, record)
+    if world.is_chief and len(job.runs) > 1:
+        if len({record["val_checksum"] for record in records.values()}) > 1:
+            console.warn("these models were scored on different data. Give them one with --data.")
+        if not arguments.json:
+            console.say(comparison(records))
+
+
+def _watch_run(
+    arguments: argparse.Namespace, overrides: Settings, extras: "Extras", world: "World"
+) -> None:
+    from hvd_detect.evaluation.watching import watch
+    from hvd_detect.serving.exported import Exported
+
+    (run,) = arguments.runs
+    if world.from_chief(lambda: Exported.at(run)):
+        raise InputError(f"{run} is exported, so --watch does not apply.")
+    show = partial(_show_model, arguments, run)
+    watch(run, arguments.data, overrides, extras, arguments.patience, world, show)
 
 
 def _score_results(arguments: argparse.Namespace, overrides: Settings, extras: "Extras") -> None:
     from hvd_detect.evaluation.metrics.coco import COCO_LIMIT
     from hvd_detect.evaluation.results_file import score_results
+    from hvd_detect.evaluation.tables import score_table
 
     report = None
     if arguments.report:
         from hvd_detect.evaluation.report.page import Report
 
         report = Report(arguments.report)
+        # A results file has no history of its training.
         extras = extras._replace(add_to_report=partial(report.add, str(arguments.results), []))
-    of_model = overrides.get("model.detections.limit")
-    limit = overrides.get("scoring.limit") or (of_model and max(of_model, COCO_LIMIT))
+    limit = overrides.get("scoring.limit")
+    if not limit and (limit_of_model := overrides.get("model.detections.limit")):
+        limit = max(limit_of_model, COCO_LIMIT)
     scores = score_results(arguments.results, arguments.data, limit, extras, overrides)
-    _show(arguments, None, scores)
+    console.say(json.dumps(scores) if arguments.json else score_table(scores))
     if report:
         report.write()
 
 
-def _score_models(arguments: argparse.Namespace, overrides: Settings, extras: "Extras") -> bool:
-    """Returns whether this is rank 0."""
-    runs, data = arguments.runs, arguments.data
-    if any((run / "saved_model.pb").exists() for run in runs):
-        prepare_for_saved_models()
-    world = start_world()
-    from hvd_detect.evaluation.scoring import Scoring, score_all
-    from hvd_detect.evaluation.tables import comparison
-    from hvd_detect.evaluation.watching import watch
-    from hvd_detect.serving.exported import Exported
+def _show_model(arguments: argparse.Namespace, run: Path, record: dict[str, Any]) -> None:
+    """Prints one model's scores. Among several models, each is named by its run."""
+    from hvd_detect.evaluation.tables import headline, score_table
 
+    is_one_of_several = len(arguments.runs) > 1
+    if arguments.json:
+        if is_one_of_several:
+            record = {"run": str(run)} | record
+        console.say(json.dumps(record))
+        return
+    if not record.get("step"):
+        model = str(run)
+    elif is_one_of_several:
+        model = f"{run}, step {record['step']}"
+    else:
+        model = f"step {record['step']}"
+    title = f"{model} on {record['data']}"
     if arguments.watch:
-        if world.from_chief(lambda: Exported.at(runs[0])):
-            raise InputError(f"{runs[0]} is exported, so --watch does not apply.")
-        show = partial(_show, arguments, runs[0])
-        watch(runs[0], data, overrides, extras, arguments.patience, world, show)
-        return world.is_chief
-    job, records = Scoring(runs, data, arguments.best, overrides, extras, arguments.report), {}
-    for run, record in zip(runs, score_all(job, model_at, world), strict=True):
-        records[str(run)] = record
-        if world.is_chief:
-            _show(arguments, run, record)
-    if world.is_chief and len(runs) > 1:
-        if len({each["val_checksum"] for each in records.values()}) > 1:
-            console.warn("these models were scored on different data. Give them one with --data.")
-        if not arguments.json:
-            console.say(comparison(records))
-    return world.is_chief
+        console.say(f"{title}: {headline(record)}")
+    else:
+        console.say(f"{title}\n{score_table(record)}")
+    if is_one_of_several:
+        console.say()
 
 
 if __name__ == "__main__":

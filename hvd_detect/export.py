@@ -16,8 +16,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hvd_detect.cli.command import Parser, run_command
-from hvd_detect.cli.entry import model_at
 from hvd_detect.cli.old_jobs.exporter import export_arguments
+from hvd_detect.cli.opening import open_model
 from hvd_detect.config.loading import parse_adjustments
 from hvd_detect.distributed.launch import read_launch
 from hvd_detect.distributed.startup import start_world
@@ -26,32 +26,65 @@ from hvd_detect.system.quiet_tensorflow import prepare_for_saved_models
 
 
 def _batch(text: str) -> int | str:
+    """Reads --batch. `static_shape` refuses any word but "any"."""
     return int(text) if text.isdecimal() else text
 
 
 def _size(text: str) -> tuple[int, int]:
-    if not (sides := re.fullmatch(r"([0-9]+)(?:[xX]([0-9]+))?", text)):
+    """Reads --size: a height and a width, or one side for both."""
+    sides = re.fullmatch(r"(?P<height>[0-9]+)(?:[xX](?P<width>[0-9]+))?", text)
+    if not sides:
         raise argparse.ArgumentTypeError(
             f'takes a height and a width, such as 480x640, not "{text}".'
         )
-    return int(sides[1]), int(sides[2] or sides[1])
+    return int(sides["height"]), int(sides["width"] or sides["height"])
 
 
 def parser() -> Parser:
     arguments = Parser("export", __doc__)
     arguments.add_run()
     add = arguments.add_argument
-    add("--format", required=True, choices=["saved_model", "litert", "onnx"])
-    add("--output", required=True, metavar="PATH", type=Path, help="a new folder or file")
-    add("--int8", action="store_true", help="litert: 8 bits, as a quantised run is anyway")
-    add("--encoded-input", action="store_true", help="saved_model: take JPEG or PNG by default")
-    add("--batch", metavar="N|any", type=_batch, help="onnx: a static graph for so many images")
-    add("--size", metavar="HxW", type=_size, help="onnx: a static graph for this height and width")
+    formats = ["saved_model", "litert", "onnx"]
+    add("--format", required=True, choices=formats, help="the kind of file to write")
+    add("--output", required=True, metavar="PATH", type=Path, help="the new folder or file")
     add(
-        "--no-nms", action="store_true", help="onnx: a static graph that gives raw boxes and scores"
+        "--int8",
+        action="store_true",
+        help="litert: quantise the model to 8 bits; a quantised run needs no flag",
     )
-    add("--images", metavar="FOLDER", help="to calibrate and check on (default: the run's data)")
-    add("overrides", nargs="*", metavar="key=value", help="such as model.detections.limit=25")
+    add(
+        "--encoded-input",
+        action="store_true",
+        help="saved_model: have the default signature take a JPEG's or a PNG's bytes",
+    )
+    add(
+        "--batch",
+        metavar="N|any",
+        type=_batch,
+        help="onnx: write a static graph that takes so many images at once",
+    )
+    add(
+        "--size",
+        metavar="HxW",
+        type=_size,
+        help="onnx: write a static graph that takes images of this height and width",
+    )
+    add(
+        "--no-nms",
+        action="store_true",
+        help="onnx: write a static graph that gives raw boxes and scores",
+    )
+    add(
+        "--images",
+        metavar="FOLDER",
+        help="the images to calibrate and check the export on (default: the run's data)",
+    )
+    add(
+        "overrides",
+        nargs="*",
+        metavar="key=value",
+        help="settings to change, such as model.detections.limit=25",
+    )
     return arguments
 
 
@@ -69,14 +102,20 @@ def main() -> None:
     if arguments.format == "saved_model":
         prepare_for_saved_models()
     start_world()
-    from hvd_detect.runs.stored_model import StoredModel
     from hvd_detect.serving.exported import Exported  # imports TensorFlow
     from hvd_detect.serving.exporting import export, static_shape
 
-    trained = StoredModel.read(model_at(arguments.run), arguments.best, overrides)
+    trained = open_model(arguments.run, arguments.best).for_exporting(overrides)
     target = Exported(arguments.format, arguments.output.expanduser().absolute())
-    static = static_shape(trained.state, arguments.batch, arguments.size, not arguments.no_nms)
-    export(trained, target, arguments.images, arguments.int8, arguments.encoded_input, static)
+    static = static_shape(trained.state, arguments.batch, arguments.size, nms=not arguments.no_nms)
+    export(
+        trained,
+        target,
+        arguments.images,
+        int8=arguments.int8,
+        encoded=arguments.encoded_input,
+        static=static,
+    )
 
 
 if __name__ == "__main__":

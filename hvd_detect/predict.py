@@ -11,53 +11,58 @@ Under horovodrun, the ranks share the images and the frames.
 from pathlib import Path
 
 from hvd_detect.cli.command import Parser, run_command
-from hvd_detect.cli.entry import model_at
+from hvd_detect.cli.opening import open_model, prepare_to_open
 from hvd_detect.config.loading import parse_adjustments
 from hvd_detect.distributed.startup import start_world
-from hvd_detect.system.quiet_tensorflow import prepare_for_saved_models
 
 
 def parser() -> Parser:
     arguments = Parser("predict", __doc__)
     arguments.add_run()
     add = arguments.add_argument
-    meaning = "folders are searched to any depth"
-    add("inputs", nargs="+", metavar="IMAGE|VIDEO|FOLDER", help=meaning)
-    add("--output", required=True, metavar="DIR", type=Path, help="where the results go")
+    add(
+        "inputs",
+        nargs="+",
+        metavar="IMAGE|VIDEO|FOLDER",
+        help="what to predict on; a folder is searched to any depth",
+    )
+    add("--output", required=True, metavar="DIR", type=Path, help="the folder for the results")
     arguments.add_threshold("for pictures, videos and labels")
     arguments.add_tile()
-    add("--nms-across-classes", action="store_true", help="an object gets only its best class")
+    add("--nms-across-classes", action="store_true", help="give each object only its best class")
     add("--labels", choices=["coco", "yolo"], help="also write a dataset, to correct and train on")
     add("--no-pictures", action="store_true", help="draw neither pictures nor videos")
-    add("--set", action="append", default=[], metavar="key=value", help="such as data.size=640")
+    add(
+        "--set",
+        action="append",
+        default=[],
+        metavar="key=value",
+        help="change a setting of the model, such as data.size=640",
+    )
     return arguments
 
 
 def main() -> None:
     arguments = parser().parse_intermixed_args()
-    across = ["model.detections.across_classes=true"] if arguments.nms_across_classes else []
-    overrides = parse_adjustments(arguments.set + arguments.tile + across)
-    if (arguments.run / "saved_model.pb").exists():
-        prepare_for_saved_models()
+    settings = arguments.set + arguments.tile
+    if arguments.nms_across_classes:
+        settings.append("model.detections.across_classes=true")
+    overrides = parse_adjustments(settings)
+    prepare_to_open([arguments.run])
     world = start_world()
-    from hvd_detect.inference.predicting import Job, predict_all
-    from hvd_detect.serving.exported import Exported  # imports TensorFlow
+    from hvd_detect.inference.predicting import Job, predict_all  # imports TensorFlow
 
-    run = world.from_chief(
-        lambda: arguments.run if Exported.at(arguments.run) else model_at(arguments.run),
-        "fetching the weights",
-    )
     job = Job(
-        run,
-        arguments.inputs,
-        arguments.output.expanduser(),
-        arguments.threshold,
-        arguments.best,
-        overrides,
-        not arguments.no_pictures,
-        arguments.labels,
+        run=arguments.run,
+        inputs=arguments.inputs,
+        output=arguments.output.expanduser(),
+        threshold=arguments.threshold,
+        best=arguments.best,
+        overrides=overrides,
+        pictures=not arguments.no_pictures,
+        labels=arguments.labels,
     )
-    predict_all(job, world)
+    predict_all(job, world, open_model)
 
 
 if __name__ == "__main__":

@@ -1,17 +1,17 @@
-"""From a command's arguments to its work. Only an old job or a zoo's model leads into `legacy`."""
+"""Turns a command's arguments into a request to train. Only an old job leads into `od_api`."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from hvd_detect.cli.opening import open_model, read_pipeline
 from hvd_detect.od_api.flags import Flags, is_pipeline
 from hvd_detect.training.planning.request import Paths, Request, make_request
 
 if TYPE_CHECKING:
     from hvd_detect.distributed.world import World
     from hvd_detect.runs.stored_model import StoredModel
-    from hvd_detect.weights.pretrained.zoo import Architecture
 
 
 def request_for(
@@ -23,30 +23,23 @@ def request_for(
     profile: bool = False,
     flags: Flags | None = None,
 ) -> Request:
-    if not (flags or (config and is_pipeline(config))):
-        request = make_request(config, data, val, output, overrides, profile)
-        return replace(request, read_pipeline=_read_pipeline)
-    from hvd_detect.cli.old_jobs.training import translate_request
+    """Makes the request for one of our configs, or translates a pipeline config or old flags."""
+    if flags or (config and is_pipeline(config)):
+        from hvd_detect.cli.old_jobs.training import translate_request
 
-    request = translate_request(config, data, val, output, overrides, profile, flags or {})
-    return replace(request, read_pipeline=_read_pipeline)
-
-
-def model_at(run: Path) -> "Path | StoredModel":
-    """What a command's RUN names: another library's detector, or else a path of ours."""
-    from hvd_detect.weights.pretrained.opening import is_published, open_published
-
-    return open_published(run, _read_pipeline).as_trained() if is_published(run) else run
+        translated = translate_request(config, data, val, output, overrides, profile, flags or {})
+        return replace(translated, read_pipeline=read_pipeline)
+    request = make_request(config, data, val, output, overrides, profile)
+    return replace(request, read_pipeline=read_pipeline)
 
 
-def _read_pipeline(path: Path) -> "Architecture":
-    from hvd_detect.od_api.zoo_model import read_architecture
-
-    return read_architecture(path)
+def model_at(run: Path) -> "StoredModel":
+    """Returns the weights and the settings of the model that a command's RUN names."""
+    return open_model(run).for_exporting({})
 
 
 def fit_to_ranks(request: Request, world: "World") -> Request:
-    """Fits an old job's batch and schedule to the ranks. Ours are the plan's to settle."""
+    """Fits an old job's batch and schedule to the ranks. Any other request stays as it is."""
     if type(request) is Request:
         return request
     from hvd_detect.cli.old_jobs.training import TranslatedRequest
@@ -54,5 +47,7 @@ def fit_to_ranks(request: Request, world: "World") -> Request:
     assert isinstance(request, TranslatedRequest)
     if world.elastic_job:
         # A rank that joins later meets the others only in training, and any may become rank 0.
-        return request.fitted_by(request.fit(world.size, quietly=not world.is_chief))
-    return request.fitted_by(world.from_chief(lambda: request.fit(world.size), "reading the data"))
+        fit = request.fit(world.size, quietly=not world.is_chief)
+    else:
+        fit = world.from_chief(lambda: request.fit(world.size), "reading the data")
+    return request.fitted_by(fit)

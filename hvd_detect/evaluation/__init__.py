@@ -1,1 +1,1 @@
-"""Scores, from predictions gathered over the ranks."""
+"""Scores a model's predictions, and says where it fails."""

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 
 class Wording(NamedTuple):
+    """How a kind of error is named and explained to the user."""
+
     title: str
     meaning: str
     remedy: str
@@ -45,11 +47,12 @@ WORDS = {
         "images like them",
     ),
 }
+# An error that costs less AP50 than this gets no advice.
 _LEAST_LOSS = 0.005
 
 
 def advice(errors: Mapping[str, float]) -> str:
-    """A sentence on the largest error."""
+    """Returns advice on the largest error. `errors` has the AP50 that each kind costs."""
     largest = max(errors, key=errors.__getitem__)
     if errors[largest] < _LEAST_LOSS:
         return f"No kind of error costs more than {_LEAST_LOSS} of AP50 by itself."

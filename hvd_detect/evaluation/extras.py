@@ -1,4 +1,4 @@
-"""What `evaluate` gives on request."""
+"""The outputs that `evaluate` gives only on request: VOC's scores, plots and a report's part."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -8,11 +8,13 @@ from hvd_detect.config.schema import Config
 from hvd_detect.data.example import Split
 from hvd_detect.errors import InputError
 from hvd_detect.evaluation.metrics.voc import voc_scores
-from hvd_detect.evaluation.predictions import Prediction
-from hvd_detect.evaluation.thresholds import USUAL_THRESHOLD
+from hvd_detect.evaluation.thresholds import threshold_of
+from hvd_detect.inference.prediction import Prediction
 
 
 class Scored(NamedTuple):
+    """One model's predictions on a split, and their scores."""
+
     split: Split
     predictions: Sequence[Prediction]
     scores: dict[str, Any]
@@ -20,25 +22,27 @@ class Scored(NamedTuple):
 
 
 class Extras(NamedTuple):
+    """The optional outputs that the user has asked for."""
+
     voc: bool = False
-    plots: Path | None = None
-    threshold: float | None = None  # for pictures, in place of the best
+    plots: Path | None = None  # the folder to draw them in
+    threshold: float | None = None  # for the plots and the report, in place of the best
     add_to_report: Callable[[Scored, float], None] | None = None
 
     def produce(self, scored: Scored) -> dict[str, Any]:
-        """Writes the plots, and returns the scores with any further ones."""
-        split, predictions, scores, _ = scored
-        if self.voc and split.whole_images:
+        """Writes the plots and adds to the report. Returns the scores, with any of VOC's."""
+        if self.voc and scored.split.whole_images:
             raise InputError("--voc scores boxes, and a classifier has none. Leave it out.")
-        best = scores.get("threshold", USUAL_THRESHOLD)
-        threshold = best if self.threshold is None else self.threshold
+        threshold = threshold_of(scored.scores) if self.threshold is None else self.threshold
         if self.plots:
             from hvd_detect.evaluation.report.plots import write_plots  # matplotlib takes a second
 
-            write_plots(split, predictions, threshold, self.plots)
+            write_plots(scored.split, scored.predictions, threshold, self.plots)
         if self.add_to_report:
             self.add_to_report(scored, threshold)
-        return (voc_scores(split, predictions) if self.voc else {}) | scores
+        if self.voc:
+            return voc_scores(scored.split, scored.predictions) | scored.scores
+        return scored.scores
 
 
 NO_EXTRAS = Extras()

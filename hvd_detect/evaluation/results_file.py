@@ -1,6 +1,7 @@
 """Scores a COCO results file. This needs neither a model nor TensorFlow."""
 
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,10 @@ from hvd_detect.data.formats.reading import ReadOptions
 from hvd_detect.data.keypoints import sigmas_of
 from hvd_detect.data.problems import stop_at_errors, warn_briefly
 from hvd_detect.errors import InputError
-from hvd_detect.evaluation.detector_scores import score
 from hvd_detect.evaluation.extras import NO_EXTRAS, Extras, Scored
 from hvd_detect.evaluation.metrics.coco import COCO_LIMIT
 from hvd_detect.evaluation.predictions import read_results
+from hvd_detect.evaluation.scores import detector_scores
 from hvd_detect.evaluation.tables import limit_warning
 from hvd_detect.system import console
 
@@ -27,27 +28,39 @@ def score_results(
     extras: Extras = NO_EXTRAS,
     settings: Settings | None = None,
 ) -> dict[str, Any]:
-    """Without a `limit`, it is COCO's; in a file of `predict`'s, every detection counts."""
+    """Scores a results file on that data.
+
+    `limit` is the number of detections of a class that count in an image. By default it is COCO's,
+    but in a file that `predict` wrote, every detection counts.
+    """
     settings = settings or {}
     split = scored_source(data, ReadOptions(keypoints=_has_keypoints(results))).read()
     stop_at_errors(split.problems, shlex.quote(data))
     if not len(split.examples):
         raise InputError(f"{split.source} lists no images.")
     warn_briefly(split.problems, split.source)
-    predictions, has_boxes, has_masks, has_keypoints, is_ours = read_results(results, split)
-    limit = limit or max([COCO_LIMIT, *(len(each.scores) for each in predictions if is_ours)])
-    stop_at_errors(split.problems, shlex.quote(data), has_masks, has_keypoints)
-    sigmas = (
-        sigmas_of(split.skeleton.names, settings.get("scoring.sigmas")) if has_keypoints else ()
-    )
-    if has_masks:
+
+    found = read_results(results, split)
+    if not limit:
+        limit = COCO_LIMIT
+        if found.is_from_predict:
+            limit = max(limit, *(len(each.scores) for each in found.predictions))
+    # Faults of the data's masks and keypoints matter only if the results have those.
+    stop_at_errors(split.problems, shlex.quote(data), found.has_masks, found.has_keypoints)
+    sigmas: Sequence[float] = ()
+    if found.has_keypoints:
+        sigmas = sigmas_of(split.skeleton.names, settings.get("scoring.sigmas"))
+    if found.has_masks:
         check_masks(split)
     if warning := limit_warning(split, limit, per_class=True):
         console.warn(warning)
-    scores = {"kind": "val"} | score(split, predictions, limit, has_boxes, has_masks, sigmas)
-    return extras.produce(Scored(split, predictions, scores))
+
+    scores = detector_scores(
+        split, found.predictions, limit, boxes=found.has_boxes, masks=found.has_masks, sigmas=sigmas
+    )
+    return extras.produce(Scored(split, found.predictions, {"kind": "val"} | scores))
 
 
 def _has_keypoints(results: Path) -> bool:
-    """A pipe can be read only once, so one is not looked into."""
+    """Whether the first results have keypoints. A pipe is not looked into, as that empties it."""
     return results.is_file() and '"keypoints"' in start_of(results)

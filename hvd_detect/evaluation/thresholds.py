@@ -1,55 +1,73 @@
-"""The threshold at which precision and recall balance best, at an IoU of 0.5."""
+"""Finds the threshold at which precision and recall balance best, at an IoU of 0.5."""
+
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from hvd_detect.data.example import Split
 from hvd_detect.evaluation.diagnosis import Diagnosis, Kind
+from hvd_detect.evaluation.metrics.matching import object_counts, split_by_label
+from hvd_detect.inference.prediction import USUAL_THRESHOLD
 
-# Where no threshold has been measured.
-USUAL_THRESHOLD = 0.4
+# A `threshold` with its `precision`, `recall` and `f1`. It is empty if no detection is correct.
+OperatingPoint = dict[str, float]
+# A threshold that keeps every detection lies within this distance below the lowest score.
+_BELOW_LOWEST = 0.02
 
 
-def best_thresholds(split: Split, diagnosis: Diagnosis) -> list[dict[str, float]]:
-    """For all classes together, and then for each: `threshold`, `precision`, `recall` and `f1`.
+def threshold_of(scores: Mapping[str, Any]) -> float:
+    """Returns the best threshold among a model's scores, or else the usual one."""
+    return scores.get("threshold", USUAL_THRESHOLD)
 
-    The entry of a class that has no correct detection is empty.
-    """
-    found, objects = diagnosis.found, split.examples.objects
-    counts = np.bincount(objects.labels[~objects.ignored], minlength=len(split.classes))
+
+def best_thresholds(
+    split: Split, diagnosis: Diagnosis
+) -> tuple[OperatingPoint, list[OperatingPoint]]:
+    """Returns the point of the best F1 for all classes together, and that for each class."""
+    found = diagnosis.found
+    counts = object_counts(split, ~split.examples.objects.ignored)
     rows = np.flatnonzero(~diagnosis.is_excused)
     rows = rows[np.argsort(-found.scores[rows], kind="stable")]
     is_hit = diagnosis.kinds == Kind.CORRECT
-    overall = _best(found.scores[rows], is_hit[rows], counts.sum())
+
+    overall = _best_point(found.scores[rows], is_hit[rows], counts.sum())
     if not overall:
         # Every F1 is zero, so the threshold is the one that best shows the near misses.
-        near = _best(found.scores[rows], diagnosis.is_best_attempt[rows], counts.sum())
-        overall = near and near | {"precision": 0.0, "recall": 0.0, "f1": 0.0}
-    rows = rows[np.argsort(found.labels[rows], kind="stable")]
-    by_class = np.split(rows, np.searchsorted(found.labels[rows], np.arange(1, len(counts))))
-    return [
-        overall,
-        *(_best(found.scores[x], is_hit[x], n) for x, n in zip(by_class, counts, strict=True)),
+        overall = _best_point(found.scores[rows], diagnosis.is_best_attempt[rows], counts.sum())
+        if overall:
+            overall |= {"precision": 0.0, "recall": 0.0, "f1": 0.0}
+
+    rows_by_class = split_by_label(rows, found.labels[rows], len(counts))
+    by_class = [
+        _best_point(found.scores[own], is_hit[own], count)
+        for own, count in zip(rows_by_class, counts, strict=True)
     ]
+    return overall, by_class
 
 
-def _best(scores: np.ndarray, is_hit: np.ndarray, objects: int) -> dict[str, float]:
-    """scores: falling."""
+def _best_point(scores: np.ndarray, is_hit: np.ndarray, objects: int) -> OperatingPoint:
+    """Finds the best F1. scores, is_hit: [detections], by falling score."""
     if not is_hit.any():
         return {}
-    hits, following = is_hit.cumsum(), np.append(scores[1:], scores[-1] - 0.02)
+    hits = is_hit.cumsum()
+    kept = np.arange(1, len(hits) + 1)
+    next_scores = np.append(scores[1:], scores[-1] - _BELOW_LOWEST)
     # No threshold parts two equal scores.
-    f1 = 2 * hits / (np.arange(1, len(hits) + 1) + objects) * (following < scores)
+    f1 = np.where(next_scores < scores, 2 * hits / (kept + objects), 0.0)
     last = int(f1.argmax())
     return {
-        "threshold": _shortest_between(float(following[last]), float(scores[last])),
-        "precision": float(hits[last] / (last + 1)),
+        "threshold": _shortest_between(float(next_scores[last]), float(scores[last])),
+        "precision": float(hits[last] / kept[last]),
         "recall": float(hits[last] / objects),
         "f1": float(f1[last]),
     }
 
 
-def _shortest_between(below: float, least: float) -> float:
-    """A number near their middle with few digits, so that the one that is printed can be typed."""
-    middle = (max(below, 0.0) + least) / 2
-    candidates = (round(middle, digits) for digits in range(2, 9))
-    return next((each for each in candidates if below < each <= least), least)
+def _shortest_between(best_dropped: float, worst_kept: float) -> float:
+    """Returns a number between two scores that has few digits, so that a user can type it."""
+    middle = (max(best_dropped, 0.0) + worst_kept) / 2
+    for digits in range(2, 9):
+        if best_dropped < round(middle, digits) <= worst_kept:
+            return round(middle, digits)
+    return worst_kept

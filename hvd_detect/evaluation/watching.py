@@ -11,10 +11,10 @@ from hvd_detect.config.loading import Settings
 from hvd_detect.distributed.world import World
 from hvd_detect.errors import RunError
 from hvd_detect.evaluation.extras import Extras
-from hvd_detect.evaluation.stored_run import Scorer
+from hvd_detect.evaluation.scoring import Scorer
+from hvd_detect.inference.opened_model import open_checkpoint
 from hvd_detect.runs import checkpoints
 from hvd_detect.runs.folder import WATCH_LOG, read_records, stops_early
-from hvd_detect.runs.stored_model import StoredModel
 from hvd_detect.runs.summaries import Summaries
 from hvd_detect.system import console
 
@@ -30,57 +30,69 @@ def watch(
     world: World,
     show: Callable[[dict[str, Any]], None],
 ) -> None:
-    """Scores checkpoints until the run's last. Where it falls behind, it skips to the newest."""
-    scorer, scored, train_patience = None, 0, None
+    """Scores checkpoints until the run's last. Where it falls behind, it skips to the newest.
 
-    def has_stopped() -> bool:
-        return bool(train_patience) and stops_early(read_records(run), scored, train_patience)
+    `patience` is the longest wait for a checkpoint, in seconds.
+    """
+    scorer = None
+    scored_step = 0
+    train_patience = None  # the run's own setting for early stopping
 
-    while step := _wait(run, scored, patience, has_stopped, world):
+    def has_stopped_early() -> bool:
+        if not train_patience:
+            return False
+        return stops_early(read_records(run), scored_step, train_patience)
+
+    while step := _wait_for_checkpoint(run, scored_step, patience, has_stopped_early, world):
         checkpoint = checkpoints.checkpoint_path(run, step)
         try:
-            trained = world.from_chief(partial(StoredModel.of, checkpoint))
-            state = trained.state
-            scorer = scorer or Scorer(state, data, overrides, world)
-            record = scorer.score(trained, extras)
+            model = world.from_chief(partial(open_checkpoint, checkpoint))
+            if scorer is None:
+                scorer = Scorer(model, data, overrides, world)
+            else:
+                scorer.switch_to(model)
+            record = scorer.score(extras)
         except checkpoints.DamagedError:
-            # The job may have pruned it meanwhile.
+            # The job may have pruned the checkpoint meanwhile.
             if world.from_chief(checkpoint.exists):
                 raise
             continue
         if record:
             show(record)
             _log(run, record)
-        if state.last_step is None and record and not scored:
+        last_step = model.state.last_step
+        if last_step is None and world.is_chief and not scored_step:
             console.warn(f"{checkpoint} does not say when its run ends, so --patience decides.")
-        if step >= (state.last_step or float("inf")):
+        if last_step and step >= last_step:
             return
-        scored, train_patience = step, state.config.train.patience
-    if not world.from_chief(has_stopped):
+        scored_step = step
+        train_patience = model.state.config.train.patience
+    if not world.from_chief(has_stopped_early):
         raise RunError(f"{run} has had no new checkpoint for {patience:g} s (--patience).")
 
 
-def _wait(
+def _wait_for_checkpoint(
     run: Path, after: int, patience: float, has_stopped: Callable[[], bool], world: World
 ) -> int | None:
+    """Returns the newest step beyond `after`, or None if the run stops or the patience ends."""
     started = time.monotonic()
 
     def look() -> tuple[int, bool]:
         is_over = time.monotonic() - started > patience or has_stopped()
         return max(checkpoints.saved_steps(run), default=0), is_over
 
-    newest, overdue = world.from_chief(look)
+    newest, is_over = world.from_chief(look)
     if not newest and world.is_chief:
         console.warn(f"{run} has no checkpoint yet. Waiting for one.")
-    while newest <= after and not overdue:
+    while newest <= after and not is_over:
         with world.doing("waiting for a checkpoint"):
             time.sleep(_POLL_SECONDS)
-        newest, overdue = world.from_chief(look)
+        newest, is_over = world.from_chief(look)
     return newest if newest > after else None
 
 
 def _log(run: Path, record: dict[str, Any]) -> None:
-    """Logs scores into files of its own, since the job is writing its own."""
+    """Logs scores in files apart from those that the running job is writing."""
     earlier = [each for each in read_records(run, WATCH_LOG) if each["step"] < record["step"]]
     try:
         lines = (json.dumps(each) + "\n" for each in (*earlier, record))

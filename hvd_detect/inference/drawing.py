@@ -2,7 +2,7 @@
 
 import colorsys
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,38 +11,47 @@ from pycocotools import mask as coco_mask
 
 from hvd_detect.data.example import Split
 from hvd_detect.data.images import load_picture
-from hvd_detect.evaluation.predictions import Prediction
+from hvd_detect.inference.prediction import Prediction
 
-_LONGER_SIDE = 768
+# Up to this score, a model has only guessed where a keypoint is.
+LEAST_KEYPOINT_SCORE = 0.11
+
+_LONGER_SIDE = 768  # a smaller image is enlarged to this
 _LARGEST_SCALED = 1600  # on a larger picture, text and lines grow no further
 _SAMPLES = 8
 _MASK_OPACITY = 0.4
-# Up to here, a model has only guessed where a keypoint is.
-LEAST_KEYPOINT_SCORE = 0.11
+_LONGEST_NAME = 80
+_CROWD = 20  # detections in one picture
+_CLASSES_SHOWN = 3
+_CLASS_TEXT_SIZE = 18
+_CLASS_LINE_HEIGHT = 24
 _font = cache(ImageFont.load_default)
 
 
 def sample_pictures(
     split: Split, predictions: Sequence[Prediction], threshold: float
 ) -> list[Image.Image]:
-    """The same few images each time, spread over the split."""
+    """Draws a few images that are spread over the split, and are the same each time."""
     count = len(split.examples)
-    indices = np.linspace(0, count - 1, min(count, _SAMPLES)).round().astype(int)
-    drawer = (
-        draw_classes
-        if split.whole_images
-        else partial(draw, least_score=threshold, edges=split.skeleton.edges)
-    )
-    return [drawer(load_picture(split.examples[i]), predictions[i], split.classes) for i in indices]
+    pictures = []
+    for index in np.linspace(0, count - 1, min(count, _SAMPLES)).round().astype(int):
+        image = load_picture(split.examples[index])
+        found = predictions[index]
+        if split.whole_images:
+            pictures.append(draw_classes(image, found, split.classes))
+        else:
+            edges = split.skeleton.edges
+            pictures.append(draw(image, found, split.classes, least_score=threshold, edges=edges))
+    return pictures
 
 
 def draw_classes(image: Image.Image, prediction: Prediction, classes: Sequence[str]) -> Image.Image:
-    """A classifier's best guesses, in the top left corner."""
+    """Writes a classifier's best guesses in the top left corner of a copy of the image."""
     picture = _resized(image, _LONGER_SIDE)
-    for row, (label, score) in enumerate(
-        zip(prediction.labels[:3], prediction.scores, strict=False)
-    ):
-        _tag(picture, f"{classes[label][:80]} {score:.2f}", (0, 24 * row + 24), label, 18)
+    for row, label in enumerate(prediction.labels[:_CLASSES_SHOWN]):
+        text = f"{classes[label][:_LONGEST_NAME]} {prediction.scores[row]:.2f}"
+        corner = (0, (row + 1) * _CLASS_LINE_HEIGHT)
+        _draw_tag(picture, text, corner, label, _CLASS_TEXT_SIZE)
     return picture
 
 
@@ -55,30 +64,38 @@ def draw(
     show_scores: bool = True,
     edges: Sequence[int] | None = None,
 ) -> Image.Image:
+    """Draws masks, boxes, keypoints and names on a resized copy of the image.
+
+    `edges` lists the pairs of keypoints to join, one pair after the other.
+    """
     picture = _resized(image, min(max(*image.size, _LONGER_SIDE), largest_side))
-    scale, text_size = (
-        max(picture.size) / max(image.size),
-        min(max(picture.size), _LARGEST_SCALED) // 60,
-    )
+    scale = max(picture.size) / max(image.size)
+    text_size = min(max(picture.size), _LARGEST_SCALED) // 60
+    line_width = text_size // (12 if prediction.masks else 6)
+    boxes = (prediction.boxes * scale).tolist()
     # The best are drawn last, on top.
-    shown = [i for i in np.argsort(prediction.scores) if prediction.scores[i] >= least_score]
-    for index in shown:
-        if prediction.masks and prediction.masks[index]:
-            _draw_mask(picture, prediction.masks[index], _colour(prediction.labels[index]))
-    boxes, line = (prediction.boxes * scale).tolist(), text_size // (12 if prediction.masks else 6)
-    for index in shown:
-        colour = _colour(prediction.labels[index])
-        ImageDraw.Draw(picture).rectangle(boxes[index], outline=colour, width=line)
-    for index in shown if prediction.keypoints is not None else ():
-        assert prediction.keypoints is not None
-        points = prediction.keypoints[index] * [scale, scale, 1]
-        _draw_keypoints(picture, points, edges or (), _colour(prediction.labels[index]), line)
-    for index in shown:
-        label, (x0, y0, x1, _) = prediction.labels[index], boxes[index]
-        text = classes[label][:80] + (f" {prediction.scores[index]:.2f}" if show_scores else "")
+    by_rising_score = np.argsort(prediction.scores)
+    shown = [slot for slot in by_rising_score if prediction.scores[slot] >= least_score]
+    colours = {slot: _colour(prediction.labels[slot]) for slot in shown}
+
+    for slot in shown:
+        if prediction.masks and prediction.masks[slot]:
+            _draw_mask(picture, prediction.masks[slot], colours[slot])
+    for slot in shown:
+        ImageDraw.Draw(picture).rectangle(boxes[slot], outline=colours[slot], width=line_width)
+    if prediction.keypoints is not None:
+        for slot in shown:
+            keypoints = prediction.keypoints[slot] * [scale, scale, 1]
+            _draw_keypoints(picture, keypoints, edges or (), colours[slot], line_width)
+    for slot in shown:
+        label = prediction.labels[slot]
+        text = classes[label][:_LONGEST_NAME]
+        if show_scores:
+            text += f" {prediction.scores[slot]:.2f}"
+        x0, y0, x1, _ = boxes[slot]
         # In a crowd, names wider than their boxes would hide the picture.
-        if len(shown) <= 20 or _font(text_size).getlength(text) <= x1 - x0:
-            _tag(picture, text, (x0, y0), label, text_size)
+        if len(shown) <= _CROWD or _font(text_size).getlength(text) <= x1 - x0:
+            _draw_tag(picture, text, (x0, y0), label, text_size)
     return picture
 
 
@@ -87,26 +104,35 @@ def _resized(image: Image.Image, longer_side: int) -> Image.Image:
     return image.resize((width, height))
 
 
-def _tag(
-    picture: Image.Image, text: str, corner: tuple[float, float], label: int, size: int
+def _draw_tag(
+    picture: Image.Image, text: str, corner: tuple[float, float], label: int, text_size: int
 ) -> None:
-    """Text on the class's colour, above and to the right of `corner`."""
-    pen, width, height = ImageDraw.Draw(picture), _font(size).getlength(text) + 4, size * 4 // 3
-    x, y = max(min(corner[0], picture.width - width), 0), max(corner[1] - height, 0)
-    pen.rectangle((x, y, x + width, y + height), fill=_colour(label))
-    pen.text((x + 2, y), text, fill="black", font=_font(size))
+    """Writes text on the class's colour, above and to the right of `corner` where it fits."""
+    font = _font(text_size)
+    width = font.getlength(text) + 4
+    height = text_size * 4 // 3
+    x, y = corner
+    left = max(min(x, picture.width - width), 0)
+    top = max(y - height, 0)
+    pen = ImageDraw.Draw(picture)
+    pen.rectangle((left, top, left + width, top + height), fill=_colour(label))
+    pen.text((left + 2, top), text, fill="black", font=font)
 
 
 def _draw_mask(picture: Image.Image, rle: dict[str, Any], colour: tuple[int, ...]) -> None:
-    """Touches only the mask's surroundings, since a tiled image has thousands."""
+    """Tints and outlines a mask, within a window only, since a tiled image has thousands."""
     if not coco_mask.area(rle):
         return
-    scale = np.tile(np.divide(picture.size, rle["size"][::-1]), 2)
+    image_height, image_width = rle["size"]
+    x_scale = picture.width / image_width
+    y_scale = picture.height / image_height
     x, y, width, height = coco_mask.toBbox(rle)
-    window = (np.array([x, y, x + width, y + height]) * scale + [-2, -2, 3, 3]).astype(int)
-    left, top, right, bottom = window.clip(0, picture.size * 2).tolist()
-    columns = ((np.arange(left, right) + 0.5) / scale[0]).astype(int)
-    rows = ((np.arange(top, bottom) + 0.5) / scale[1]).astype(int)
+    box = np.array([x, y, x + width, y + height]) * [x_scale, y_scale, x_scale, y_scale]
+    # The margin leaves room for the outline.
+    window = (box + np.array([-2, -2, 3, 3])).astype(int)
+    left, top, right, bottom = window.clip(0, [picture.width, picture.height] * 2).tolist()
+    columns = ((np.arange(left, right) + 0.5) / x_scale).astype(int)
+    rows = ((np.arange(top, bottom) + 0.5) / y_scale).astype(int)
     mask = Image.fromarray(coco_mask.decode(rle)[np.ix_(rows, columns)] * 255)
     picture.paste(colour, (left, top), mask.point(lambda value: round(value * _MASK_OPACITY)))
     picture.paste(colour, (left, top), mask.filter(ImageFilter.FIND_EDGES))
@@ -114,20 +140,24 @@ def _draw_mask(picture: Image.Image, rle: dict[str, Any], colour: tuple[int, ...
 
 def _draw_keypoints(
     picture: Image.Image,
-    points: np.ndarray,
+    keypoints: np.ndarray,
     edges: Sequence[int],
     colour: tuple[int, ...],
-    line: int,
+    line_width: int,
 ) -> None:
-    """Each keypoint has a colour of its own, so that left and right can be told apart."""
-    pen, is_shown = ImageDraw.Draw(picture), points[:, 2] > LEAST_KEYPOINT_SCORE
+    """Draws one object's keypoints, [keypoints, 3], and the edges between them."""
+    pen = ImageDraw.Draw(picture)
+    places = keypoints[:, :2]
+    is_shown = keypoints[:, 2] > LEAST_KEYPOINT_SCORE
     for pair in np.reshape(edges, (-1, 2)).astype(int):
         if is_shown[pair].all():
-            pen.line(points[pair, :2].ravel().tolist(), colour, line)
+            pen.line(places[pair].ravel().tolist(), colour, line_width)
+    # Each keypoint has a colour of its own, so that left and right can be told apart.
     for number in np.flatnonzero(is_shown).tolist():
-        pen.circle(points[number, :2].tolist(), 2 * line, _colour(number), "black")
+        pen.circle(places[number].tolist(), 2 * line_width, fill=_colour(number), outline="black")
 
 
 def _colour(label: int) -> tuple[int, ...]:
     # Steps of the golden ratio keep neighbouring classes far apart in hue.
-    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(label * 0.618 % 1, 0.65, 1))
+    hue = label * 0.618 % 1
+    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(hue, 0.65, 1))

@@ -1,4 +1,4 @@
-"""Images without annotations, and videos, from files and folders."""
+"""Finds the images and videos to predict on, among the files and folders that a user names."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -21,11 +21,11 @@ class Inputs(NamedTuple):
 
 
 def list_inputs(paths: Sequence[str], output: Path | None = None) -> Inputs:
-    """A file that is no image is reported and left out.
+    """Lists the images at those paths. A file that is no image is reported and left out.
 
-    For `predict`, `output` is given: videos count then, and what we wrote there does not.
+    `predict` gives its `output`. Videos are then listed too, and what we wrote there is not.
     """
-    files: dict[Path, None] = {}
+    files: dict[Path, None] = {}  # a set that keeps its order
     for given in paths:
         path = Path(given).expanduser()
         if not given or not path.exists():
@@ -33,12 +33,20 @@ def list_inputs(paths: Sequence[str], output: Path | None = None) -> Inputs:
         if output and path.resolve().is_relative_to((output / PICTURES).resolve()):
             raise InputError(f"{path} would be overwritten by the pictures. Use another --output.")
         files |= dict.fromkeys(_files_within(path, output) if path.is_dir() else [path])
-    videos = [file for file in files if output and file.suffix.lower() in VIDEO_SUFFIXES]
-    is_video = set(videos)
-    builder = SplitBuilder(", ".join(paths[:3]) + (", ..." if len(paths) > 3 else ""))
-    builder.add_unannotated({str(file): file.absolute() for file in files if file not in is_video})
+    videos = []
+    images = {}
+    for file in files:
+        if output and file.suffix.lower() in VIDEO_SUFFIXES:
+            videos.append(file)
+        else:
+            images[str(file)] = file.absolute()
+    source = ", ".join(paths[:3])
+    if len(paths) > 3:
+        source += ", ..."
+    builder = SplitBuilder(source)
+    builder.add_unannotated(images)
     for problem in builder.problems:
-        console.warn(skipped(str(problem)))
+        console.warn(skip_warning(str(problem)))
     if not (builder.sizes or videos):
         raise InputError(f"{builder.source} holds no image that can be read.")
     return Inputs(builder.finish((), {}, lambda *_: ("", "")), videos)
@@ -50,13 +58,19 @@ def _files_within(folder: Path, output: Path | None) -> Iterator[Path]:
         console.warn(f"{inner} {why}. It is skipped.")
     for file in tree.files(UNDECODABLE):
         console.warn(f"{file} is of a type that cannot be decoded. It is skipped.")
-    ours = [(output / name).resolve() for name in (PICTURES, VIDEOS)] if output else []
-    outputs = {x for x in tree.names if x.resolve() in ours}
-    copies = {x for x in tree.names if is_in_drafts(x, folder)}
-    for file in tree.files({*IMAGE_SUFFIXES, *(VIDEO_SUFFIXES if output else ())}):
-        if not (file.parent in copies or (file.parent in outputs and is_marked(file))):
+    suffixes = set(IMAGE_SUFFIXES)
+    drawn_folders = set()
+    if output:
+        suffixes |= VIDEO_SUFFIXES
+        ours = [(output / PICTURES).resolve(), (output / VIDEOS).resolve()]
+        drawn_folders = {inner for inner in tree.names if inner.resolve() in ours}
+    draft_folders = {inner for inner in tree.names if is_in_drafts(inner, folder)}
+    for file in tree.files(suffixes):
+        is_drawn = file.parent in drawn_folders and is_marked(file)
+        if not (is_drawn or file.parent in draft_folders):
             yield file
 
 
-def skipped(fault: str) -> str:
+def skip_warning(fault: str) -> str:
+    """Words the fault of an image that has no annotations, and is simply skipped."""
     return f"{fault.removesuffix(' Replace it, or remove its annotations.')} It is skipped."

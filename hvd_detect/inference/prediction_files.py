@@ -1,4 +1,4 @@
-"""The files that `predict` writes, and how it knows them for its own."""
+"""The files that `predict` writes, and how it recognises them as its own."""
 
 import io
 import json
@@ -9,56 +9,71 @@ from typing import Any, TextIO
 from PIL import Image
 
 from hvd_detect.data.files.text_files import start_of
-from hvd_detect.evaluation.predictions import Prediction
+from hvd_detect.inference.prediction import Prediction
 from hvd_detect.runs.checkpoints import State
 from hvd_detect.system.output_files import MARK, is_marked, refuse_to_replace
 
-LISTING, PICTURES, VIDEOS, LABELS = "detections.json", "pictures", "videos", "labels"
-# Lies among the labels that we draft.
+# The names within --output.
+LISTING = "detections.json"
+PICTURES = "pictures"
+VIDEOS = "videos"
+LABELS = "labels"
+# This file lies among the labels that we draft, and marks them as ours.
 NOTICE = "README.md"
-_QUALITY, _TOP_CLASSES = 90, 5
-# JSON has no place for a mark, so a listing is known by how it starts.
-_STARTS = '[\n {"file_name": ', "[\n \n]"
+
+_JPEG_QUALITY = 90
+_MOST_CLASSES_LISTED = 5
+# JSON has no place for a mark, so a listing is recognised by how it starts.
+_LISTING_STARTS = '[\n {"file_name": ', "[\n \n]"
 
 
 class Listing:
     """Writes detections.json as it grows, since a long video's may not fit in memory."""
 
     def __init__(self, file: TextIO, state: State) -> None:
-        self._file, self._state, self.count = file, state, 0
+        self.count = 0
+        self._file = file
+        self._state = state
         file.write("[\n ")
 
     def add(self, source: dict[str, Any], found: Prediction) -> None:
-        """`source` names the image, or the video and its frame."""
+        """Lists one image's detections. `source` names the image, or the video and its frame."""
         is_classifier = self._state.targets == "classes"
-        limit = min(_TOP_CLASSES, self._state.config.model.detections.limit)
-        for slot, score in enumerate(found.scores[: limit if is_classifier else None].tolist()):
-            entry = source | {"category": self._state.classes[found.labels[slot]]}
-            entry["score"] = round(score, 5)
+        scores = found.scores.tolist()
+        if is_classifier:
+            scores = scores[: min(_MOST_CLASSES_LISTED, self._state.config.model.detections.limit)]
+        for slot, score in enumerate(scores):
+            category = self._state.classes[found.labels[slot]]
+            entry = source | {"category": category, "score": round(score, 5)}
             if not is_classifier:
                 x0, y0, x1, y1 = found.boxes[slot].tolist()
-                entry["bbox"] = [round(x, 2) for x in (x0, y0, x1 - x0, y1 - y0)]
+                entry["bbox"] = [round(value, 2) for value in (x0, y0, x1 - x0, y1 - y0)]
             if found.keypoints is not None:
                 entry["keypoints"] = found.keypoints[slot].astype(float).round(2).ravel().tolist()
             if found.masks:
                 rle = found.masks[slot]
                 entry["segmentation"] = rle | {"counts": rle["counts"].decode()}
-            self._file.write((",\n " if self.count else "") + json.dumps(entry))
+            if self.count:
+                self._file.write(",\n ")
+            self._file.write(json.dumps(entry))
             self.count += 1
 
     def finish(self) -> None:
         self._file.write("\n]\n")
 
 
-def encoded(picture: Image.Image) -> bytes:
-    picture.save(content := io.BytesIO(), "JPEG", quality=_QUALITY, comment=MARK)
+def as_marked_jpeg(picture: Image.Image) -> bytes:
+    """Encodes a picture, with the mark that lets a later `predict` replace it."""
+    content = io.BytesIO()
+    picture.save(content, "JPEG", quality=_JPEG_QUALITY, comment=MARK)
     return content.getvalue()
 
 
-def unique_names(images: Sequence[str], suffix: str) -> list[str]:
+def unique_names(paths: Sequence[str], suffix: str) -> list[str]:
+    """Names an output file after each path. The names differ even where case is ignored."""
     names: dict[str, str] = {}
-    for image in images:
-        name = Path(image).stem + suffix
+    for path in paths:
+        name = Path(path).stem + suffix
         while name.casefold() in names:
             name = f"{Path(name).stem}-{len(names) + 1}{suffix}"
         names[name.casefold()] = name
@@ -66,12 +81,20 @@ def unique_names(images: Sequence[str], suffix: str) -> list[str]:
 
 
 def is_in_drafts(folder: Path, root: Path) -> bool:
-    """Whether it holds the copies beside labels that we drafted, somewhere below `root`."""
-    above = [x for x in folder.parents[:2] if x != root and x.is_relative_to(root)]
-    return any(x.name == LABELS and is_marked(x / NOTICE) for x in above)
+    """Whether a folder below `root` holds the images that we copied beside drafted labels."""
+    for parent in folder.parents[:2]:
+        is_below_root = parent != root and parent.is_relative_to(root)
+        if is_below_root and parent.name == LABELS and is_marked(parent / NOTICE):
+            return True
+    return False
 
 
 def refuse_other_files(output: Path, pictures: Sequence[str], videos: Sequence[str]) -> None:
-    refuse_to_replace([output / LISTING], "--output", lambda x: start_of(x).startswith(_STARTS))
+    """Raises if the listing, or a picture or video so named, would replace a file of the user's."""
+    refuse_to_replace([output / LISTING], "--output", _is_listing)
     refuse_to_replace([output / PICTURES / name for name in pictures], "--output")
     refuse_to_replace([output / VIDEOS / name for name in videos], "--output")
+
+
+def _is_listing(path: Path) -> bool:
+    return start_of(path).startswith(_LISTING_STARTS)

@@ -14,7 +14,7 @@ from hvd_detect.system.output_files import MARK
 VIDEO_SUFFIXES = {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".webm", ".wmv"}
 # A playlist under a video's name would have FFmpeg open other files and addresses.
 _CONTAINERS = "asf,avi,flv,h264,hevc,m4v,matroska,mov,mpeg,mpegts,mpegvideo"
-_TICK = Fraction(1, 90000)
+_TICK = Fraction(1, 90000)  # the unit of time in a video that we write, in seconds
 _USUAL_RATE = Fraction(25)
 
 
@@ -25,17 +25,21 @@ class Frame(NamedTuple):
 
 
 class Video:
-    """Its frames, as far as they can be read. `fault` then says what went wrong, if anything."""
+    """Yields a video's frames, as far as they can be read. Reading fills in its attributes."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.fault, self.rate, self.length = path, "", _USUAL_RATE, 0
+        self.path = path
+        self.fault = ""  # a warning, if the video could not be read to its end
+        self.rate = _USUAL_RATE  # in frames per second
+        self.length = 0  # in frames, or 0 if the file does not say
 
     def __iter__(self) -> Iterator[Frame]:
         import av  # only here, since it loads a hundred libraries
 
-        number, first = -1, None
+        number = -1
+        start_time = None
+        options = {"format_whitelist": _CONTAINERS}
         try:
-            options = {"format_whitelist": _CONTAINERS}
             with av.open(
                 str(self.path.absolute()), options=options, metadata_errors="ignore"
             ) as file:
@@ -43,49 +47,73 @@ class Video:
                     self.fault = f"{self.path} holds no pictures. It is skipped."
                     return
                 stream = file.streams.video[0]
-                self.rate, self.length = stream.guessed_rate or self.rate, stream.frames
+                self.rate = stream.guessed_rate or self.rate
+                self.length = stream.frames
                 for number, frame in enumerate(file.decode(stream)):
                     time = float(number / self.rate) if frame.time is None else frame.time
-                    first = time if first is None else first
-                    yield Frame(number, time - first, _upright(frame, stream.sample_aspect_ratio))
+                    if start_time is None:
+                        start_time = time
+                    pixels = _upright(frame, stream.sample_aspect_ratio)
+                    yield Frame(number, time - start_time, pixels)
         except av.FFmpegError as error:
-            rest = f"after frame {number}" if number >= 0 else "as a video"
-            self.fault = f"{self.path} cannot be read {rest}: {error.strerror}. That is skipped."
+            where = f"after frame {number}" if number >= 0 else "as a video"
+            self.fault = f"{self.path} cannot be read {where}: {error.strerror}. That is skipped."
 
 
 def _upright(frame: Any, pixel_aspect: Fraction | None) -> np.ndarray:
-    """As a player shows it: a phone stores its frames sideways, and a DVD's pixels are oblong."""
+    """Returns a frame's pixels as a player shows them.
+
+    A phone stores its frames sideways, and a DVD's pixels are oblong.
+    """
     width = round(frame.width * (pixel_aspect or 1))
     pixels = frame.to_ndarray(format="rgb24", width=width, height=frame.height)
     return np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90)))
 
 
 class VideoWriter:
-    def __init__(self, file: Any, video: Video) -> None:
-        self._file, self._video, self._last = file, video, -1
-        self.stream: Any = None
+    """Encodes pictures as the frames of a video. The first picture decides the video's size."""
+
+    def __init__(self, file: Any, source: Video) -> None:
+        self._file = file
+        self._source = source
+        self._stream: Any = None
+        self._last_tick = -1
 
     def add(self, picture: Image.Image, time: float) -> None:
+        """Adds a frame that is shown `time` seconds after the start."""
         import av
 
-        if not self.stream:
-            self.stream = self._file.add_stream("libx264", self._video.rate, {"preset": "veryfast"})
-            # Players want colour at half the resolution, and so even sides.
-            self.stream.width, self.stream.height = (side + side % 2 for side in picture.size)
-            self.stream.pix_fmt, self.stream.codec_context.time_base = "yuv420p", _TICK
+        if not self._stream:
+            self._stream = self._new_stream(*picture.size)
+        # The encoder needs each frame to come later than the one before.
+        self._last_tick = max(round(time / _TICK), self._last_tick + 1)
         frame = av.VideoFrame.from_image(picture)
-        self._last = frame.pts = max(round(time / _TICK), self._last + 1)
+        frame.pts = self._last_tick
         frame.time_base = _TICK
-        self._file.mux(self.stream.encode(frame))
+        self._file.mux(self._stream.encode(frame))
+
+    def finish(self) -> None:
+        """Writes the frames that the encoder still holds."""
+        if self._stream:
+            self._file.mux(self._stream.encode())
+
+    def _new_stream(self, width: int, height: int) -> Any:
+        stream = self._file.add_stream("libx264", self._source.rate, {"preset": "veryfast"})
+        # Players want colour at half the resolution, which needs even sides.
+        stream.width = width + width % 2
+        stream.height = height + height % 2
+        stream.pix_fmt = "yuv420p"
+        stream.codec_context.time_base = _TICK
+        return stream
 
 
 @contextmanager
 def writing_video(path: Path, source: Video) -> Iterator[VideoWriter]:
-    """H.264 in MP4, without sound."""
+    """Opens a new video with the frame rate of `source`: H.264 in MP4, without sound."""
     import av
 
     with av.open(str(path.absolute()), "w", "mp4") as file:
         file.metadata["comment"] = MARK
-        yield (writer := VideoWriter(file, source))
-        if writer.stream:
-            file.mux(writer.stream.encode())
+        writer = VideoWriter(file, source)
+        yield writer
+        writer.finish()

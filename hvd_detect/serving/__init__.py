@@ -1,1 +1,1 @@
-"""What is done with a trained model's output."""
+"""Exports a model as a file for an application, checks that file, and opens it again."""

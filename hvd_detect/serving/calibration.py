@@ -7,31 +7,33 @@ import tensorflow as tf
 
 from hvd_detect.config.keys import updated
 from hvd_detect.config.model_schema import QuantisationConfig
-from hvd_detect.data.loading.canvas import serving_canvases
 from hvd_detect.models.model import Model, build_model
 from hvd_detect.nn.context import ForwardContext
 from hvd_detect.runs.checkpoints import State
-from hvd_detect.serving.signature import fitted, on_canvas
+from hvd_detect.serving.signature import fit_image, on_canvas, usual_canvas_of
 
-# It never rounds while it measures, and every image counts alike.
+# With these settings, a model never rounds while it measures, and every image counts alike.
 _MEASURING = QuantisationConfig(enabled=True, delay=2**24, momentum=1.0)
 
 
 def calibrated(model: Model, state: State, images: Iterable[np.ndarray]) -> Model:
+    """Returns a quantised model on the same weights. Each image is uint8 [height, width, 3]."""
     norms = model.spec.norms(model.config)
     frozen = {key: "frozen" for key, kind in norms.items() if kind in ("ghost", "sync")}
     config = updated(model.config, {"quantisation": _MEASURING, **frozen})
-    result = build_model(config, model.classes, variables=model.variables)
+    quantised = build_model(config, model.classes, variables=model.variables)
 
     @tf.function(autograph=False)
-    def measure(images: tf.Tensor) -> None:
-        """Moves the ranges as a training step on this image would."""
+    def measure(padded: tf.Tensor) -> None:
+        """Moves the ranges as a training step on this image, [1, height, width, 3], would."""
         with ForwardContext(seeds=tf.zeros([1], tf.int64)).active() as context:
-            result.predict(images, tf.constant([list(images.shape[1:3])]))
-        result.apply_updates(context.updates(result.store.moving)[0])
+            quantised.predict(padded, tf.constant([list(padded.shape[1:3])]))
+        updates_by_image = context.updates(quantised.store.moving)
+        quantised.apply_updates(updates_by_image[0])
 
-    canvas = serving_canvases(state.config.data, state.canvas)[0]
+    data = state.config.data
+    canvas = usual_canvas_of(state)
     for pixels in images:
-        image = fitted(tf.constant(pixels[None]), state.config.data, canvas)
-        measure(on_canvas(image, canvas, state.config.data))
-    return result
+        image = fit_image(tf.constant(pixels[None]), data, within=canvas)
+        measure(on_canvas(image, canvas, data))
+    return quantised

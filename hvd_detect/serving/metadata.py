@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from hvd_detect.config.keys import PATH_KEYS, flatten, updated
 from hvd_detect.config.loading import make_config
+from hvd_detect.config.schema import DataConfig
 from hvd_detect.data.formats.layouts import SHAPES
 from hvd_detect.data.loading.canvas import Size
 from hvd_detect.runs.checkpoints import Progress, State
@@ -14,10 +15,15 @@ from hvd_detect.runs.checkpoints import Progress, State
 Metadata = dict[str, Any]
 
 _KEYS = "classes", "class_ids", "threshold", "preprocessing", "keypoints", "hvd_detect"
-# No path is among these.
+# The metadata holds the settings whose keys start so. None of them is a path.
 _SETTINGS = (
-    *("data.size", "data.short_side", "data.stretch", "data.resize.", "data.tile"),
-    *("model.detections.", "model.keypoints."),
+    "data.size",
+    "data.short_side",
+    "data.stretch",
+    "data.resize.",
+    "data.tile",
+    "model.detections.",
+    "model.keypoints.",
 )
 
 
@@ -25,31 +31,51 @@ class Static(NamedTuple):
     """The one shape of input that a static graph takes."""
 
     size: Size
-    batch: int | None = 1  # None leaves it open
+    batch: int | None = 1  # None lets the graph take any number of images
     nms: bool = True
 
 
 def describe_export(
     state: State, threshold: float, input_size: Size | None, static: Static | None
 ) -> Metadata:
-    """A file without an `input_size` resizes images itself."""
-    data = state.config.data
-    preprocessing: Metadata = {"pixels": "uint8 RGB, [images, height, width, 3]", "resize": "none"}
+    """Returns an export's metadata. A file without an `input_size` resizes images itself."""
+    settings = {
+        key: value for key, value in flatten(state.config).items() if key.startswith(_SETTINGS)
+    }
+    return {
+        "classes": state.classes,
+        "class_ids": state.class_ids,
+        "threshold": threshold,
+        "preprocessing": _preprocessing(state.config.data, input_size),
+        "keypoints": state.config.model.keypoints.names or (),
+        # Only our own commands read this part.
+        "hvd_detect": {
+            "targets": state.targets,
+            "canvas": state.canvas,
+            "static": static,
+            "settings": settings,
+        },
+    }
+
+
+def _preprocessing(data: DataConfig, input_size: Size | None) -> Metadata:
+    """Says what an application must do to an image before it gives it to the file."""
+    steps: Metadata = {"pixels": "uint8 RGB, [images, height, width, 3]", "resize": "none"}
     if input_size:
-        preprocessing |= {"height": input_size[0], "width": input_size[1]}
-        preprocessing["resize"] = "stretch" if data.stretch else "fit"
-        preprocessing |= {} if data.stretch else {"padding": data.resize.padding}
+        steps["height"], steps["width"] = input_size
+        if data.stretch:
+            steps["resize"] = "stretch"
+        else:
+            steps["resize"] = "fit"
+            steps["padding"] = data.resize.padding
     if data.tile:
-        preprocessing |= {"tile": data.tile, "tile_overlap": data.tile_overlap}
-    settings = {key: x for key, x in flatten(state.config).items() if key.startswith(_SETTINGS)}
-    own = {"targets": state.targets, "canvas": state.canvas, "static": static, "settings": settings}
-    keypoints = state.config.model.keypoints.names or ()
-    values = state.classes, state.class_ids, threshold, preprocessing, keypoints, own
-    return dict(zip(_KEYS, values, strict=True))
+        steps["tile"] = data.tile
+        steps["tile_overlap"] = data.tile_overlap
+    return steps
 
 
 def without_private(state: State) -> State:
-    """The state as it may be handed on: with no path, and with no name of an image."""
+    """Returns the state as it may be handed on: with no path, and with no name of an image."""
     config = state.config
     paths: dict[str, Any] = dict.fromkeys(PATH_KEYS) | {"model.weights": "none"}
     if config.data.path == SHAPES and not (config.data.more or config.data.val):
@@ -60,33 +86,39 @@ def without_private(state: State) -> State:
 
 
 def state_of(metadata: Metadata) -> State:
-    """As much of the checkpoint's state as predicting needs."""
-    own, ids = metadata["hvd_detect"], metadata["class_ids"]
+    """Rebuilds as much of the checkpoint's state as predicting needs."""
+    ours = metadata["hvd_detect"]
+    # JSON has turned each tuple into a list.
+    settings = {
+        key: tuple(value) if isinstance(value, list) else value
+        for key, value in ours["settings"].items()
+    }
     return State(
-        Progress(),
-        make_config(
-            {k: tuple(v) if isinstance(v, list) else v for k, v in own["settings"].items()}
-        ),
-        tuple(metadata["classes"]),
-        {str(id): label for label, id in enumerate(ids)},
+        progress=Progress(),
+        config=make_config(settings),
+        classes=tuple(metadata["classes"]),
+        label_of_id={str(id): label for label, id in enumerate(metadata["class_ids"])},
         batch_per_rank=None,
         order_checksum=None,
-        targets=own["targets"],
-        canvas=own["canvas"] and tuple(own["canvas"]),
+        targets=ours["targets"],
+        canvas=tuple(ours["canvas"]) if ours["canvas"] else None,
     )
 
 
 def static_of(metadata: Metadata) -> Static | None:
-    if not (stored := metadata.get("hvd_detect", {}).get("static")):
+    """Returns the shape that the file takes, if it is a static graph."""
+    stored = metadata.get("hvd_detect", {}).get("static")
+    if not stored:
         return None
     (height, width), batch, nms = stored
     return Static((height, width), batch, nms)
 
 
 def as_texts(metadata: Metadata) -> dict[str, str]:
+    """Encodes each entry as JSON, for a format whose metadata are texts."""
     return {key: json.dumps(value) for key, value in metadata.items()}
 
 
 def from_texts(texts: Mapping[str, str | bytes]) -> Metadata:
-    """Other tools may have added entries of their own."""
+    """Decodes our entries, and passes over any that other tools have added."""
     return {key: json.loads(text) for key, text in texts.items() if key in _KEYS}

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -12,19 +11,17 @@ from pycocotools import mask as coco_mask
 from hvd_detect.config.keys import updated
 from hvd_detect.config.loading import make_config
 from hvd_detect.config.model_schema import DetectionConfig
-from hvd_detect.data.loading.canvas import fitted_size, serving_canvases
+from hvd_detect.data.loading.canvas import fitted_size
 from hvd_detect.errors import RunError
-from hvd_detect.evaluation.metrics.matching import overlaps
-from hvd_detect.evaluation.predictions import Prediction
+from hvd_detect.inference.prediction import Prediction, overlaps
 from hvd_detect.inference.predictor import ModelPredictor, Predictor
 from hvd_detect.models.model import Model, build_model
-from hvd_detect.nn.context import ForwardContext
 from hvd_detect.runs.checkpoints import State
 from hvd_detect.serving.calibration import calibrated
 from hvd_detect.serving.exported import Exported
 from hvd_detect.serving.metadata import Static
 from hvd_detect.serving.samples import Samples
-from hvd_detect.serving.signature import SignaturePredictor, checkpoint_runner
+from hvd_detect.serving.signature import SignaturePredictor, checkpoint_runner, usual_canvas_of
 from hvd_detect.system import console
 from hvd_detect.system.output_files import scratch_folder
 from hvd_detect.system.quiet_tensorflow import held_stderr
@@ -34,16 +31,23 @@ _DETECTIONS_COMPARED = 5
 _USUAL_DETECTIONS = DetectionConfig()
 
 
-class _Tolerance(NamedTuple):
+class Difference(NamedTuple):
+    """How far two predictions for one image differ, or how far they may."""
+
     score: float
-    box: float  # px
+    box: float  # in pixels
     mask: float  # as a fraction of the two masks' union
-    lost_score: float  # of any one detection, even on an image where rounding decided a tie
 
 
-_IN_FLOAT = _Tolerance(score=0.01, box=2.0, mask=0.2, lost_score=0.25)
-# One rounding that tips the other way moves all that follow.
-_IN_8_BITS = _Tolerance(score=0.25, box=np.inf, mask=np.inf, lost_score=0.5)
+class _Tolerance(NamedTuple):
+    difference: Difference
+    # No single detection may lose more, even on an image where rounding decided a tie.
+    lost_score: float
+
+
+_IN_FLOAT = _Tolerance(Difference(score=0.01, box=2.0, mask=0.2), lost_score=0.25)
+# In 8 bits, one rounding that tips the other way moves all that follow.
+_IN_8_BITS = _Tolerance(Difference(score=0.25, box=np.inf, mask=np.inf), lost_score=0.5)
 # In floating point, low scores must agree within this share of the best, down to this noise.
 _SCORE_SHARE = 0.1
 _SCORE_NOISE = 1e-4
@@ -54,11 +58,15 @@ class _NothingComparedError(RunError):
 
 
 def check(draft: Exported, model: Model, state: State, samples: Samples, rounded: bool) -> None:
-    """Raises unless the export answers as `model` does. `rounded` says that it has 8 bits."""
+    """Raises unless the export answers as `model` does. `rounded` says that it has 8 bits.
+
+    If the model finds nothing above its min_score, a second export without one is compared.
+    """
     state = replace(state, config=make_config({"data.tile": None}, state.config))
-    # LiteRT's one canvas would shrink an image of another shape further than the checkpoint does.
-    canvas = serving_canvases(state.config.data, state.canvas)[0]
-    size = fitted_size(canvas, state.config.data) if draft.format == "litert" else None
+    size = None
+    if draft.format == "litert":
+        # Its one canvas would shrink an image of another shape further than the checkpoint does.
+        size = fitted_size(usual_canvas_of(state), state.config.data)
     images = list(samples.pixels(_IMAGES_CHECKED, size))
     where = f"on {samples.describe(_IMAGES_CHECKED)}"
 
@@ -74,18 +82,14 @@ def check(draft: Exported, model: Model, state: State, samples: Samples, rounded
         model = _without_threshold(model)
         needs_ranges = rounded and not model.config.quantisation.enabled
         written = calibrated(model, state, images) if needs_ranges else model
-        with _second_export(draft) as path:
-            with held_stderr(), ForwardContext(portable=True).active():
-                draft.module.write(written, state, path)
-            with held_stderr():
-                runner = draft.module.open_runner(path, state)
-            compare(SignaturePredictor(runner, state), model, f"{where}, with no threshold")
+        with _second_export(draft, written, state) as second:
+            compare(second.open(state), model, f"{where}, with no threshold")
 
 
 def check_static(
     draft: Exported, model: Model, state: State, samples: Samples, static: Static
 ) -> None:
-    """Does the same for a static graph, in each runtime that is installed."""
+    """Does what `check` does for a static graph, in each runtime that is installed."""
     where = f"on {samples.describe(_IMAGES_CHECKED)}"
     images = list(samples.pixels(_IMAGES_CHECKED))
     try:
@@ -94,24 +98,25 @@ def check_static(
         if not (images and model.config.detections.min_score):
             raise
         model = _without_threshold(model)
-        with _second_export(draft) as path:
-            with held_stderr(), ForwardContext(portable=True).active():
-                draft.static_module.write(model, state, path, static)
-            second = draft._replace(path=path)
+        with _second_export(draft, model, state, static) as second:
             _compare_static(second, model, state, images, static, f"{where}, with no threshold")
 
 
 def _without_threshold(model: Model) -> Model:
-    """A model on the same variables that keeps its best detections, however low they score."""
+    """Returns a model on the same variables that keeps its best detections, however low."""
     config = updated(model.config, {"detections.min_score": 0.0})
     return build_model(config, model.classes, variables=model.variables)
 
 
 @contextmanager
-def _second_export(draft: Exported) -> Iterator[Path]:
-    """A path for an export that is only compared. A threshold is part of the exported graph."""
+def _second_export(
+    draft: Exported, model: Model, state: State, static: Static | None = None
+) -> Iterator[Exported]:
+    """Writes an export that is only compared. It is needed since min_score is part of a graph."""
     with scratch_folder(draft.path.parent) as scratch:
-        yield scratch / draft.path.name
+        second = draft._replace(path=scratch / draft.path.name)
+        second.write_graph(model, state, static)
+        yield second
 
 
 def _compare_static(
@@ -122,30 +127,38 @@ def _compare_static(
     static: Static,
     where: str,
 ) -> None:
-    """The checkpoint gets the canvases that the graph gets, one at a time."""
+    """Gives the checkpoint the very canvases that the graph gets, and compares their answers."""
     detections = model.config.detections
     settings = {"data.tile": None, "model.detections.min_score": detections.min_score}
     state = replace(state, config=make_config(settings, state.config))
     module = draft.static_module
-    with held_stderr():
-        runners = {name: open(draft.path) for name, open in module.runtimes().items()}
-    predictors = {x: module.StaticPredictor(runner, state, static) for x, runner in runners.items()}
-    prepare = next(iter(predictors.values())).prepare
-    canvases = [tile.canvas for pixels in images for tile in prepare(pixels).tiles]
+    predictors = {}
+    for runtime, open_runner in module.runtimes().items():
+        with held_stderr():
+            predictors[runtime] = module.StaticPredictor(open_runner(draft.path), state, static)
+
+    any_predictor = next(iter(predictors.values()))
+    canvases = [tile.canvas for pixels in images for tile in any_predictor.prepare(pixels).tiles]
     height, width = static.size
-    as_given = {"data.size": width, "data.short_side": height, "data.stretch": True}
-    config = make_config(as_given | {"data.resize.square": False}, state.config)
-    expected = _predict(ModelPredictor(model, config, None), canvases)
+    without_resizing = {
+        "data.size": width,
+        "data.short_side": height,
+        "data.stretch": True,
+        "data.resize.square": False,
+    }
+    config = make_config(without_resizing, state.config)
+    expected = _predict(ModelPredictor(model, config, usual_canvas=None), canvases)
     if not static.nms:
         expected = [each._replace(masks=[], keypoints=None) for each in expected]
+
     rounded = model.config.quantisation.enabled
-    for name, predictor in predictors.items():
+    for runtime, predictor in predictors.items():
         found = _predict(predictor, canvases)
-        _compare(expected, found, f"in {name}, {where}", rounded, detections)
+        _compare(expected, found, f"in {runtime}, {where}", rounded, detections)
 
 
 def _predict(predictor: Predictor, images: Sequence[np.ndarray]) -> list[Prediction]:
-    return predictor.predict(list(map(predictor.prepare, images)))
+    return predictor.predict([predictor.prepare(pixels) for pixels in images])
 
 
 def _compare(
@@ -155,27 +168,43 @@ def _compare(
     rounded: bool,
     config: DetectionConfig = _USUAL_DETECTIONS,
 ) -> None:
-    """Says how far the two lists differ, and raises if that is too far or if it cannot tell."""
-    tolerance = _IN_8_BITS if rounded else _IN_FLOAT
-    fix = "That is a fault of our exporter: please report it, and try another --format."
+    """Says how far the export's predictions, `found`, differ from the checkpoint's.
+
+    It raises if that is too far, or if it cannot tell.
+    """
     if rounded:
+        tolerance = _IN_8_BITS
         fix = "Fine-tune with model.quantisation.enabled=true, or export without --int8."
-    pairs = [x for x in zip(expected, found, strict=True) if len(x[0].scores) or len(x[1].scores)]
-    for ours, theirs in pairs:
-        if (score := _lost_score(ours, theirs, config, tolerance)) is not None:
+    else:
+        tolerance = _IN_FLOAT
+        fix = "That is a fault of our exporter: please report it, and try another --format."
+
+    # These have an entry for each image on which either side finds something.
+    differences = []
+    agreements = []
+    both_find_something = []
+    for of_checkpoint, of_export in zip(expected, found, strict=True):
+        if not (len(of_checkpoint.scores) or len(of_export.scores)):
+            continue
+        lost = _lost_score(of_checkpoint, of_export, config, tolerance)
+        if lost is not None:
             raise RunError(
-                f"{where}, the export lacks a detection that the checkpoint scores {score:.2g}, "
+                f"{where}, the export lacks a detection that the checkpoint scores {lost:.2g}, "
                 f"so nothing is written. {fix}"
             )
-        if (score := _lost_score(theirs, ours, config, tolerance)) is not None:
+        invented = _lost_score(of_export, of_checkpoint, config, tolerance)
+        if invented is not None:
             raise RunError(
-                f"{where}, the export scores a detection {score:.2g} that the checkpoint lacks, "
-                f"so nothing is written. {fix}"
+                f"{where}, the export scores a detection {invented:.2g} that the checkpoint "
+                f"lacks, so nothing is written. {fix}"
             )
-    in_both = np.array([len(ours.scores) > 0 and len(theirs.scores) > 0 for ours, theirs in pairs])
-    differences = np.array([difference(*pair, config.min_score) for pair in pairs])
-    limits = np.array([_limits(ours, rounded) for ours, _ in pairs])
-    agrees = np.array([all(each <= limit) for each, limit in zip(differences, limits, strict=True)])
+        measured = difference(of_checkpoint, of_export, config.min_score)
+        differences.append(measured)
+        agreements.append(np.less_equal(measured, _allowed(of_checkpoint, rounded)).all())
+        both_find_something.append(len(of_checkpoint.scores) > 0 and len(of_export.scores) > 0)
+
+    agrees = np.array(agreements, bool)
+    in_both = np.array(both_find_something, bool)
     if agrees.all() and not in_both.any():
         raise _NothingComparedError(
             f"{where}, the checkpoint and the export do not both find something, so they cannot "
@@ -185,78 +214,83 @@ def _compare(
     # Rounding may decide between two boxes that score alike. A fault shows on more than one image.
     is_tie = (~agrees).sum() == 1 and in_both[~agrees].all() and in_both[agrees].sum() >= 2
     if is_tie:
-        differences = differences[agrees]
+        del differences[agrees.argmin()]
         where = f"{where} but one"
-    scores, boxes, masks = differences.max(axis=0)
-    text = f"{where}, the best scores differ from the checkpoint's by up to {scores:.1g}"
-    if boxes:
-        text += f", and their boxes by {boxes:.1g} px"
+
+    worst = Difference(*np.max(differences, axis=0))
+    text = f"{where}, the best scores differ from the checkpoint's by up to {worst.score:.1g}"
+    if worst.box:
+        text += f", and their boxes by {worst.box:.1g} px"
     if any(each.masks for each in expected):
-        text += f"; {masks:.0%} of their masks differ"
+        text += f"; {worst.mask:.0%} of their masks differ"
     if not (agrees.all() or is_tie):
         raise RunError(f"{text}, so nothing is written. {fix}")
     console.say(text)
 
 
-def _limits(expected: Prediction, rounded: bool) -> tuple[float, float, float]:
-    """The largest `difference` that counts as agreement on this image."""
+def _allowed(expected: Prediction, rounded: bool) -> Difference:
+    """Returns the largest difference that counts as agreement on this image."""
     if rounded:
-        return _IN_8_BITS.score, _IN_8_BITS.box, _IN_8_BITS.mask
-    score = _IN_FLOAT.score
-    if len(expected.scores):
-        score = np.clip(_SCORE_SHARE * expected.scores.max(), _SCORE_NOISE, score)
-    return score, _IN_FLOAT.box, _IN_FLOAT.mask
+        return _IN_8_BITS.difference
+    allowed = _IN_FLOAT.difference
+    if not len(expected.scores):
+        return allowed
+    share_of_best = _SCORE_SHARE * expected.scores.max()
+    return allowed._replace(score=np.clip(share_of_best, _SCORE_NOISE, allowed.score))
 
 
 def _lost_score(
     first: Prediction, second: Prediction, config: DetectionConfig, tolerance: _Tolerance
 ) -> float | None:
-    """The highest score among the detections of `first` that `second` lacks, if it lacks any."""
+    """Returns the highest score among the detections of `first` that `second` lacks, if any."""
     if not len(first.scores):
         return None
     # What `second` does not list may score as much as its threshold, or as its last place.
     is_full = len(second.scores) >= config.limit
-    kept = np.full(len(first.scores), second.scores.min() if is_full else config.min_score)
+    unlisted_score = second.scores.min() if is_full else config.min_score
+    scores_in_second = np.full(len(first.scores), unlisted_score)
     if len(second.scores):
         # NMS may have kept a neighbour in the detection's place.
         stands_in = overlaps(first.boxes, second.boxes) > config.nms_iou / 2
         if not config.across_classes:
             stands_in &= first.labels[:, None] == second.labels
-        kept = np.maximum(kept, (stands_in * second.scores).max(axis=1))
-    lost = first.scores[first.scores - kept > tolerance.lost_score]
+        scores_in_second = np.maximum(scores_in_second, (stands_in * second.scores).max(axis=1))
+    lost = first.scores[first.scores - scores_in_second > tolerance.lost_score]
     return float(lost.max()) if len(lost) else None
 
 
-def difference(expected: Prediction, found: Prediction, threshold: float = 0.0) -> Sequence[float]:
-    """How far the best scores differ, and the typical best box and mask from their match.
+def difference(expected: Prediction, found: Prediction, threshold: float = 0.0) -> Difference:
+    """Measures how far the best scores differ, and the typical best box and mask from its match.
 
-    A detection that one list lacks counts as scoring just under the `threshold`.
+    A detection that one side lacks counts as scoring just under the `threshold`.
     """
-    count = _DETECTIONS_COMPARED
-    first, second = (
-        np.pad(each.scores, (0, count), constant_values=threshold)[:count]
-        for each in (expected, found)
-    )
-    scores = abs(first - second).max()
+
+    def best_scores(prediction: Prediction) -> np.ndarray:
+        padded = np.pad(prediction.scores, (0, _DETECTIONS_COMPARED), constant_values=threshold)
+        return padded[:_DETECTIONS_COMPARED]
+
+    score_gap = abs(best_scores(expected) - best_scores(found)).max()
     if not len(expected.scores) or not len(found.scores):
-        return scores, 0.0, 0.0
-    # The scores have answered for those that the export does not list.
-    count = min(count, len(found.scores))
-    distances = abs(expected.boxes[:count, None] - found.boxes).max(axis=2)
-    same_class = expected.labels[:count, None] == found.labels
-    # A class's best score shows a mix-up of classes, which the scores in order do not.
-    of_class = (same_class[0] * found.scores).max(initial=threshold)
-    nearest = np.where(same_class, distances, np.inf).argmin(axis=1)
-    masks = [
-        1 - coco_mask.iou([mask], [found.masks[slot]], [False]).item()
-        for mask, slot in zip(expected.masks, nearest, strict=False)
-        if mask != found.masks[slot]
-    ]
-    shift = np.median(distances[range(len(nearest)), nearest])
-    if expected.keypoints is not None and found.keypoints is not None:
-        shift = max(shift, np.median(abs(expected.keypoints[:count] - found.keypoints[nearest])))
-    return (
-        max(scores, abs(expected.scores[0] - of_class)),
-        shift,
-        np.median(np.pad(masks, (0, len(nearest) - len(masks)))),
-    )
+        return Difference(score_gap, box=0.0, mask=0.0)
+
+    # The scores have answered for the detections that one side does not list.
+    count = min(_DETECTIONS_COMPARED, len(expected.scores), len(found.scores))
+    best = expected.where(np.arange(count))
+    is_same_class = best.labels[:, None] == found.labels
+    # The best score within one class shows a mix-up of classes, which the scores in order do not.
+    best_of_top_class = (is_same_class[0] * found.scores).max(initial=threshold)
+    score_gap = max(score_gap, abs(best.scores[0] - best_of_top_class))
+
+    distances = abs(best.boxes[:, None] - found.boxes).max(axis=2)
+    nearest = np.where(is_same_class, distances, np.inf).argmin(axis=1)
+    shift = np.median(distances[np.arange(count), nearest])
+    if best.keypoints is not None and found.keypoints is not None:
+        shift = max(shift, np.median(abs(best.keypoints - found.keypoints[nearest])))
+
+    mask_gaps = np.zeros(count)
+    for row, mask in enumerate(best.masks):
+        matched = found.masks[nearest[row]]
+        # Two empty masks are equal, though their IoU is 0.
+        if mask != matched:
+            mask_gaps[row] = 1 - coco_mask.iou([mask], [matched], [False]).item()
+    return Difference(score_gap, box=float(shift), mask=float(np.median(mask_gaps)))

@@ -8,11 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hvd_detect import evaluate
-from hvd_detect.evaluation.detector_scores import score
-from hvd_detect.evaluation.predictions import Prediction
+from hvd_detect.cli.opening import open_model
 from hvd_detect.evaluation.report.plots import confusion
 from hvd_detect.evaluation.results_file import score_results
-from hvd_detect.evaluation.stored_run import score_run
+from hvd_detect.evaluation.scores import detector_scores
+from hvd_detect.evaluation.scoring import score_opened
+from hvd_detect.inference.prediction import Prediction
 from hvd_detect.runs.stored_model import StoredModel
 from tests.launching import records
 from tests.sample_data import SHARED, make_split, needs_shared
@@ -42,7 +43,7 @@ def planted(kind):
     "kind", ["wrong_class", "poor_box", "class_and_box", "duplicate", "background", "missed"]
 )
 def test_a_planted_fault_costs_all_that_is_lost_and_is_named(kind):
-    scores = score(SPLIT, [planted(kind)], 100)
+    scores = detector_scores(SPLIT, [planted(kind)], 100)
     lost = scores["errors"].pop(kind)
     assert lost > 0.1 and lost == pytest.approx(1 - scores["bbox/AP50"], abs=0.011)
     assert set(scores["errors"].values()) == {0}
@@ -50,15 +51,15 @@ def test_a_planted_fault_costs_all_that_is_lost_and_is_named(kind):
 
 
 def test_a_perfect_model_and_a_blind_one():
-    perfect = score(SPLIT, [planted(None)], 100)
+    perfect = detector_scores(SPLIT, [planted(None)], 100)
     assert perfect["f1"] == 1 and "No kind of error" in perfect["advice"]
-    blind = score(SPLIT, [planted(None).where(np.arange(0))], 100)
+    blind = detector_scores(SPLIT, [planted(None).where(np.arange(0))], 100)
     assert blind["errors"]["missed"] == 1 and "threshold" not in blind
 
 
 def test_objects_found_with_low_scores_and_wrong_names_show_as_confused():
     found = [Prediction(BOXES, SCORES / 3, 1 - LABELS, [])]
-    scores = score(SPLIT, found, 100)
+    scores = detector_scores(SPLIT, found, 100)
     assert scores["errors"]["wrong_class"] == pytest.approx(1) and scores["f1"] == 0
     counts = confusion(SPLIT, found, scores["threshold"])
     assert counts.tolist() == [[0, 10, 0], [10, 0, 0], [0, 0, 0]]
@@ -78,7 +79,7 @@ def test_the_split_is_that_of_the_tidecv_package():
 def test_no_threshold_has_a_better_f1_than_the_one_given(detections):
     scores, is_hit = np.array(detections).T / [[30], [1]]
     boxes = BOXES[: len(scores)] + (1 - is_hit[:, None]) * [0, 60, 0, 60]
-    found = score(SPLIT, [Prediction(boxes, scores, LABELS[: len(scores)], [])], 100)
+    found = detector_scores(SPLIT, [Prediction(boxes, scores, LABELS[: len(scores)], [])], 100)
     is_cat = LABELS[: len(scores)] == 0
     for entry, chosen, objects in ((found, scores > 0, 20), (found["classes"]["cat"], is_cat, 10)):
         if not is_hit[chosen].any():
@@ -94,13 +95,13 @@ def test_no_threshold_has_a_better_f1_than_the_one_given(detections):
 def test_a_run_keeps_the_threshold_of_its_own_validation_data(copy, dataset, world, capsys):
     logged = records(copy, "val")[-1]["threshold"]
     assert StoredModel.of(copy).threshold == logged
-    other = score_run(copy, str(dataset / "train"), False, {}, world)["threshold"]
+    other = score_opened(open_model(copy), str(dataset / "train"), {}, world)["threshold"]
     assert other != logged == StoredModel.of(copy).threshold
     assert f"--threshold {other:g}" in capsys.readouterr().err
     # As in a run that was not scored in training.
     (copy / "metrics.jsonl").write_text("")
     assert StoredModel.of(copy).threshold is None
-    score_run(copy, None, False, {}, world)
+    score_opened(open_model(copy), None, {}, world)
     moved = StoredModel.of(copy).checkpoint.rename(copy.parent / "alone")
     assert StoredModel.of(moved).threshold == pytest.approx(logged)
 

@@ -7,9 +7,9 @@ from PIL import Image
 
 from hvd_detect.errors import RunError
 from hvd_detect.evaluation.extras import NO_EXTRAS, Extras, Scored
-from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.evaluation.report.plots import confusion
 from hvd_detect.evaluation.watching import watch
+from hvd_detect.inference.prediction import Prediction
 from hvd_detect.runs.folder import read_records
 from tests.launching import records
 from tests.sample_data import make_split

@@ -7,11 +7,11 @@ import pytest
 
 from hvd_detect.config.loading import make_config, parse_overrides
 from hvd_detect.errors import InputError
-from hvd_detect.evaluation.metrics.coco import score
-from hvd_detect.evaluation.predictions import Prediction
+from hvd_detect.evaluation.metrics.coco import coco_scores
 from hvd_detect.evaluation.results_file import score_results
 from hvd_detect.evaluation.scores import score_model
 from hvd_detect.evaluation.tables import limit_warning, score_table
+from hvd_detect.inference.prediction import Prediction
 from tests.launching import EVALUATE, run
 from tests.sample_data import SHARED, make_split, needs_shared, write_coco, write_json
 
@@ -30,12 +30,12 @@ def found(*boxes):
 
 def test_precision_is_averaged_over_recall():
     split = split_of({"box": A}, {"box": B})
-    scores = score(split, found(A, ELSEWHERE, B))
+    scores = coco_scores(split, found(A, ELSEWHERE, B))
     assert scores["bbox/AP"] == pytest.approx((51 * 1 + 50 * 2 / 3) / 101)
     assert scores["classes"]["dog"] == {"objects": 0}
     assert re.search(r"cat +2 +0.835 +0.835\ndog +0 +- +-", score_table(scores))
     assert " 2.57405e-06 " in score_table(scores | {"threshold": 2.57405e-06, "f1": 0.1}) + " "
-    assert score(split, found())["bbox/AP"] == 0
+    assert coco_scores(split, found())["bbox/AP"] == 0
 
 
 def test_a_crowd_excuses_what_lies_inside_it_and_a_difficult_object_only_itself():
@@ -44,19 +44,19 @@ def test_a_crowd_excuses_what_lies_inside_it_and_a_difficult_object_only_itself(
         split_of({"box": A}, {"box": B, flag: True}) for flag in ("crowd", "difficult")
     )
     for split in (crowd, difficult):
-        assert score(split, found(A))["bbox/AP"] == pytest.approx(1)
-        assert score(split, found(B, A))["bbox/AP"] == pytest.approx(1)
-    assert score(crowd, found(inside, A))["bbox/AP"] == pytest.approx(1)
-    assert score(difficult, found(inside, A))["bbox/AP"] == pytest.approx(0.5)
+        assert coco_scores(split, found(A))["bbox/AP"] == pytest.approx(1)
+        assert coco_scores(split, found(B, A))["bbox/AP"] == pytest.approx(1)
+    assert coco_scores(crowd, found(inside, A))["bbox/AP"] == pytest.approx(1)
+    assert coco_scores(difficult, found(inside, A))["bbox/AP"] == pytest.approx(0.5)
 
 
 def test_a_crowded_set_is_told_of_the_limit_and_can_lift_it():
     boxes = [[6 * i, 0, 6 * i + 5, 5] for i in range(150)]
     split = split_of(*({"box": box} for box in boxes))
     assert "50 of 150 objects cannot be found" in limit_warning(split, 100)
-    assert score(split, found(*boxes))["bbox/AP"] == pytest.approx(67 / 101)
+    assert coco_scores(split, found(*boxes))["bbox/AP"] == pytest.approx(67 / 101)
     assert limit_warning(split, 150) is None
-    assert score(split, found(*boxes), limit=150)["bbox/AP"] == pytest.approx(1)
+    assert coco_scores(split, found(*boxes), limit=150)["bbox/AP"] == pytest.approx(1)
 
 
 @pytest.mark.parametrize("make_id", [lambda n: n, lambda n: 0, lambda n: f"x{n}"])

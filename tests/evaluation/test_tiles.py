@@ -15,8 +15,8 @@ from hvd_detect.data.dataset import load_dataset
 from hvd_detect.data.loading.batching import load_batches
 from hvd_detect.data.loading.fetching import LoadRequest
 from hvd_detect.data.tiles import as_tiles, tile_windows
-from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.inference.merging import merge_tiles, suppress_across_classes
+from hvd_detect.inference.prediction import Prediction
 from tests.launching import records
 from tests.sample_data import COLOURS, PLAIN, make_split, write_image
 

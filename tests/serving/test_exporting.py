@@ -8,12 +8,11 @@ from ai_edge_litert.interpreter import Interpreter
 from pycocotools import mask as coco_mask
 from tensorflow.core.protobuf import saved_model_pb2
 
+from hvd_detect.cli.opening import open_model
 from hvd_detect.data.images import upright_pixels
 from hvd_detect.errors import InputError, RunError
-from hvd_detect.evaluation.extras import NO_EXTRAS
-from hvd_detect.evaluation.metrics.matching import overlaps
-from hvd_detect.evaluation.predictions import Prediction
-from hvd_detect.evaluation.scoring import score_exported
+from hvd_detect.evaluation.scoring import score_opened
+from hvd_detect.inference.prediction import Prediction, overlaps
 from hvd_detect.models.registry import SPECS
 from hvd_detect.runs.stored_model import StoredModel
 from hvd_detect.serving import exporting
@@ -45,7 +44,7 @@ def export(run_folder, format, path, **options):
 
 
 def assert_works(exported, run_folder, photos, world, loss=0.005):
-    scores = score_exported(exported, None, NO_EXTRAS, world)
+    scores = score_opened(open_model(exported.path), None, {}, world)
     for key, expected in records(run_folder, "val")[-1].items():
         if key.endswith("/AP"):
             print(f"{key} {scores[key]:.4f} against {expected:.4f}")

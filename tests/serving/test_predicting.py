@@ -7,8 +7,8 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 
 from hvd_detect import api
-from hvd_detect.evaluation.metrics.matching import overlaps
 from hvd_detect.inference.predicting import Job, predict_all
+from hvd_detect.inference.prediction import overlaps
 from tests.launching import PYTHON, TINY, launcher, run
 from tests.sample_data import write_class_folders, write_image
 

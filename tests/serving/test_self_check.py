@@ -7,7 +7,7 @@ import pytest
 
 from hvd_detect.config.model_schema import DetectionConfig
 from hvd_detect.errors import RunError
-from hvd_detect.evaluation.predictions import Prediction
+from hvd_detect.inference.prediction import Prediction
 from hvd_detect.models.model import build_model
 from hvd_detect.nn.scope import values_of
 from hvd_detect.runs.checkpoints import Progress, State

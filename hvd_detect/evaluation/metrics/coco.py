@@ -1,24 +1,37 @@
 """COCO's average precision and recall. The numbers are those of pycocotools."""
 
 from collections.abc import Sequence
-from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hvd_detect.data.example import Split
-from hvd_detect.evaluation.metrics import keypoints as keypoint_scores
 from hvd_detect.evaluation.metrics import matching
-from hvd_detect.evaluation.metrics.matching import IOU_THRESHOLDS, Found, Pairs
-from hvd_detect.evaluation.predictions import Prediction
+from hvd_detect.evaluation.metrics.keypoints import rank_by_keypoints, similar_pairs
+from hvd_detect.evaluation.metrics.matching import IOU_THRESHOLDS, Found, Outcome, Pairs
+from hvd_detect.inference.prediction import Prediction
 
 COCO_LIMIT = 100
-# The least and the most area, in square pixels.
+# The least and the most area of each size of object, in square pixels, by its scores' suffix.
 _SIZES = {"": (0, 1e10), "_small": (0, 32**2), "_medium": (32**2, 96**2), "_large": (96**2, 1e10)}
 _RECALLS = np.linspace(0, 1, 101)
+# Recall is measured with so many detections of each class in each image.
+_RECALL_LIMITS = 1, 10, np.inf
+
+# Places along the axes of `_Tables`.
+_ANY_SIZE = 0
+_IOU_50 = 0
+_IOU_75 = 5
 
 
-def score(
+class _Tables(NamedTuple):
+    """The values that the scores average. Both tables hold -1 where there is no object."""
+
+    precision: np.ndarray  # [IoU thresholds, recalls, classes, sizes]
+    recall: np.ndarray  # [IoU thresholds, classes, sizes, limits]
+
+
+def coco_scores(
     split: Split,
     predictions: Sequence[Prediction],
     limit: int = COCO_LIMIT,
@@ -26,87 +39,112 @@ def score(
     masks: bool = False,
     sigmas: Sequence[float] = (),
 ) -> dict[str, Any]:
-    """Scores from 0 to 1, and under "classes" those of each class. Undefined ones are left out.
+    """Returns scores from 0 to 1, and under "classes" those of each class.
 
-    Keypoints are scored if they have `sigmas`.
+    Undefined scores are left out. Keypoints are scored if they have `sigmas`.
     """
-    objects = split.examples.objects
-    counts = np.bincount(objects.labels[~objects.ignored], minlength=len(split.classes))
-    by_class = {name: {"objects": int(n)} for name, n in zip(split.classes, counts, strict=True)}
+    kinds = []
+    if boxes:
+        kinds.append("bbox")
+    if masks:
+        kinds.append("segm")
+    if sigmas:
+        kinds.append("keypoints")
+
+    counts = matching.object_counts(split, ~split.examples.objects.ignored)
+    by_class = {name: {"objects": int(counts[label])} for label, name in enumerate(split.classes)}
     scores: dict[str, Any] = {}
-    for kind in compress(("bbox", "segm", "keypoints"), (boxes, masks, sigmas)):
-        is_crowd = matching.crowds(split, kind == "segm")
-        is_ignored = is_crowd | objects.difficult
-        if kind == "keypoints":
-            found = keypoint_scores.rank(predictions)
-            pairs = keypoint_scores.similar(split, predictions, found, sigmas)
-            is_ignored |= ~objects.keypoints[..., 2].any(axis=1)
-        else:
-            found = matching.rank(predictions, limit, kind == "segm")
-            pairs = matching.overlapping(split, predictions, found, is_crowd, kind == "segm")
-        precision, recall = _accumulate(split, found, pairs, is_crowd, is_ignored)
-        scores |= _means(kind, _overall(precision, recall))
+    for kind in kinds:
+        tables = _tables_of_kind(kind, split, predictions, limit, sigmas)
+        scores |= _means(kind, _overall(tables))
         for label, name in enumerate(split.classes):
-            of_class = precision[:, :, label, 0]
-            by_class[name] |= _means(kind, {"AP": of_class, "AP50": of_class[0]})
+            of_class = tables.precision[:, :, label, _ANY_SIZE]
+            by_class[name] |= _means(kind, {"AP": of_class, "AP50": of_class[_IOU_50]})
     return scores | {"classes": by_class}
 
 
-def _overall(precision: np.ndarray, recall: np.ndarray) -> dict[str, np.ndarray]:
-    return {
-        **{f"AP{name}": precision[..., size] for size, name in enumerate(_SIZES)},
-        "AP50": precision[0, ..., 0],
-        "AP75": precision[5, ..., 0],
-        "AR1": recall[..., 0, 0],
-        "AR10": recall[..., 0, 1],
-        **{f"AR{name}": recall[..., size, -1] for size, name in enumerate(_SIZES)},
-    }
+def precisions(
+    hits: np.ndarray, false_alarms: np.ndarray, objects: int, recalls: np.ndarray = _RECALLS
+) -> np.ndarray:
+    """Returns the best precision from each recall on: [IoU thresholds, recalls].
+
+    hits, false_alarms: [IoU thresholds, detections], bool, with the best detection first.
+    """
+    result = np.zeros((len(hits), len(recalls)))
+    for row, is_hit in enumerate(hits):
+        # Precision peaks at a hit, so only those places count.
+        false_so_far = false_alarms[row].cumsum()[is_hit]
+        true_so_far = np.arange(1.0, len(false_so_far) + 1)
+        precision = true_so_far / (false_so_far + true_so_far + np.spacing(1))
+        best_from_here = np.maximum.accumulate(precision[::-1])[::-1]
+        # A recall that is never reached has a precision of 0.
+        first_reaching = np.searchsorted(true_so_far / objects, recalls)
+        result[row] = np.append(best_from_here, 0)[first_reaching]
+    return result
 
 
-def _means(kind: str, tables: dict[str, np.ndarray]) -> dict[str, Any]:
-    defined = {name: table[table >= 0] for name, table in tables.items()}
-    return {f"{kind}/{name}": float(each.mean()) for name, each in defined.items() if each.size}
+def _tables_of_kind(
+    kind: str, split: Split, predictions: Sequence[Prediction], limit: int, sigmas: Sequence[float]
+) -> _Tables:
+    objects = split.examples.objects
+    masks = kind == "segm"
+    is_crowd = matching.crowds(split, masks)
+    is_excused = is_crowd | objects.difficult
+    if kind == "keypoints":
+        found = rank_by_keypoints(predictions)
+        pairs = similar_pairs(split, predictions, found, sigmas)
+        visibilities = objects.keypoints[..., 2]
+        is_excused |= ~visibilities.any(axis=1)
+    else:
+        found = matching.rank(predictions, limit, masks)
+        pairs = matching.overlapping(split, predictions, found, is_crowd, masks)
+    return _accumulate(split, found, pairs, is_crowd, is_excused)
 
 
 def _accumulate(
     split: Split, found: Found, pairs: Pairs, is_crowd: np.ndarray, is_excused: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Precision: [IoUs, recalls, classes, sizes]. Recall: [IoUs, classes, sizes, limits].
-
-    Both are -1 where there is no object.
-    """
-    objects, classes, limits = split.examples.objects, len(split.classes), (1, 10, np.inf)
-    order = np.lexsort((-found.scores, found.labels))
-    starts = np.searchsorted(found.labels[order], np.arange(classes + 1))
+) -> _Tables:
+    """Matches the pairs for each size of object. is_crowd, is_excused: [objects]."""
+    areas = split.examples.objects.areas
+    classes = len(split.classes)
+    by_falling_score = np.argsort(-found.scores, kind="stable")
+    rows_of_class = matching.split_by_label(
+        by_falling_score, found.labels[by_falling_score], classes
+    )
     precision = np.full((len(IOU_THRESHOLDS), len(_RECALLS), classes, len(_SIZES)), -1.0)
-    recall = np.full((len(IOU_THRESHOLDS), classes, len(_SIZES), len(limits)), -1.0)
+    recall = np.full((len(IOU_THRESHOLDS), classes, len(_SIZES), len(_RECALL_LIMITS)), -1.0)
     for size, (least, most) in enumerate(_SIZES.values()):
-        is_ignored = is_excused | (objects.areas < least) | (objects.areas > most)
-        outcomes = matching.match(found, pairs, is_crowd, is_ignored).of_detections
+        is_ignored = is_excused | (areas < least) | (areas > most)
+        outcomes = matching.match(found, pairs, is_crowd, is_ignored).outcomes
         is_of_size = (found.areas >= least) & (found.areas <= most)
-        counts = np.bincount(objects.labels[~is_ignored], minlength=classes)
+        counts = matching.object_counts(split, ~is_ignored)
         for label in np.flatnonzero(counts):
-            rows = order[starts[label] : starts[label + 1]]
-            hits, misses = (
-                (outcomes[rows] == 1).T,
-                ((outcomes[rows] == 0) & is_of_size[rows, None]).T,
-            )
-            precision[:, :, label, size] = precisions(hits, misses, counts[label])
-            for place, most_counted in enumerate(limits):
-                counted = hits[:, found.ranks[rows] < most_counted]
-                recall[:, label, size, place] = counted.sum(axis=1) / counts[label]
-    return precision, recall
+            rows = rows_of_class[label]
+            of_class = outcomes[rows].T
+            hits = of_class == Outcome.HIT
+            false_alarms = (of_class == Outcome.FALSE_ALARM) & is_of_size[rows]
+            precision[:, :, label, size] = precisions(hits, false_alarms, counts[label])
+            for place, limit in enumerate(_RECALL_LIMITS):
+                within_limit = hits[:, found.ranks[rows] < limit]
+                recall[:, label, size, place] = within_limit.sum(axis=1) / counts[label]
+    return _Tables(precision, recall)
 
 
-def precisions(
-    hits: np.ndarray, misses: np.ndarray, objects: int, recalls: np.ndarray = _RECALLS
-) -> np.ndarray:
-    """hits, misses: [IoUs, detections], best first. The best precision from each recall on."""
-    result = np.zeros((len(hits), len(recalls)))
-    for row, (is_hit, misses_so_far) in enumerate(zip(hits, misses.cumsum(axis=1), strict=True)):
-        # Precision peaks at a hit, so only those places count.
-        false = misses_so_far[is_hit]
-        true = np.arange(1.0, len(false) + 1)
-        best = np.maximum.accumulate((true / (false + true + np.spacing(1)))[::-1])[::-1]
-        result[row] = np.append(best, 0)[np.searchsorted(true / objects, recalls)]
-    return result
+def _overall(tables: _Tables) -> dict[str, np.ndarray]:
+    """Returns the part of the tables that each of COCO's twelve scores averages."""
+    precision = tables.precision
+    recall_at_1, recall_at_10, recall = np.moveaxis(tables.recall, -1, 0)
+    return {
+        **{f"AP{suffix}": precision[..., size] for size, suffix in enumerate(_SIZES)},
+        "AP50": precision[_IOU_50, ..., _ANY_SIZE],
+        "AP75": precision[_IOU_75, ..., _ANY_SIZE],
+        "AR1": recall_at_1[..., _ANY_SIZE],
+        "AR10": recall_at_10[..., _ANY_SIZE],
+        **{f"AR{suffix}": recall[..., size] for size, suffix in enumerate(_SIZES)},
+    }
+
+
+def _means(kind: str, tables: dict[str, np.ndarray]) -> dict[str, Any]:
+    """Averages the defined values of each table, and leaves out a table that has none."""
+    defined = {name: table[table >= 0] for name, table in tables.items()}
+    return {f"{kind}/{name}": float(each.mean()) for name, each in defined.items() if each.size}

@@ -6,44 +6,67 @@ import numpy as np
 
 from hvd_detect.data.example import Split
 from hvd_detect.evaluation.metrics import matching
-from hvd_detect.evaluation.metrics.matching import IOU_THRESHOLDS, Found, Pairs
-from hvd_detect.evaluation.predictions import Prediction
+from hvd_detect.evaluation.metrics.matching import Found, Pairs
+from hvd_detect.inference.prediction import Prediction
 
-LIMIT = 20  # detections of a class in an image
-
-
-def rank(predictions: Sequence[Prediction]) -> Found:
-    """A detection's size is that of the box around its keypoints."""
-    around = []
-    for each in predictions:
-        assert each.keypoints is not None
-        places = each.keypoints[..., :2]
-        around.append(each._replace(boxes=np.hstack([places.min(axis=1), places.max(axis=1)])))
-    return matching.rank(around, LIMIT, masks=False)
+_LIMIT = 20  # COCO counts so many detections of a class in an image
 
 
-def similar(
+def rank_by_keypoints(predictions: Sequence[Prediction]) -> Found:
+    """Lists the detections that count. The area of each is that of the box around its keypoints."""
+    reboxed = []
+    for prediction in predictions:
+        assert prediction.keypoints is not None
+        places = prediction.keypoints[..., :2]
+        boxes = np.hstack([places.min(axis=1), places.max(axis=1)])
+        reboxed.append(prediction._replace(boxes=boxes))
+    return matching.rank(reboxed, _LIMIT, masks=False)
+
+
+def similar_pairs(
     split: Split, predictions: Sequence[Prediction], found: Found, sigmas: Sequence[float]
 ) -> Pairs:
-    parts = [Pairs(np.zeros(0, int), np.zeros(0, int), np.zeros(0))]
-    objects, images = split.examples.objects, np.arange(len(predictions) + 1)
-    rows, starts = np.searchsorted(found.image, images), np.searchsorted(objects.image, images)
-    for image in np.flatnonzero(np.diff(starts)).tolist():
-        own, keypoints = np.arange(starts[image], starts[image + 1]), predictions[image].keypoints
+    """Finds the pairs that could be matched, by their OKS. `sigmas` has one for each keypoint."""
+    objects = split.examples.objects
+    parts = []
+    for image, detections, own in matching.rows_by_image(split, found):
+        keypoints = predictions[image].keypoints
         assert keypoints is not None
-        truth, boxes = objects.keypoints[own].astype(float), objects.boxes[own].reshape(-1, 2, 1, 2)
-        is_marked, sides = truth[..., 2] > 0, boxes[:, 1] - boxes[:, 0]
-        is_known = np.reshape(is_marked.any(axis=1), (-1, 1, 1))
-        # An object without keypoints excuses those that lie around it.
-        low = np.where(is_known, truth[..., :2], boxes[:, 0] - sides)
-        high = np.where(is_known, truth[..., :2], boxes[:, 1] + sides)
-        counted = is_marked | ~is_known[..., 0]
-        variances = 2 * (objects.areas[own, None] + np.spacing(1)) * (2 * np.array(sigmas)) ** 2
-        for part in matching.in_parts(np.arange(rows[image], rows[image + 1]), counted.size):
-            places = keypoints[found.slots[part], None, :, :2]
-            squares = np.square(np.maximum(np.maximum(low - places, places - high), 0)).sum(axis=3)
-            oks = (np.exp(-squares / variances) * counted).sum(axis=2) / counted.sum(axis=1)
-            is_same_class = found.labels[part, None] == objects.labels[own]
-            first, second = np.nonzero(is_same_class & (oks >= IOU_THRESHOLDS[0]))
-            parts.append(Pairs(part[first], own[second], oks[first, second]))
-    return Pairs(*map(np.concatenate, zip(*parts, strict=True)))
+        for rows in matching.in_parts(detections, len(own) * len(sigmas)):
+            similarities = _similarities(
+                places=keypoints[found.slots[rows], :, :2],
+                truth=objects.keypoints[own].astype(float),
+                boxes=objects.boxes[own],
+                areas=objects.areas[own],
+                sigmas=np.array(sigmas),
+            )
+            is_same_class = found.labels[rows, None] == objects.labels[own]
+            parts.append(matching.close_pairs(rows, own, similarities, is_same_class))
+    return Pairs.joined(parts)
+
+
+def _similarities(
+    places: np.ndarray, truth: np.ndarray, boxes: np.ndarray, areas: np.ndarray, sigmas: np.ndarray
+) -> np.ndarray:
+    """Returns the OKS of each detection with each object: [detections, objects].
+
+    places: [detections, keypoints, 2]; truth: [objects, keypoints, 3]; boxes: [objects, 4];
+    areas: [objects]; sigmas: [keypoints].
+    """
+    is_labelled = truth[..., 2] > 0
+    has_keypoints = is_labelled.any(axis=1, keepdims=True)
+    is_counted = is_labelled | ~has_keypoints
+
+    # A keypoint's distance is measured from a region, which is usually the true point itself. An
+    # object without keypoints excuses all that lie around it, so its region is thrice its box.
+    top_left = boxes[:, None, :2]
+    bottom_right = boxes[:, None, 2:]
+    sides = bottom_right - top_left
+    low = np.where(has_keypoints[..., None], truth[..., :2], top_left - sides)
+    high = np.where(has_keypoints[..., None], truth[..., :2], bottom_right + sides)
+    offsets = np.maximum(np.maximum(low - places[:, None], places[:, None] - high), 0)
+    squared_distances = np.square(offsets).sum(axis=3)
+
+    variances = 2 * (areas[:, None] + np.spacing(1)) * (2 * sigmas) ** 2
+    of_keypoints = np.exp(-squared_distances / variances)
+    return (of_keypoints * is_counted).sum(axis=2) / is_counted.sum(axis=1)

@@ -18,93 +18,116 @@ from hvd_detect.evaluation.advice import WORDS
 from hvd_detect.evaluation.extras import Scored
 from hvd_detect.evaluation.report import gallery, plots
 from hvd_detect.runs.folder import Record
-from hvd_detect.system.output_files import MARK, refuse_to_replace, scratch_folder
+from hvd_detect.system.output_files import MARK, drafting, refuse_to_replace
 from hvd_detect.system.private_paths import short_names, without_folders
 
 
 class _Model(NamedTuple):
+    """All that the page shows of one model."""
+
     name: str
     scores: dict[str, Any]
     settings: Mapping[str, Any]
     history: list[Record]
     classes: tuple[str, ...]
     threshold: float | None  # a classifier has none
-    plots: dict[str, str]
+    plots: dict[str, str]  # PNGs in Base64, by their titles
     gallery: gallery.Gallery
 
 
 class Report:
+    """Gathers the results of one or more models, and then writes them as one page."""
+
     def __init__(self, path: Path) -> None:
         refuse_to_replace([path], "--report")
         self._path = path
         self._models: list[_Model] = []
 
     def add(self, name: str, history: list[Record], scored: Scored, threshold: float) -> None:
-        split, predictions, scores, config = scored
+        """Adds a model. `history` is what its training has logged, if anything."""
+        split = scored.split
+        predictions = scored.predictions
         with plots.plain_text():
             figures = {
                 "Precision and recall": _png(plots.curves_figure(split, predictions)),
                 "Confusion matrix": _png(plots.confusion_figure(split, predictions, threshold)),
             }
-        pictures = gallery.choose_pictures(split, predictions, threshold)
-        settings, shown = (
-            flatten(config) if config else {},
-            None if split.whole_images else threshold,
+        model = _Model(
+            name=name,
+            scores=scored.scores,
+            settings=flatten(scored.config) if scored.config else {},
+            history=history,
+            classes=split.classes,
+            threshold=None if split.whole_images else threshold,
+            plots=figures,
+            gallery=gallery.choose_pictures(split, predictions, threshold),
         )
-        self._models.append(
-            _Model(name, scores, settings, history, split.classes, shown, figures, pictures)
-        )
+        self._models.append(model)
 
     def write(self) -> None:
-        names = short_names([each.name for each in self._models])
-        models = [each._replace(name=names[each.name]) for each in self._models]
-        script = resources.files(__package__).joinpath("report.js").read_text()
-        histories = {each.name: each.history for each in models if each.history}
-        with plots.plain_text():
-            curves = _png(plots.training_figure(histories)) if histories else ""
-        pages = jinja2.Environment(
-            loader=jinja2.PackageLoader(__package__, ""), autoescape=True, trim_blocks=True
-        )
-        pages.filters["without_folders"] = without_folders
-        page = pages.get_template("report.html").render(
-            mark=MARK,
-            script=script,
-            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-            models=models,
-            classes=list(dict.fromkeys(name for each in models for name in each.classes)),
-            columns={k: v for each in models for k, v in tables.all_columns(each.scores).items()},
-            differences=_differences(models),
-            is_same_data=len({each.scores.get("val_checksum") for each in models}) == 1,
-            curves=curves,
-            words=WORDS,
-            confident=gallery.CONFIDENT,
-            cell=tables.cell,
-        )
+        page = self._render()
+        path = self._path.absolute()
         try:
-            self._path.absolute().parent.mkdir(parents=True, exist_ok=True)
-            with scratch_folder(self._path.absolute().parent) as scratch:
-                (scratch / "page").write_text(page, encoding="utf-8", errors="replace")
-                (scratch / "page").replace(self._path)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with drafting(path) as draft:
+                draft.write_text(page, encoding="utf-8", errors="replace")
         except OSError as error:
             raise InputError(
                 f"--report {self._path} cannot be written: {error.strerror}."
             ) from error
 
+    def _render(self) -> str:
+        names = short_names([model.name for model in self._models])
+        models = [model._replace(name=names[model.name]) for model in self._models]
+        columns: dict[str, str] = {}
+        for model in models:
+            columns |= tables.all_columns(model.scores)
+        histories = {model.name: model.history for model in models if model.history}
+        with plots.plain_text():
+            training_curves = _png(plots.training_figure(histories)) if histories else ""
+        # The page's security policy lets only the script with this hash run.
+        script = resources.files(__package__).joinpath("report.js").read_text()
+        script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+
+        templates = jinja2.Environment(
+            loader=jinja2.PackageLoader(__package__, ""), autoescape=True, trim_blocks=True
+        )
+        templates.filters["without_folders"] = without_folders
+        return templates.get_template("report.html").render(
+            mark=MARK,
+            script=script,
+            script_hash=script_hash,
+            models=models,
+            classes=list(dict.fromkeys(name for model in models for name in model.classes)),
+            columns=columns,
+            differences=_differences(models),
+            is_same_data=len({model.scores.get("val_checksum") for model in models}) == 1,
+            curves=training_curves,
+            words=WORDS,
+            confident=gallery.CONFIDENT,
+            cell=tables.cell,
+        )
+
 
 def _differences(models: list[_Model]) -> dict[str, list[str]]:
-    """Each setting in which the models differ, with the value that each has."""
+    """Returns each setting in which the models differ, with the value that each model has."""
+    differences = {}
+    for key in dict.fromkeys(key for model in models for key in model.settings):
+        values = [_setting_text(model.settings.get(key, "")) for model in models]
+        if len(set(values)) > 1:
+            differences[key] = [without_folders(value) for value in values]
+    return differences
 
-    def text(value: object) -> str:
-        if isinstance(value, tuple):
-            return f"[{', '.join(map(text, value))}]"
-        return value if isinstance(value, str) else str(value).lower()
 
-    keys = dict.fromkeys(key for each in models for key in each.settings)
-    rows = {key: [text(each.settings.get(key, "")) for each in models] for key in keys}
-    differing = {key: values for key, values in rows.items() if len(set(values)) > 1}
-    return {key: list(map(without_folders, values)) for key, values in differing.items()}
+def _setting_text(value: object) -> str:
+    """Writes a setting's value as a user would type it."""
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(_setting_text, value))}]"
+    return value if isinstance(value, str) else str(value).lower()
 
 
 def _png(figure: Figure) -> str:
-    figure.savefig(content := io.BytesIO(), format="png", dpi=110)
+    """Encodes a figure as a PNG in Base64."""
+    content = io.BytesIO()
+    figure.savefig(content, format="png", dpi=110)
     return base64.b64encode(content.getvalue()).decode()

@@ -8,26 +8,28 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 from ai_edge_litert.tools import flatbuffer_utils
 
-from hvd_detect.data.loading.canvas import serving_canvases
 from hvd_detect.models.model import Model
 from hvd_detect.runs.checkpoints import State
 from hvd_detect.serving.metadata import Metadata, as_texts, from_texts
-from hvd_detect.serving.signature import Runner, fitted, on_canvas, outputs
+from hvd_detect.serving.signature import (
+    Runner,
+    fit_image,
+    on_canvas,
+    signature_outputs,
+    usual_canvas_of,
+)
 
-# In the order that mobile apps expect.
+# Mobile apps expect the outputs in this order.
 _DETECTIONS = ("detection_boxes", "detection_classes", "detection_scores", "num_detections")
 
 
-def input_size(state: State) -> tuple[int, int]:
-    return serving_canvases(state.config.data, state.canvas)[0]
-
-
 def write(model: Model, state: State, path: Path) -> None:
-    size = input_size(state)
+    """Writes a file that takes one image on the usual canvas, and numbers its classes from 0."""
+    size = usual_canvas_of(state)
 
     def serve(image: tf.Tensor) -> list[tf.Tensor]:
-        found = outputs(model, image, tf.constant([size]), list(range(model.classes)))
-        return [found[name] for name in _names(state)]
+        found = signature_outputs(model, image, tf.constant([size]), list(range(model.classes)))
+        return [found[name] for name in _output_names(state)]
 
     function = tf.function(serve, autograph=False).get_concrete_function(
         tf.TensorSpec([1, *size, 3], tf.uint8, "image")
@@ -40,45 +42,57 @@ def write(model: Model, state: State, path: Path) -> None:
 
 
 def add_metadata(path: Path, metadata: Metadata) -> None:
-    whole = flatbuffer_utils.read_model(str(path))
+    flatbuffer = flatbuffer_utils.read_model(str(path))
+    entries = list(flatbuffer.metadata or ())
     for name, text in as_texts(metadata).items():
-        whole.metadata = [*(whole.metadata or ()), schema.MetadataT(name, len(whole.buffers))]
-        whole.buffers.append(schema.BufferT(np.frombuffer(text.encode(), np.uint8)))
-    flatbuffer_utils.write_model(whole, str(path))
+        # An entry holds the number of the buffer that has its text.
+        entries.append(schema.MetadataT(name, len(flatbuffer.buffers)))
+        flatbuffer.buffers.append(schema.BufferT(np.frombuffer(text.encode(), np.uint8)))
+    flatbuffer.metadata = entries
+    flatbuffer_utils.write_model(flatbuffer, str(path))
 
 
 def read_metadata(path: Path) -> Metadata:
-    whole = flatbuffer_utils.read_model(str(path))
-    entries = whole.metadata or ()
-    return from_texts({x.name.decode(): bytes(whole.buffers[x.buffer].data) for x in entries})
+    flatbuffer = flatbuffer_utils.read_model(str(path))
+    texts = {
+        entry.name.decode(): bytes(flatbuffer.buffers[entry.buffer].data)
+        for entry in flatbuffer.metadata or ()
+    }
+    return from_texts(texts)
 
 
 def open_runner(path: Path, state: State) -> Runner:
-    interpreter, size = Interpreter(str(path)), input_size(state)
+    """Returns a runner that does around the file what the other formats do within theirs."""
+    canvas = usual_canvas_of(state)
+    interpreter = Interpreter(str(path))
     interpreter.allocate_tensors()
-    (source,), results = interpreter.get_input_details(), interpreter.get_output_details()
+    (input_details,) = interpreter.get_input_details()
+    output_details = interpreter.get_output_details()
 
     def run(pixels: np.ndarray) -> dict[str, np.ndarray]:
-        image = fitted(tf.constant(pixels[None]), state.config.data, within=size)
-        padded = on_canvas(image, size, state.config.data).numpy()
-        interpreter.set_tensor(source["index"], padded.round().astype(np.uint8))
+        image = fit_image(tf.constant(pixels[None]), state.config.data, within=canvas)
+        padded = on_canvas(image, canvas, state.config.data).numpy()
+        interpreter.set_tensor(input_details["index"], padded.round().astype(np.uint8))
         interpreter.invoke()
-        values = (interpreter.get_tensor(each["index"]) for each in results)
-        found = dict(zip(_names(state), values, strict=True))
+        values = (interpreter.get_tensor(details["index"]) for details in output_details)
+        found = dict(zip(_output_names(state), values, strict=True))
+
+        # The file gives fractions of the canvas, and the signature fractions of the image.
+        growth = np.divide(canvas, image.shape[1:3])
         if "detection_keypoints" in found:
-            found["detection_keypoints"] *= np.divide(size, image.shape[1:3])
+            found["detection_keypoints"] *= growth
         if "detection_boxes" in found:
-            growth = np.tile(np.divide(size, image.shape[1:3]), 2)
-            found["detection_boxes"] = np.minimum(found["detection_boxes"] * growth, 1)
-            found["detection_classes"] = np.take(
-                state.class_ids, found["detection_classes"].astype(int)
-            )
+            found["detection_boxes"] = np.minimum(found["detection_boxes"] * np.tile(growth, 2), 1)
+            labels = found["detection_classes"].astype(int)
+            found["detection_classes"] = np.take(state.class_ids, labels)
         return found
 
     return run
 
 
-def _names(state: State) -> tuple[str, ...]:
+def _output_names(state: State) -> tuple[str, ...]:
+    if state.targets == "classes":
+        return ("probabilities",)
     if state.targets == "keypoints":
         return (*_DETECTIONS, "detection_keypoints", "detection_keypoint_scores")
-    return ("probabilities",) if state.targets == "classes" else _DETECTIONS
+    return _DETECTIONS

@@ -1,11 +1,12 @@
-"""From a TensorFlow function to ONNX, by tf2onnx, with ONNX's own ops for NMS and group norm."""
+"""Converts a TensorFlow function to ONNX, with ONNX's own ops for NMS and group norm.
+
+This is the only file that uses tf2onnx. `_StandIns` relies on its internals, which
+tests/serving/test_onnx_conversion.py checks.
+"""
 
 import logging
-import os
 from collections.abc import Callable
-from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import onnx
@@ -19,59 +20,70 @@ from hvd_detect.serving.signature import Outputs
 _OPSET = 17
 
 
-def converted(function: Callable[[tf.Tensor], Outputs], source: tf.TensorSpec) -> onnx.ModelProto:
+def to_onnx(function: Callable[[tf.Tensor], Outputs], input_spec: tf.TensorSpec) -> onnx.ModelProto:
+    """Converts a function of one tensor. Its outputs are named after their keys."""
     logging.getLogger("tf2onnx").setLevel(logging.ERROR)
-    graph = tf.function(lambda x: function(x), autograph=False)
-    convert = partial(tf2onnx.convert.from_function, graph, [source], _OPSET)
-    # To survive a failing optimizer, tf2onnx copies the graph before each: a third of its time.
-    try:
-        with patch.dict(os.environ, TF2ONNX_CATCH_ERRORS="FALSE"):
-            return convert()[0]
-    except Exception:
-        return convert()[0]
+    # The lambda gives a `partial` the plain signature that tracing needs.
+    traced = tf.function(lambda x: function(x), autograph=False)
+    model, _ = tf2onnx.convert.from_function(traced, [input_spec], _OPSET)
+    return model
 
 
 class OnnxOps:
-    """These leave stand-ins in TensorFlow's graph, which `_StandIns` converts."""
+    """The `NativeOps` of ONNX. They leave stand-ins in the graph, which `_StandIns` converts."""
 
     def survivors(
         self, boxes: tf.Tensor, valid: tf.Tensor, max_iou: float, limit: int
     ) -> tf.Tensor:
+        """Applies NMS. boxes: [images, boxes, 4], best first; valid, result: [images, boxes]."""
         count = valid.shape[1]
-        # Runtimes order equal scores differently, and places are never equal.
-        places = tf.where(valid, tf.range(count, 0, -1, dtype=tf.float32), 0.0)[:, None]
-        settings = tf.constant([limit], tf.int64), tf.constant([float(max_iou)]), tf.constant([0.5])
-        return _stand_in("NonMaxSuppression", [boxes, places, *settings], [count]) > 0
+        # Runtimes order equal scores differently, so each box scores its place from the end.
+        scores = tf.where(valid, tf.range(count, 0, -1, dtype=tf.float32), 0.0)[:, None]
+        most_kept = tf.constant([limit], tf.int64)
+        iou_threshold = tf.constant([float(max_iou)])
+        score_threshold = tf.constant([0.5])
+        inputs = [boxes, scores, most_kept, iou_threshold, score_threshold]
+        return _stand_in("NonMaxSuppression", inputs, [count]) > 0
 
     def group_norm(self, x: tf.Tensor, groups: int, epsilon: float) -> tf.Tensor:
-        planes = tf.transpose(x, [0, 3, 1, 2])
-        settings = np.ones(groups, np.float32), np.zeros(groups, np.float32), np.float32(epsilon)
-        inputs = [reshaped(planes, [groups, -1]), *settings]
-        normed = _stand_in("InstanceNormalization", inputs, planes.shape[1:])
-        return tf.transpose(normed, [0, 2, 3, 1])
+        """Normalises [images, height, width, channels], with each group as one instance."""
+        channels_first = tf.transpose(x, [0, 3, 1, 2])
+        scale = np.ones(groups, np.float32)
+        bias = np.zeros(groups, np.float32)
+        inputs = [reshaped(channels_first, [groups, -1]), scale, bias, np.float32(epsilon)]
+        normalised = _stand_in("InstanceNormalization", inputs, channels_first.shape[1:])
+        return tf.transpose(normalised, [0, 2, 3, 1])
 
 
 def _stand_in(op: str, inputs: list[Any], shape: list[int]) -> tf.Tensor:
-    """An op that is never run. Its result is float32 [images, *shape]."""
+    """Adds an op that only names an ONNX op, and is never run. It is float32 [images, *shape]."""
     (result,) = tf.raw_ops.PyFunc(input=inputs, token=op, Tout=[tf.float32])
-    return tf.reshape(result, [inputs[0].shape[0] or -1, *shape])
+    images = inputs[0].shape[0] or -1
+    return tf.reshape(result, [images, *shape])
 
 
 @tf_op("PyFunc")
 class _StandIns:
+    """The handler with which tf2onnx replaces each stand-in by the op that it names."""
+
     @classmethod
     def version_1(cls, graph: Any, node: Any, **_: object) -> None:
         def add(op: str, inputs: list[str], **attributes: object) -> str:
             return graph.make_node(op, inputs, attributes).output[0]
 
-        op, inputs = node.get_attr_str("token"), list(node.input)
+        op = node.get_attr_str("token")
         if op == "InstanceNormalization":
-            result = add(op, inputs[:3], epsilon=float(node.inputs[3].get_tensor_value()))
+            x, scale, bias, _epsilon = node.input
+            # ONNX takes the epsilon as an attribute.
+            epsilon = float(node.inputs[-1].get_tensor_value())
+            result = add(op, [x, scale, bias], epsilon=epsilon)
         elif op == "NonMaxSuppression":
-            # Its rows are as many as survive. Written into zeros, they have a static shape again.
-            chosen, places = add(op, inputs), inputs[1]
-            zeros, marks = add("Sub", [places, places]), add("GatherND", [places, chosen])
-            result = add("ScatterND", [zeros, chosen, marks])
+            _boxes, scores, *_settings = node.input
+            survivors = add(op, list(node.input))
+            # The op has a row for each survivor. Written into zeros, they have a static shape.
+            zeros = add("Sub", [scores, scores])
+            their_scores = add("GatherND", [scores, survivors])
+            result = add("ScatterND", [zeros, survivors, their_scores])
         else:
             raise ValueError(f"{node.name} calls Python, which an exported file cannot do")
         graph.replace_all_inputs(node.output[0], result)

@@ -15,22 +15,25 @@ _METADATA = "assets.extra/metadata.json"
 
 
 def write(model: Model, state: State, path: Path, encoded_by_default: bool = False) -> None:
-    serve = serving_function(model, state)
-    from_pixels = serve.get_concrete_function()
-    row = {name: tf.TensorSpec(x.shape[1:]) for name, x in from_pixels.structured_outputs.items()}
+    """Writes a model with two signatures: for one image's pixels, and for JPEGs or PNGs."""
+    from_pixels = serving_function(model, state)
+    outputs = from_pixels.get_concrete_function().structured_outputs
+    specs_of_one = {name: tf.TensorSpec(output.shape[1:]) for name, output in outputs.items()}
 
-    def one(encoded: tf.Tensor) -> Outputs:
-        return {name: value[0] for name, value in serve(decode(encoded)[None]).items()}
+    def serve_one(encoded: tf.Tensor) -> Outputs:
+        return {name: value[0] for name, value in from_pixels(decode(encoded)[None]).items()}
 
     from_bytes = tf.function(
-        lambda input_tensor: tf.map_fn(one, input_tensor, fn_output_signature=row),
+        lambda input_tensor: tf.map_fn(serve_one, input_tensor, fn_output_signature=specs_of_one),
         input_signature=[tf.TensorSpec([None], tf.string, "input_tensor")],
         autograph=False,
     )
-    module, default = tf.Module(), from_bytes if encoded_by_default else serve
-    module.weights, module.__call__ = list(model.variables.values()), default
-    signatures = {"serving_default": default, "image": serve, "encoded_image": from_bytes}
-    # These gradients are not needed, and some ops have none.
+    default = from_bytes if encoded_by_default else from_pixels
+    module = tf.Module()
+    module.weights = list(model.variables.values())
+    module.__call__ = default
+    signatures = {"serving_default": default, "image": from_pixels, "encoded_image": from_bytes}
+    # Custom gradients are not needed, and some ops have none.
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     tf.saved_model.save(module, str(path), signatures, options)
 
@@ -41,7 +44,8 @@ def add_metadata(path: Path, metadata: Metadata) -> None:
 
 
 def read_metadata(path: Path) -> Metadata:
-    return json.loads((path / _METADATA).read_bytes()) if (path / _METADATA).exists() else {}
+    file = path / _METADATA
+    return json.loads(file.read_bytes()) if file.exists() else {}
 
 
 def open_runner(path: Path, _: State) -> Runner:
