@@ -48,9 +48,12 @@ class AnchorFree(Model):
 
     def __init__(self, scope: Scope, config: ModelConfig, classes: int) -> None:
         super().__init__(scope, config, classes)
-        head, width = scope.child("head"), config.pyramid.channels
+        head = scope.child("head")
+        width = config.pyramid.channels
         self.pyramid = Pyramid(scope.child("pyramid"), self.backbone.channels, config.pyramid)
-        self.tower = Tower(head.child("tower"), (width, width), self.options.convolutions, True)
+        self.tower = Tower(
+            head.child("tower"), (width, width), self.options.convolutions, normed=True
+        )
         self.logits = Conv(
             head.child("classes"),
             (width, classes),
@@ -88,30 +91,41 @@ class AnchorFree(Model):
         return select_detections(boxes[:, :, None], scores, sizes, self.config.detections)
 
     def forward(self, images: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, tf.Tensor]:
-        """Logits [images, cells, classes], boxes [images, cells, 4], and the cells themselves:
-        their centres [cells, 2] and strides [cells].
+        """Each cell's logits, box, centre and stride.
+
+        Their shapes are [images, cells, classes], [images, cells, 4], [cells, 2] and [cells].
         """
-        logits, distances, centres, strides = [], [], [], []
+        logits = []
+        distances = []
+        centres = []
+        strides = []
         for level, features in self.pyramid(self.backbone(images)).items():
-            x, stride = self.tower(features), 2.0**level
+            x = self.tower(features)
+            stride = 2.0**level
             count, rows, columns, _ = x.shape
             logits.append(tf.reshape(self.logits(x), [count, -1, self.classes]))
             distances.append(tf.reshape(self.distances(x), [count, -1, 4]))
-            grid = tf.meshgrid(*(tf.range(n, dtype=tf.float32) for n in (columns, rows)))
+            grid = tf.meshgrid(
+                tf.range(columns, dtype=tf.float32), tf.range(rows, dtype=tf.float32)
+            )
             centres.append(tf.reshape(tf.stack(grid, -1), [-1, 2]) * stride + 0.5)
             strides.append(tf.fill([rows * columns], stride))
         # Layers may run in 16 bits. Losses and boxes need 32.
-        all_logits, raw = (tf.cast(tf.concat(each, 1), tf.float32) for each in (logits, distances))
-        centre, stride = tf.concat(centres, 0), tf.concat(strides, 0)
-        before, after = tf.split(tf.nn.softplus(raw) * stride[:, None], 2, -1)
-        return all_logits, tf.concat([centre - before, centre + after], -1), centre, stride
+        all_logits = tf.cast(tf.concat(logits, 1), tf.float32)
+        all_distances = tf.cast(tf.concat(distances, 1), tf.float32)
+        all_centres = tf.concat(centres, 0)
+        all_strides = tf.concat(strides, 0)
+        before, after = tf.split(tf.nn.softplus(all_distances) * all_strides[:, None], 2, -1)
+        boxes = tf.concat([all_centres - before, all_centres + after], -1)
+        return all_logits, boxes, all_centres, all_strides
 
     def assign(
         self, batch: Batch, centres: tf.Tensor, strides: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """Each cell's ground truth, and whether it has any: both [images, cells]."""
         low, high = tf.split(batch.boxes[:, None], 2, -1)
-        side, stride = tf.reduce_max(high - low, -1), strides[:, None]
+        side = tf.reduce_max(high - low, -1)
+        stride = strides[:, None]
         is_fine_enough = (side > MOST_CELLS * stride / 2) | (stride == tf.reduce_min(strides))
         is_coarse_enough = (side <= MOST_CELLS * stride) | (stride == tf.reduce_max(strides))
         off_centre = tf.reduce_max(tf.abs(centres[:, None] - (low + high) / 2), -1)
@@ -123,7 +137,10 @@ class AnchorFree(Model):
 
 
 def inside(points: tf.Tensor, boxes: tf.Tensor) -> tf.Tensor:
-    """points: [cells, 2]; boxes: [images, slots, 4] -> [images, cells, slots]"""
+    """Whether each point lies in each box: [images, cells, slots].
+
+    points: [cells, 2]; boxes: [images, slots, 4].
+    """
     low, high = tf.split(boxes[:, None], 2, -1)
     return tf.reduce_all((low < points[:, None]) & (points[:, None] < high), -1)
 

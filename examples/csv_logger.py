@@ -11,9 +11,12 @@ COLUMNS = ["step", "loss", "learning_rate"]
 class CsvLogger(Logger):
     def start(self, run: RunInfo) -> None:
         self.path = run.folder / "losses.csv"
-        rows = list(csv.reader(self.path.read_text().splitlines())) if self.path.exists() else []
+        earlier: list[list[str]] = []
+        if self.path.exists():
+            _header, *lines = self.path.read_text().split("\n")
+            earlier = [row for row in csv.reader(lines) if row]
         # A resumed run redoes the steps after its checkpoint, so their rows go.
-        kept = [row for row in rows[1:] if int(row[0]) < run.first_step]
+        kept = [row for row in earlier if int(row[COLUMNS.index("step")]) < run.first_step]
         with self.path.open("w", newline="") as file:
             csv.writer(file).writerows([COLUMNS, *kept])
 

@@ -20,9 +20,11 @@ class Mosaic:
         if random.random() >= self.chance:
             return samples[0]
         height, width = np.max([each.image.shape[:2] for each in samples], axis=0)
-        image, boxes = np.full((2 * height, 2 * width, 3), 114, np.uint8), []
+        image = np.full((2 * height, 2 * width, 3), 114, np.uint8)
+        boxes = []
         for tile, sample in zip(random.permutation(4), samples, strict=True):
-            top, left = tile // 2 * height, tile % 2 * width
+            top = tile // 2 * height
+            left = tile % 2 * width
             rows, columns, _ = sample.image.shape
             image[top : top + rows, left : left + columns] = sample.image
             boxes.append(sample.boxes + np.array([left, top, left, top]))

@@ -1,6 +1,5 @@
 """From scored boxes to a model's answer."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -36,14 +35,13 @@ def select_detections(
     boxes: [images, regions, classes or 1, 4]; scores: [images, regions, classes].
     """
     _, regions, classes = scores.shape
-    if (context := current_context()).portable:
-        context.candidates = boxes, scores
+    _offer_to_export(boxes, scores)
     count = min(regions * classes, _CANDIDATES_PER_DETECTION * config.limit)
     scores, index = tf.math.top_k(reshaped(scores, [-1]), count)
     labels = index % classes
     box_index = index // classes if boxes.shape[2] == 1 else index
-    boxes = tf.gather(reshaped(boxes, [-1, 4]), box_index, batch_dims=1)
-    unclipped, boxes = boxes, box_ops.clip(boxes, sizes)
+    unclipped = tf.gather(reshaped(boxes, [-1, 4]), box_index, batch_dims=1)
+    boxes = box_ops.clip(unclipped, sizes)
     valid = (scores >= config.min_score) & (scores > 0) & (box_ops.area(boxes) > 0)
     compared = boxes if config.clip_first else unclipped
     return _suppressed(Detections(boxes, scores, labels), compared, valid, config)
@@ -56,32 +54,46 @@ def best_detections(
     config: DetectionConfig,
     keypoints: tf.Tensor | None = None,
 ) -> Detections:
-    """The same, for a model that needs no NMS within a class. boxes: [images, queries, 4].
+    """The best boxes, clipped to their image, for a model that needs no NMS within a class.
 
-    The `keypoints` of each query, if it has any, go along with its box.
+    boxes: [images, queries, 4]; scores: [images, queries, classes]. If there are `keypoints`,
+    [images, queries, keypoints, 2], those of each query go along with its box.
     """
     _, queries, classes = scores.shape
-    if (context := current_context()).portable:
-        context.candidates = boxes, scores
+    _offer_to_export(boxes, scores)
     boxes = box_ops.clip(boxes, sizes)
-    scores *= tf.cast(
-        (scores >= config.min_score) & (box_ops.area(boxes) > 0)[..., None], tf.float32
-    )
+    is_valid = (scores >= config.min_score) & (box_ops.area(boxes) > 0)[..., None]
+    scores *= tf.cast(is_valid, tf.float32)
     count = min(config.limit, queries * classes)
     scores, index = tf.math.top_k(reshaped(scores, [-1]), count)
-    boxes, keypoints = _taken((boxes, keypoints), index // classes)
-    found = Detections(boxes, scores, index % classes, None, keypoints)
-    return _suppressed(found, found.boxes, scores > 0, config) if config.across_classes else found
+    query = index // classes
+    found = Detections(
+        boxes=_gathered(boxes, query),
+        scores=scores,
+        labels=index % classes,
+        keypoints=_gathered(keypoints, query),
+    )
+    if config.across_classes:
+        return _suppressed(found, found.boxes, scores > 0, config)
+    return found
+
+
+def _offer_to_export(boxes: tf.Tensor, scores: tf.Tensor) -> None:
+    """Records the candidates, since an export may end before NMS."""
+    context = current_context()
+    if context.portable:
+        context.candidates = boxes, scores
 
 
 def _suppressed(
     found: Detections, compared: tf.Tensor, valid: tf.Tensor, config: DetectionConfig
 ) -> Detections:
+    """What NMS keeps of the `valid` detections, by the overlaps of the `compared` boxes."""
     groups = None if config.across_classes else found.labels
     kept, is_real = non_max_suppression(compared, valid, groups, config.nms_iou, config.limit)
-    found = Detections(*_taken(found, kept))
+    found = Detections(*(_gathered(field, kept) for field in found))
     return found._replace(scores=tf.where(is_real, found.scores, 0.0))
 
 
-def _taken(fields: Iterable[tf.Tensor | None], index: tf.Tensor) -> list[tf.Tensor | None]:
-    return [None if each is None else tf.gather(each, index, batch_dims=1) for each in fields]
+def _gathered(field: tf.Tensor | None, index: tf.Tensor) -> tf.Tensor | None:
+    return None if field is None else tf.gather(field, index, batch_dims=1)

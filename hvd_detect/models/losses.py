@@ -24,6 +24,11 @@ def focal_loss(logits: tf.Tensor, targets: tf.Tensor, gamma: float) -> tf.Tensor
     return focus * binary_loss(logits, targets)
 
 
+def softmax_loss(logits: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+    """The cross-entropy of a softmax against soft targets: [..., classes] twice -> [...]."""
+    return -tf.reduce_sum(targets * tf.nn.log_softmax(logits), -1)
+
+
 def box_loss(
     kind: str,
     deltas: tf.Tensor,
@@ -32,19 +37,29 @@ def box_loss(
     weights: box_ops.CoderWeights,
     delta: float = 1.0,
 ) -> tf.Tensor:
-    """Predicted deltas, the boxes that they refine and the ground truth: [..., 4] -> [...]."""
+    """The loss of each predicted box: [...].
+
+    The `deltas`, the `references` that they refine and the `targets` are each [..., 4]. `delta` is
+    where smooth_l1 turns from a square to a line.
+    """
     if extensions.is_extension(kind):
-        predicted = box_ops.decode(deltas, references, weights)
-        # The loss of an unmatched row is multiplied by zero, which would not clear a NaN.
-        targets = tf.where(box_ops.area(targets)[..., None] > 0, targets, [0.0, 0.0, 1.0, 1.0])
-        return custom_loss(kind, "box_loss", predicted, targets)
+        return custom_box_loss(kind, box_ops.decode(deltas, references, weights), targets)
     if kind in ("iou", "giou"):
         overlap = box_ops.iou if kind == "iou" else box_ops.generalized_iou
         return 1 - overlap(box_ops.decode(deltas, references, weights), targets)
     errors = tf.abs(deltas - box_ops.encode(targets, references, weights))
     if kind == "smooth_l1":
         errors = tf.where(errors < delta, errors * errors / 2, delta * (errors - delta / 2))
-    return tf.reduce_sum(errors * errors / 2 if kind == "l2" else errors, -1)
+    elif kind == "l2":
+        errors = errors * errors / 2
+    return tf.reduce_sum(errors, -1)
+
+
+def custom_box_loss(name: str, predicted: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+    """The user's own loss, of each pair of boxes: [..., 4] twice -> [...]."""
+    # The loss of an unmatched row is multiplied by zero, which would not clear a NaN.
+    targets = tf.where(box_ops.area(targets)[..., None] > 0, targets, [0.0, 0.0, 1.0, 1.0])
+    return custom_loss(name, "box_loss", predicted, targets)
 
 
 def custom_loss(name: str, key: str, predicted: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
@@ -59,10 +74,13 @@ def custom_loss(name: str, key: str, predicted: tf.Tensor, targets: tf.Tensor) -
 
 
 def hardest(chosen: tf.Tensor, losses: tf.Tensor, quota: tf.Tensor) -> tf.Tensor:
-    """A mask of each image's `quota` largest chosen losses: [images, n] twice, [images]."""
+    """Which of the chosen losses are among each image's `quota` largest: [images, n].
+
+    chosen, losses: [images, n]; quota: [images].
+    """
     order = tf.argsort(tf.where(chosen, losses, -1.0), direction="DESCENDING", stable=True)
-    places = tf.argsort(order)
-    return chosen & (tf.cast(places, tf.float32) < quota[:, None])
+    ranks = tf.argsort(order)
+    return chosen & (tf.cast(ranks, tf.float32) < quota[:, None])
 
 
 def sum_where(chosen: tf.Tensor, values: tf.Tensor) -> tf.Tensor:

@@ -19,19 +19,19 @@ from hvd_detect.nn.scope import Scope, Variables, VariableStore
 
 
 class TrainingPass(NamedTuple):
-    """A pass's results. No image's depend on another, except through a ghost or sync norm."""
+    """A pass's results. An image's depend on the others only through a ghost or sync norm."""
 
-    terms: dict[str, tf.Tensor]  # of the loss; each [images]
-    updates: tf.Tensor  # of the moving variables; [images, values]
+    terms: dict[str, tf.Tensor]  # the terms of the loss by name, each [images]
+    updates: tf.Tensor  # the updates of the moving variables, [images, values]
 
 
 class ClassAxis(NamedTuple):
     """How the last axis of a layer's variables follows the classes: [anchors, classes, values]."""
 
-    per_anchor: bool = False
-    values: int = 1
-    background: bool = False  # as a last class
-    softmax: bool = False
+    per_anchor: bool = False  # whether the classes repeat for each anchor of a cell
+    values: int = 1  # how many values each class has
+    background: bool = False  # whether the background follows as a last class
+    softmax: bool = False  # whether the classes are scored by a softmax
 
 
 class Model(ABC):
@@ -41,21 +41,27 @@ class Model(ABC):
     (an instance of its spec's dataclass).
     """
 
-    # As prefixes of variable names: the layers whose shapes follow the list of classes, and those
-    # that a fine-tuning may add or drop.
+    # Each of these holds prefixes of variable names.
+    # The layers whose shapes follow the list of classes.
     class_layers: tuple[str, ...] = ()
+    # The layers that a fine-tuning may add or drop.
     optional_layers: tuple[str, ...] = ()
-    # Those that start fresh if a fine-tuning's data gives them another shape.
+    # The layers that start afresh if a fine-tuning's data gives them another shape.
     renewable_layers: tuple[str, ...] = ()
 
     def __init__(self, scope: Scope, config: ModelConfig, classes: int) -> None:
         assert "auto" not in (config.norm, config.frozen_stages), "resolve these first"
-        self.config, self.classes, self.spec = config, classes, spec_of(config)
-        self.options, self.precision = self.spec.parse_options(config), scope.dtype
-        self.store, self.variables = scope.store, scope.store.variables
+        self.config = config
+        self.classes = classes
+        self.spec = spec_of(config)
+        self.options = self.spec.parse_options(config)
+        self.precision = scope.dtype
+        self.store = scope.store
+        self.variables = scope.store.variables
         self._quantisation = scope.quantisation
-        backbone = replace(scope.child("backbone"), in_backbone=True)
-        self.backbone = backbone_of(config).build(backbone, config, self.spec.backbone_use(config))
+        backbone_scope = replace(scope.child("backbone"), in_backbone=True)
+        use = self.spec.backbone_use(config)
+        self.backbone = backbone_of(config).build(backbone_scope, config, use)
 
     @abstractmethod
     def losses(self, batch: Batch, context: ForwardContext) -> dict[str, tf.Tensor]:
@@ -67,23 +73,25 @@ class Model(ABC):
 
     @abstractmethod
     def predict(self, images: tf.Tensor, sizes: tf.Tensor) -> Detections:
-        """images: [images, height, width, 3], RGB to 255; sizes: [images, 2], before padding."""
+        """Finds each image's objects.
+
+        images: [images, height, width, 3], RGB to 255; sizes: [images, 2], before padding.
+        """
 
     def probabilities(self, images: tf.Tensor) -> tf.Tensor:
         """Each class's probability, [images, classes]. Only a classifier has these."""
         raise NotImplementedError(f"{self.spec.title} learns classes, so it needs probabilities()")
 
     def class_axis(self, name: str) -> ClassAxis:
-        """Of a variable in `class_layers`, so that a fine-tuning keeps its known classes."""
+        """The layout of a variable in `class_layers`, by which a fine-tuning keeps its classes."""
         return ClassAxis()
 
     def training_pass(
         self, batch: Batch, sum_over_ranks: SumOverRanks = alone, fixes_norms: bool = False
     ) -> TrainingPass:
         """The losses in a context of their own. Only a sync norm calls `sum_over_ranks`."""
-        with ForwardContext(
-            batch.seeds, sum_over_ranks, fixes_norms=fixes_norms
-        ).active() as context:
+        context = ForwardContext(batch.seeds, sum_over_ranks, fixes_norms=fixes_norms)
+        with context.active():
             terms = self.losses(batch, context)
         images = context.images
         for name, term in terms.items():
@@ -109,8 +117,10 @@ class Model(ABC):
     @property
     def moving_variables(self) -> list[tf.Variable]:
         """The variables that `apply_updates` changes."""
-        steps = [self._quantisation.steps] if self._quantisation else []
-        return [*self.store.moving.values(), *steps]
+        variables = list(self.store.moving.values())
+        if self._quantisation:
+            variables.append(self._quantisation.steps)
+        return variables
 
     def apply_updates(self, updates: tf.Tensor) -> None:
         """Ends a step. updates: [values], the mean of a `TrainingPass`'s over the global batch."""
@@ -142,7 +152,8 @@ def require_layers(
     """Raises unless each of a setting's prefixes starts one of these variables' names."""
     for prefix in prefixes:
         if not any(name.startswith(prefix) for name in names):
-            parts = {"/".join(name.split("/")[:-1][:2]): 0 for name in names}
+            # The first two parts of each layer's name, in their order and without repeats.
+            parts = dict.fromkeys("/".join(name.split("/")[:-1][:2]) for name in names)
             raise InputError(
                 f'{key}: no {kind} starts with "{prefix}".{suggestion(prefix, parts)}\n'
                 f"There are: {', '.join(parts)}"

@@ -46,8 +46,10 @@ def _switched_off(config: ModelConfig) -> set[str]:
     unread = set(spec.unread_keys(config))
     if not backbone_of(config).reads_resnet_settings:
         unread.add("resnet")
+    if spec.backbone_use(config) != "regions":
+        unread.add("resnet.strided_head")
     if not config.quantisation.enabled:
-        unread.add("quantisation")
+        unread |= {"quantisation.delay", "quantisation.momentum"}
     # A norm that is still `auto` may become any kind.
     norms = set(spec.norms(config).values())
     if not norms & {"auto", "ghost"}:

@@ -4,9 +4,10 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hvd_detect.geometry.anchors import spread_anchors, ssd_shapes
+from hvd_detect.geometry.anchors import spread_anchors
 from hvd_detect.models.losses import box_loss, hardest
 from hvd_detect.models.model import build_model
+from hvd_detect.models.ssd.anchor_shapes import ssd_shapes
 from hvd_detect.models.ssd.config import SsdConfig
 from tests.launching import tiny_config
 

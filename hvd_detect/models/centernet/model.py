@@ -5,12 +5,12 @@ import tensorflow as tf
 from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.data.batch import Batch
 from hvd_detect.geometry import boxes as box_ops
-from hvd_detect.geometry.alignment import lie_in
 from hvd_detect.geometry.shapes import reshaped
-from hvd_detect.models.backbones.backbone import cells_inside, norm_spec
+from hvd_detect.models.backbones.backbone import norm_spec
 from hvd_detect.models.backbones.hourglass import Hourglass
 from hvd_detect.models.centernet import heatmaps
-from hvd_detect.models.centernet.heatmaps import FIRST_HEAT, STRIDE, head
+from hvd_detect.models.centernet.config import CenterNetConfig
+from hvd_detect.models.centernet.heatmaps import FIRST_HEAT, LEVEL, STRIDE, head
 from hvd_detect.models.centernet.keypoint_head import KeypointHead
 from hvd_detect.models.detections import Detections, best_detections
 from hvd_detect.models.losses import count, sum_where
@@ -22,41 +22,54 @@ from hvd_detect.nn.scope import Scope
 
 
 class CenterNet(Model):
-    optional_layers = renewable_layers = ("keypoint_head/",)
+    """CenterNet. An hourglass gives a map after each of its two stacks, and each has its heads."""
+
+    optional_layers = ("keypoint_head/",)
+    renewable_layers = ("keypoint_head/",)
 
     def __init__(self, scope: Scope, config: ModelConfig, classes: int) -> None:
         super().__init__(scope, config, classes)
-        centernet, stacks = config.centernet, 1
+        centernet: CenterNetConfig = config.centernet
         if isinstance(self.backbone, Hourglass):
-            self._maps, width, stacks = self.backbone.stacks, self.backbone.channels[2], 2
+            self._maps = self.backbone.stacks
+            width = self.backbone.channels[LEVEL]
+            stacks = 2
         else:
-            kind = TopDown if centernet.neck == "fpn" else Deconvolution
+            neck_class = TopDown if centernet.neck == "fpn" else Deconvolution
             norm = norm_spec(config, 1e-3)._replace(kind=centernet.norm)
-            neck = kind(scope.child("neck"), self.backbone.channels, centernet, norm)
+            neck = neck_class(scope.child("neck"), self.backbone.channels, centernet, norm)
             self._maps = lambda images: [neck(self.backbone(images))]
             width = centernet.neck_widths[-1]
+            stacks = 1
         self._heads = [
             _BoxHead(scope.child(f"head/stack{n}"), width, classes, config) for n in range(stacks)
         ]
         self.class_layers = tuple(f"head/stack{n}/classes/output/" for n in range(stacks))
-        self._keypoint_heads = [
-            KeypointHead(scope.child(f"keypoint_head/stack{n}"), width, classes, config)
-            for n in range(stacks * (self.spec.targets == "keypoints"))
-        ]
+        self._keypoint_heads = []
+        if self.spec.targets == "keypoints":
+            self._keypoint_heads = [
+                KeypointHead(scope.child(f"keypoint_head/stack{n}"), width, classes, config)
+                for n in range(stacks)
+            ]
 
     def losses(self, batch: Batch, context: ForwardContext) -> dict[str, tf.Tensor]:
-        maps, terms = self._maps(batch.images), dict[str, tf.Tensor]()
-        for heads in filter(None, (self._heads, self._keypoint_heads)):
-            for each, x in zip(heads, maps, strict=True):  # type: ignore[call-overload]
-                for name, term in each.losses(x, batch, context).items():
-                    terms[name] = terms.get(name, 0.0) + term / len(maps)
+        maps = self._maps(batch.images)
+        by_head = [each.losses(maps[n], batch, context) for n, each in enumerate(self._heads)]
+        for stack, keypoint_head in enumerate(self._keypoint_heads):
+            by_head.append(keypoint_head.losses(maps[stack], batch, context))
+        # Each term is the mean over the stacks.
+        terms: dict[str, tf.Tensor] = {}
+        for head_terms in by_head:
+            for name, term in head_terms.items():
+                terms[name] = terms.get(name, 0.0) + term / len(maps)
         return terms
 
     def predict(self, images: tf.Tensor, sizes: tf.Tensor) -> Detections:
         x = self._maps(images)[-1]
         logits, sides, offsets = self._heads[-1](x)
         boxes = STRIDE * _boxes(tf.nn.relu(sides), offsets, *x.shape[1:3])
-        scores, config = heatmaps.local_maxima(logits, sizes), self.config.detections
+        scores = heatmaps.local_maxima(logits, sizes)
+        config = self.config.detections
         if not self._keypoint_heads:
             return best_detections(boxes, scores, sizes, config)
         keypoint_head = self._keypoint_heads[-1]
@@ -65,8 +78,11 @@ class CenterNet(Model):
 
 
 class _BoxHead:
+    """Gives each cell a heat for each class, a box's sides, and its centre's offset."""
+
     def __init__(self, scope: Scope, width: int, classes: int, config: ModelConfig) -> None:
-        self._config, self._classes = config.centernet, classes
+        self._config: CenterNetConfig = config.centernet
+        self._classes = classes
         self._logits = head(scope.child("classes"), (width, classes), self._config, FIRST_HEAT)
         # An empty box would give the GIoU no gradient.
         first_side = 4.0 if self._config.giou_weight else 0.0
@@ -75,7 +91,7 @@ class _BoxHead:
         self._normaliser = MovingNormaliser(scope, "mean_matches")
 
     def __call__(self, x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        """Logits as a map, and sides and offsets as [images, cells, 2]."""
+        """Logits [images, rows, columns, classes], and sides and offsets [images, cells, 2]."""
         return (
             self._logits(x),
             reshaped(self._sides(x), [-1, 2]),
@@ -83,20 +99,21 @@ class _BoxHead:
         )
 
     def losses(self, x: tf.Tensor, batch: Batch, context: ForwardContext) -> dict[str, tf.Tensor]:
-        config, grid, (logits, sides, offsets) = self._config, x.shape[1:3], self(x)
+        config = self._config
+        grid = x.shape[1:3]
+        logits, sides, offsets = self(x)
         boxes = batch.boxes / STRIDE
-        centres, true_sides = (boxes[..., :2] + boxes[..., 2:]) / 2, boxes[..., 2:] - boxes[..., :2]
+        centres = (boxes[..., :2] + boxes[..., 2:]) / 2
+        true_sides = boxes[..., 2:] - boxes[..., :2]
         corners, cells = heatmaps.cell_of(centres, *grid)
         deviations = heatmaps.peak_deviations(true_sides, config.peak_iou)
         peaks = heatmaps.peaks(corners, deviations, batch.is_object, *grid)
         targets = _by_class(peaks, batch.labels, self._classes)
-        middles = (heatmaps.cell_places(*grid) + 0.5) * STRIDE
-        counted = reshaped(cells_inside(x, batch.sizes, 2), [-1])
-        counted &= ~lie_in(middles, batch.boxes, batch.is_ignored)
-        heat = heatmaps.heat_losses(reshaped(logits, [-1, self._classes]), targets, config)
-        heat = tf.reduce_sum(tf.where(counted[..., None] | (targets >= 1), heat, 0.0), [1, 2])
+        counted = heatmaps.counted_cells(x, batch.sizes, batch.boxes, batch.is_ignored)
+        heat = heatmaps.heat_loss(reshaped(logits, [-1, self._classes]), targets, counted, config)
 
         def distance(found: tf.Tensor, expected: tf.Tensor) -> tf.Tensor:
+            """Each image's L1 loss at the cells of its objects' centres."""
             errors = tf.abs(tf.gather(found, cells, batch_dims=1) - expected)
             return sum_where(batch.is_object, tf.reduce_sum(errors, -1))
 
@@ -113,12 +130,13 @@ class _BoxHead:
 
 
 def _boxes(sides: tf.Tensor, offsets: tf.Tensor, rows: int, columns: int) -> tf.Tensor:
+    """Each cell's box, in cells: [images, cells, 2] twice -> [images, cells, 4]."""
     centres = heatmaps.cell_places(rows, columns) + offsets
     return tf.concat([centres - sides / 2, centres + sides / 2], -1)
 
 
 def _by_class(peaks: tf.Tensor, labels: tf.Tensor, classes: int) -> tf.Tensor:
-    """peaks: [images, slots, cells]. The highest of each class: [images, cells, classes]."""
+    """The highest peak of each class: [images, slots, cells] -> [images, cells, classes]."""
     images = peaks.shape[0]
     segments = labels + tf.range(images)[:, None] * classes
     highest = tf.nn.relu(tf.math.unsorted_segment_max(peaks, segments, images * classes))
@@ -126,8 +144,13 @@ def _by_class(peaks: tf.Tensor, labels: tf.Tensor, classes: int) -> tf.Tensor:
 
 
 def _giou_losses(found: tf.Tensor, boxes: tf.Tensor, peaks: tf.Tensor) -> tf.Tensor:
-    """Every cell of a peak learns its box, as in TTFNet (Liu et al., 2020). Objects weigh alike."""
-    weights = tf.where(peaks >= tf.reduce_max(peaks, 1, keepdims=True), tf.square(peaks), 0.0)
+    """Each image's GIoU loss, in which objects weigh alike: [images].
+
+    Every cell of a peak learns its box, as in TTFNet (Liu et al., 2020).
+    found: [images, cells, 4]; boxes: [images, slots, 4]; peaks: [images, slots, cells].
+    """
+    is_highest = peaks >= tf.reduce_max(peaks, 1, keepdims=True)
+    weights = tf.where(is_highest, tf.square(peaks), 0.0)
     weights /= tf.maximum(tf.reduce_sum(weights, 2, keepdims=True), 1.0)
     owners = tf.argmax(peaks, 1, tf.int32)
     gious = box_ops.generalized_iou(found, tf.gather(boxes, owners, batch_dims=1))

@@ -16,7 +16,7 @@ from hvd_detect.models.detr.set_loss import (
     match_queries,
     sum_over_queries,
 )
-from hvd_detect.models.losses import count
+from hvd_detect.models.losses import count, softmax_loss
 from hvd_detect.models.model import ClassAxis, Model
 from hvd_detect.nn.attention import (
     LINEAR,
@@ -39,10 +39,13 @@ class Detr(Model):
 
     def __init__(self, scope: Scope, config: ModelConfig, classes: int) -> None:
         super().__init__(scope, config, classes)
-        detr, width = config.detr, config.detr.width
-        encoder, decoder, head = map(scope.child, ("encoder", "decoder", "head"))
+        detr: DetrConfig = config.detr
+        width = detr.width
+        encoder = scope.child("encoder")
+        decoder = scope.child("decoder")
+        head = scope.child("head")
         channels = self.backbone.channels[TOP_LEVEL], width
-        self._projection = Conv(scope.child("projection"), channels, 1, initial=LINEAR)
+        self._projection = Conv(scope.child("projection"), channels, size=1, initial=LINEAR)
         self._encoder = [
             _transformer_layer(encoder.child(f"layer{n}"), detr) for n in range(detr.encoder_layers)
         ]
@@ -67,29 +70,36 @@ class Detr(Model):
         return best_detections(in_pixels(boxes, sizes), scores, sizes, self.config.detections)
 
     def losses(self, batch: Batch, context: ForwardContext) -> dict[str, tf.Tensor]:
-        config = self.config.detr
-        logits, boxes = self._heads(tf.stack(self._decode(batch.images, batch.sizes)))
+        decoded = tf.stack(self._decode(batch.images, batch.sizes))
+        logits, boxes = self._heads(decoded)
         objects = self._normaliser(count(batch.is_object), context)
-        return detr_terms(logits, boxes, GroundTruth.of(batch, batch.sizes), objects, config)
+        truth = GroundTruth.of(batch, batch.sizes)
+        return detr_terms(logits, boxes, truth, objects, self.config.detr)
 
     def _decode(self, images: tf.Tensor, sizes: tf.Tensor) -> list[tf.Tensor]:
         """The queries after each decoder layer: [images, queries, width]."""
         features = self._projection(self.backbone.without_padding(images, sizes)[TOP_LEVEL])
-        batch_size, width = image_count(features), features.shape[-1]
+        batch_size = image_count(features)
+        width = features.shape[-1]
         is_inside = cells_inside(features, sizes, TOP_LEVEL)
         mask = attention_mask(reshaped(is_inside, [1, -1]))
         positions = tf.cast(_position_code(features.shape, sizes), features.dtype)
-        memory, positions = (reshaped(x, [-1, width]) for x in (features, positions))
+        memory = reshaped(features, [-1, width])
+        positions = reshaped(positions, [-1, width])
         for layer in self._encoder:
             memory = layer.feed_forward(layer.attend(memory, positions, mask))
-        keys, queries = memory + positions, tf.cast(self._queries, memory.dtype)
-        decoded = [tf.zeros([batch_size, *queries.shape], memory.dtype)]
+        keys = memory + positions
+        queries = tf.cast(self._queries, memory.dtype)
+        x = tf.zeros([batch_size, *queries.shape], memory.dtype)
+        decoded = []
         for decoder_layer in self._decoder:
-            decoded.append(decoder_layer(decoded[-1], queries, keys, memory, mask))
-        return decoded[1:]
+            x = decoder_layer(x, queries, keys, memory, mask)
+            decoded.append(x)
+        return decoded
 
     def _heads(self, decoded: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Logits and boxes. In 16 bits, a box would move in steps of several pixels."""
+        """The queries' logits, [..., classes + 1], and their boxes, [..., 4]."""
+        # In 16 bits, a box would move in steps of several pixels.
         x = self._norm(tf.cast(decoded, tf.float32))
         return self._logits(x), tf.sigmoid(self._boxes(x))
 
@@ -97,20 +107,30 @@ class Detr(Model):
 def detr_terms(
     logits: tf.Tensor, boxes: tf.Tensor, truth: GroundTruth, objects: tf.Tensor, config: DetrConfig
 ) -> dict[str, tf.Tensor]:
-    """The set loss of all outputs. `objects` is their mean number in an image."""
-    queries, background = logits.shape[2], logits.shape[3] - 1
-    slots = match_queries(-tf.nn.softmax(logits)[..., :-1], boxes, truth, config)
-    is_matched, labels = slots >= 0, truth.of_queries(slots)[1]
-    targets = tf.one_hot(tf.where(is_matched, labels, background), background + 1)
-    losses = -tf.reduce_sum(targets * tf.nn.log_softmax(logits), -1)
+    """The terms of the set loss, summed over all outputs: each [images].
+
+    logits: [outputs, images, queries, classes + 1]; boxes: [outputs, images, queries, 4].
+    `objects` is the mean number of objects in an image.
+    """
+    _, _, queries, logit_count = logits.shape
+    background = logit_count - 1
+    class_costs = -tf.nn.softmax(logits)[..., :background]
+    slots = match_queries(class_costs, boxes, truth, config)
+    is_matched = slots >= 0
+    _, labels = truth.of_queries(slots)
+    targets = tf.one_hot(tf.where(is_matched, labels, background), logit_count)
+    losses = softmax_loss(logits, targets)
     losses *= tf.where(is_matched, 1.0, config.background_weight)
     counted = is_matched | ~truth.is_in_crowd(boxes[-1])
     total_weight = objects + config.background_weight * tf.nn.relu(queries - objects)
     terms = {name: x / objects for name, x in box_terms(boxes, slots, truth, config).items()}
-    return terms | {"class": config.class_weight * sum_over_queries(counted, losses) / total_weight}
+    terms["class"] = config.class_weight * sum_over_queries(counted, losses) / total_weight
+    return terms
 
 
 class _DecoderLayer:
+    """Attention among the queries, then attention to the encoder's memory, and then an MLP."""
+
     def __init__(self, scope: Scope, config: DetrConfig) -> None:
         self._layer = _transformer_layer(scope, config)
         self._attention = Attention(scope.child("cross_attention"), config.width, config.heads)
@@ -130,7 +150,7 @@ def _transformer_layer(scope: Scope, config: DetrConfig) -> TransformerLayer:
 
 
 def _position_code(shape: tf.TensorShape, sizes: tf.Tensor) -> tf.Tensor:
-    """[images, rows, columns, width]: sines and cosines in turn, of y and then of x.
+    """Each cell's position, [images, rows, columns, width]: sines and cosines of y, then of x.
 
     Each coordinate runs up to 2 pi across the image, and not across the canvas.
     """
@@ -144,4 +164,5 @@ def _position_code(shape: tf.TensorShape, sizes: tf.Tensor) -> tf.Tensor:
         return tf.sin(2 * np.pi * turns[..., None] / lengths + phases)
 
     down = tf.tile(along(0, rows)[:, :, None], [1, 1, columns, 1])
-    return tf.concat([down, tf.tile(along(1, columns)[:, None], [1, rows, 1, 1])], -1)
+    across = tf.tile(along(1, columns)[:, None], [1, rows, 1, 1])
+    return tf.concat([down, across], -1)

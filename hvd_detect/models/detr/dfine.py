@@ -31,27 +31,34 @@ from hvd_detect.nn.normaliser import MovingNormaliser
 from hvd_detect.nn.norms import LayerNorm
 from hvd_detect.nn.scope import ZEROS, Scope, by_fan_in, normal
 
-# Of the canvas: an anchor's side on the finest map, and the border that no anchor may lie in.
-_ANCHOR_SIDE, _BORDER = 0.05, 0.01
-_CERTAIN = 1e4  # a logit
-# A box's quality is judged from each edge's likeliest bins, by an MLP of this width.
-_PEAKS, _QUALITY_WIDTH = 4, 64
+# An anchor's side on the finest map, as a fraction of the canvas.
+_ANCHOR_SIDE = 0.05
+# The fraction of the canvas, along its edges, in which no anchor may lie.
+_BORDER = 0.01
+# The logit of a fraction that is as good as 1.
+_CERTAIN = 1e4
+# A box's quality is judged from this many of each edge's likeliest bins, by an MLP of this width.
+_PEAKS = 4
+_QUALITY_WIDTH = 64
+# The bound on the values of a query's position embedding.
 _LARGEST_POSITION = 10.0
 
 
 class DFine(Model):
     def __init__(self, scope: Scope, config: ModelConfig, classes: int) -> None:
         super().__init__(scope, config, classes)
-        dfine, width = config.dfine, config.dfine.width
+        dfine: DFineConfig = config.dfine
+        self._dfine = dfine
+        width = dfine.width
         self._neck = HybridEncoder(scope.child("neck"), self.backbone.channels, config)
-        selection, decoder = scope.child("selection"), scope.child("decoder")
+        selection = scope.child("selection")
+        decoder = scope.child("decoder")
         self._cell_dense = Dense(selection.child("dense"), (width, width), LINEAR)
         self._cell_norm = LayerNorm(selection.child("norm"), width)
         self._cell_logits = _class_layer(selection, width, classes)
-        self._cell_boxes, self._first_boxes = (
-            Mlp(each, (width, width, width, 4), last=ZEROS)
-            for each in (selection.child("boxes"), decoder.child("first_boxes"))
-        )
+        box_widths = width, width, width, 4
+        self._cell_boxes = Mlp(selection.child("boxes"), box_widths, last=ZEROS)
+        self._first_boxes = Mlp(decoder.child("first_boxes"), box_widths, last=ZEROS)
         self._embedding = scope.child("denoising").add("embedding", (width, classes), normal(1))
         self._positions = Mlp(decoder.child("positions"), (4, 2 * width, width))
         points = dfine.points_on(self._neck.count)
@@ -60,7 +67,8 @@ class DFine(Model):
         self._bins = EdgeBins(dfine.bins, dfine.spread)
         self._objects = MovingNormaliser(decoder.child("objects"), "mean_matches")
         self._united = MovingNormaliser(decoder.child("united"), "mean_matches")
-        self.class_layers = ("denoising/", *(f"{x.prefix}classes/" for x in (selection, *layers)))
+        scorers = [f"{each.prefix}classes/" for each in (selection, *layers)]
+        self.class_layers = ("denoising/", *scorers)
 
     def predict(self, images: tf.Tensor, sizes: tf.Tensor) -> Detections:
         found = self._forward(images, None)
@@ -68,56 +76,73 @@ class DFine(Model):
         return best_detections(boxes, tf.sigmoid(found.logits[-1]), sizes, self.config.detections)
 
     def losses(self, batch: Batch, context: ForwardContext) -> dict[str, tf.Tensor]:
-        config, truth = self.config.dfine, GroundTruth.of(batch, _frame(batch.images))
+        config = self._dfine
+        truth = GroundTruth.of(batch, _frame(batch.images))
         noisy = disturb(truth, self.classes, config.denoising, context)
         denoised, found = self._forward(batch.images, noisy).split(2 * config.denoising)
         slots, united = match_outputs(found, truth, config)
         objects = self._objects(count(truth.is_object), context)
-        normalisers = objects, self._united(count(united >= 0), context)
+        united_matches = self._united(count(united >= 0), context)
+        normalisers = objects, united_matches
         terms = matched_terms(found, slots, united, truth, normalisers, config)
         noise_terms = denoising_terms(denoised, noisy, united, truth, objects, config)
         return terms | {"denoising": tf.add_n(list(noise_terms.values()))}
 
     def _forward(self, images: tf.Tensor, noisy: Denoising | None) -> Outputs:
+        """All outputs. In training, the `noisy` queries go before the ordinary ones."""
         memory = Memory.of(self._neck(self.backbone(images)))
         x, cell_logits, cell_boxes = self._select(memory)
-        x, boxes, mask = tf.stop_gradient(x), tf.stop_gradient(cell_boxes), None
+        x = tf.stop_gradient(x)
+        boxes = tf.stop_gradient(cell_boxes)
+        mask = None
         if noisy is not None:
             mask = attention_mask(noisy.is_seen(x.shape[1]))
-            x = tf.concat([tf.gather(tf.transpose(self._embedding), noisy.labels), x], 1)
+            noisy_queries = tf.gather(tf.transpose(self._embedding), noisy.labels)
+            x = tf.concat([noisy_queries, x], 1)
             boxes = tf.concat([noisy.boxes, boxes], 1)
-        found = Outputs([cell_logits], [cell_boxes], [])
-        earlier = edges = 0.0
+
+        found = Outputs(logits=[cell_logits], boxes=[cell_boxes], edges=[])
+        previous_x = 0.0
+        edges = 0.0
         for layer in self._layers:
-            positions = tf.clip_by_value(
-                self._positions(boxes), -_LARGEST_POSITION, _LARGEST_POSITION
-            )
-            x, positions = (tf.cast(each, self.precision) for each in (x, positions))
+            positions = self._positions(boxes)
+            positions = tf.clip_by_value(positions, -_LARGEST_POSITION, _LARGEST_POSITION)
+            x = tf.cast(x, self.precision)
+            positions = tf.cast(positions, self.precision)
             x = tf.cast(layer(x, positions, boxes, memory, mask), tf.float32)
             logits = layer.logits(x)
             if layer is self._layers[0]:
+                # The bins of every layer are steps away from these boxes' edges.
+                first_boxes = tf.sigmoid(self._first_boxes(x) + _logit(boxes))
                 found.logits.append(logits)
-                found.boxes.append(tf.sigmoid(self._first_boxes(x) + _logit(boxes)))
-            edges += layer.edges(x + earlier)
+                found.boxes.append(first_boxes)
+            edges += layer.edges(x + previous_x)
             found.edges.append(edges)
             found.logits.append(logits + layer.quality(edges))
-            found.boxes.append(self._bins.boxes(edges, tf.stop_gradient(found.boxes[1])))
-            boxes, earlier = tf.stop_gradient(found.boxes[-1]), tf.stop_gradient(x)
+            refined = self._bins.boxes(edges, tf.stop_gradient(first_boxes))
+            found.boxes.append(refined)
+            boxes = tf.stop_gradient(refined)
+            previous_x = tf.stop_gradient(x)
         return found
 
     def _select(self, memory: Memory) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        """The cells with the highest scores: their features, logits and boxes."""
+        """The features, logits and boxes of the best-scoring cells: each [images, queries, ...]."""
         anchors = _anchors(memory.shapes)
         is_used = ((anchors > _BORDER) & (anchors < 1 - _BORDER)).all(axis=1, keepdims=True)
-        anchors = np.where(is_used, np.log(anchors / (1 - anchors)), _CERTAIN)
+        anchor_logits = np.where(is_used, np.log(anchors / (1 - anchors)), _CERTAIN)
         x = self._cell_norm(self._cell_dense(memory.cells * is_used.astype(np.float32)))
-        logits, queries = self._cell_logits(x), min(self.config.dfine.queries, len(anchors))
+        logits = self._cell_logits(x)
+        queries = min(self._dfine.queries, len(anchors))
         best = tf.math.top_k(tf.reduce_max(logits, -1), queries).indices
-        x, logits = (tf.gather(each, best, batch_dims=1) for each in (x, logits))
-        return x, logits, tf.sigmoid(self._cell_boxes(x) + tf.gather(anchors, best))
+        x = tf.gather(x, best, batch_dims=1)
+        logits = tf.gather(logits, best, batch_dims=1)
+        boxes = tf.sigmoid(self._cell_boxes(x) + tf.gather(anchor_logits, best))
+        return x, logits, boxes
 
 
 class _DecoderLayer:
+    """Attention among the queries, then gated deformable attention to the maps, and an MLP."""
+
     def __init__(
         self, scope: Scope, config: DFineConfig, points: tuple[int, ...], classes: int
     ) -> None:
@@ -140,8 +165,10 @@ class _DecoderLayer:
     ) -> tf.Tensor:
         x = self._layer.attend(x, positions, mask)
         sampled = self._sample(x + positions, boxes, memory)
-        kept, taken = tf.split(tf.sigmoid(self._gate(tf.concat([x, sampled], -1))), 2, axis=-1)
-        return self._layer.feed_forward(self._gate_norm(kept * x + taken * sampled))
+        gates = tf.sigmoid(self._gate(tf.concat([x, sampled], -1)))
+        own_gate, sampled_gate = tf.split(gates, 2, axis=-1)
+        x = self._gate_norm(own_gate * x + sampled_gate * sampled)
+        return self._layer.feed_forward(x)
 
     def edges(self, x: tf.Tensor) -> tf.Tensor:
         """What this layer adds to the bins' logits: [images, queries, 4, bins]."""
@@ -169,8 +196,10 @@ def _anchors(shapes: list[tuple[int, int]]) -> np.ndarray:
 
 
 def _logit(fractions: tf.Tensor) -> tf.Tensor:
+    """The inverse of the sigmoid, kept finite."""
     return tf.math.log(tf.maximum(fractions, 1e-5) / tf.maximum(1 - fractions, 1e-5))
 
 
 def _frame(images: tf.Tensor) -> tf.Tensor:
+    """The canvas's height and width, which D-FINE's boxes are fractions of: [1, 2]."""
     return tf.constant([list(images.shape[1:3])])

@@ -18,9 +18,12 @@ from hvd_detect.models.losses import binary_loss, count
 
 Terms = dict[str, tf.Tensor]
 
-# The focal cost of a match: its weight, and the share of that for the positive.
-_CLASS_COST, _COST_ALPHA = 2.0, 0.25
-_NEGATIVE_WEIGHT = 0.75  # in the varifocal loss
+# The weight of the focal cost in a match, and the positive's share of that cost.
+_CLASS_COST = 2.0
+_COST_ALPHA = 0.25
+# The weight of negatives in the varifocal loss.
+_NEGATIVE_WEIGHT = 0.75
+# The temperature that softens the bins' distributions for the distillation.
 _TEMPERATURE = 5.0
 
 
@@ -32,11 +35,28 @@ class Outputs(NamedTuple):
     edges: list[tf.Tensor]  # of the layers only; each [images, queries, 4, bins]
 
     def split(self, noisy: int) -> tuple["Outputs", "Outputs"]:
-        """Those of the denoising queries, which come first and from no cell, and the others'."""
-        decoded = self.logits[1:], self.boxes[1:], self.edges
-        denoised = Outputs(*([x[:, :noisy] for x in part] for part in decoded))
-        logits, boxes, edges = ([x[:, noisy:] for x in part] for part in decoded)
-        return denoised, Outputs(self.logits[:1] + logits, self.boxes[:1] + boxes, edges)
+        """The outputs of the first `noisy` queries, which denoise, and those of the others."""
+        # The first output is that of the chosen cells, among which no query is noisy.
+        cell_logits, *logits = self.logits
+        cell_boxes, *boxes = self.boxes
+        denoised = Outputs(
+            logits=[x[:, :noisy] for x in logits],
+            boxes=[x[:, :noisy] for x in boxes],
+            edges=[x[:, :noisy] for x in self.edges],
+        )
+        ordinary = Outputs(
+            logits=[cell_logits, *(x[:, noisy:] for x in logits)],
+            boxes=[cell_boxes, *(x[:, noisy:] for x in boxes)],
+            edges=[x[:, noisy:] for x in self.edges],
+        )
+        return denoised, ordinary
+
+
+class _Assignment(NamedTuple):
+    """What some of the terms learn from."""
+
+    slots: tf.Tensor  # [..., images, queries]: the slot of each query's object, or -1
+    normaliser: tf.Tensor  # what those terms are divided by
 
 
 def match_outputs(
@@ -52,11 +72,13 @@ def match_outputs(
     as_negative = (1 - _COST_ALPHA) * tf.square(scores) * tf.nn.softplus(logits)
     class_costs = _CLASS_COST * (as_positive - as_negative)
     slots = match_queries(class_costs, tf.stack(found.boxes), truth, config)
-    votes = tf.reduce_sum(tf.cast((slots[:, None] == slots) & (slots >= 0), tf.int32), 1)
-    is_best = (slots >= 0) & (votes == tf.reduce_max(votes, 0))
-    unused = truth.labels.shape[1]
-    united = tf.reduce_min(tf.where(is_best, slots, unused), 0)
-    return slots, tf.where(united < unused, united, -1)
+    is_matched = slots >= 0
+    # For each output's match of a query, the number of outputs that agree with it.
+    votes = tf.reduce_sum(tf.cast((slots[:, None] == slots) & is_matched, tf.int32), 1)
+    is_best = is_matched & (votes == tf.reduce_max(votes, 0))
+    beyond_last_slot = truth.labels.shape[1]
+    united = tf.reduce_min(tf.where(is_best, slots, beyond_last_slot), 0)
+    return slots, tf.where(united < beyond_last_slot, united, -1)
 
 
 def matched_terms(
@@ -67,9 +89,20 @@ def matched_terms(
     normalisers: tuple[tf.Tensor, tf.Tensor],
     config: DFineConfig,
 ) -> Terms:
-    """`normalisers` are the mean numbers of an image's objects, and of its matches in the union."""
-    counted = (united >= 0) | ~truth.is_in_crowd(found.boxes[-1])
-    return _terms(found, (slots, united), counted, truth, normalisers, _balance(united), config)
+    """The terms of the ordinary queries, each [images].
+
+    `normalisers` are the mean numbers of an image's objects, and of its matches in the union.
+    """
+    objects, united_matches = normalisers
+    return _terms(
+        found,
+        truth,
+        config,
+        for_classes=_Assignment(slots, objects),
+        for_boxes=_Assignment(united, united_matches),
+        counted=(united >= 0) | ~truth.is_in_crowd(found.boxes[-1]),
+        balance=_balance(united),
+    )
 
 
 def denoising_terms(
@@ -80,60 +113,91 @@ def denoising_terms(
     objects: tf.Tensor,
     config: DFineConfig,
 ) -> Terms:
-    matches, normalisers = (noisy.slots[None], noisy.slots), (objects * noisy.groups,) * 2
-    return _terms(found, matches, noisy.group >= 0, truth, normalisers, _balance(united), config)
+    """The terms of the denoising queries, each [images]. Their objects need no matching."""
+    positives = objects * noisy.groups
+    return _terms(
+        found,
+        truth,
+        config,
+        for_classes=_Assignment(noisy.slots[None], positives),
+        for_boxes=_Assignment(noisy.slots, positives),
+        counted=noisy.group >= 0,
+        balance=_balance(united),
+    )
 
 
 def _terms(
     found: Outputs,
-    matches: tuple[tf.Tensor, tf.Tensor],
-    counted: tf.Tensor,
     truth: GroundTruth,
-    normalisers: tuple[tf.Tensor, tf.Tensor],
-    balance: tf.Tensor,
     config: DFineConfig,
+    *,
+    for_classes: _Assignment,
+    for_boxes: _Assignment,
+    counted: tf.Tensor,
+    balance: tf.Tensor,
 ) -> Terms:
-    """`matches` and `normalisers` each hold that of the classes, and then that of the boxes."""
-    logits, boxes, edges = map(tf.stack, found)
-    layers, slots = len(found.edges), matches[1]
-    class_loss = sum_over_queries(counted, _varifocal(logits, boxes, *truth.of_queries(matches[0])))
+    """All terms of some queries, each [images].
 
-    targets, first = truth.of_queries(slots)[0], tf.stop_gradient(found.boxes[-layers - 1])
-    quality, is_matched = _quality(boxes[-layers:], targets), slots >= 0
-    shares = EdgeBins(config.bins, config.spread).targets(targets, first)
+    counted: [images, queries], those that the loss covers; balance: [images], as from `_balance`.
+    """
+    logits = tf.stack(found.logits)
+    boxes = tf.stack(found.boxes)
+    edges = tf.stack(found.edges)
+    class_targets, labels = truth.of_queries(for_classes.slots)
+    class_loss = sum_over_queries(counted, _varifocal(logits, boxes, class_targets, labels))
+
+    # The decoder layers' outputs come last, right after those of the first head.
+    layers = len(found.edges)
+    targets, _ = truth.of_queries(for_boxes.slots)
+    first_boxes = tf.stop_gradient(found.boxes[-layers - 1])
+    quality = _quality(boxes[-layers:], targets)
+    is_matched = for_boxes.slots >= 0
+    shares = EdgeBins(config.bins, config.spread).targets(targets, first_boxes)
     edge_losses = -quality * tf.reduce_sum(shares * tf.nn.log_softmax(edges), [3, 4])
-    of_boxes = box_terms(boxes, slots, truth, config)
-    of_boxes["edges"] = config.edge_weight * sum_over_queries(is_matched, edge_losses)
+    box_losses = box_terms(boxes, for_boxes.slots, truth, config)
+    box_losses["edges"] = config.edge_weight * sum_over_queries(is_matched, edge_losses)
 
     # The last layer teaches the others, the more so where a query holds an object.
     confidence = tf.stop_gradient(tf.sigmoid(tf.reduce_max(found.logits[-1], -1)))
-    gaps = _divergence(edges) * tf.where(is_matched, quality, confidence)
-    near, far = (
-        sum_over_queries(chosen, gaps) / tf.maximum(count(chosen), 1)
-        for chosen in (is_matched, counted & ~is_matched)
-    )
-    return {name: each / normalisers[1] for name, each in of_boxes.items()} | {
-        "class": config.class_weight * class_loss / normalisers[0],
-        "distillation": config.distillation_weight * (balance * near + (1 - balance) * far),
-    }
+    divergences = _divergence(edges) * tf.where(is_matched, quality, confidence)
+
+    def mean_divergence(chosen: tf.Tensor) -> tf.Tensor:
+        return sum_over_queries(chosen, divergences) / tf.maximum(count(chosen), 1)
+
+    of_matched = mean_divergence(is_matched)
+    of_others = mean_divergence(counted & ~is_matched)
+    distillation = balance * of_matched + (1 - balance) * of_others
+
+    terms = {name: loss / for_boxes.normaliser for name, loss in box_losses.items()}
+    terms["class"] = config.class_weight * class_loss / for_classes.normaliser
+    terms["distillation"] = config.distillation_weight * distillation
+    return terms
 
 
 def _varifocal(
     logits: tf.Tensor, boxes: tf.Tensor, targets: tf.Tensor, labels: tf.Tensor
 ) -> tf.Tensor:
-    """Each query's loss. A positive learns its box's IoU, and weighs as much."""
-    chosen = tf.one_hot(labels, logits.shape[-1])
-    wanted = chosen * _quality(boxes, targets)[..., None]
+    """Each query's varifocal loss, [outputs, images, queries].
+
+    A positive learns its box's IoU, and weighs as much.
+    """
+    one_hot = tf.one_hot(labels, logits.shape[-1])
+    wanted = one_hot * _quality(boxes, targets)[..., None]
     focus = _NEGATIVE_WEIGHT * tf.square(tf.sigmoid(tf.stop_gradient(logits)))
-    return tf.reduce_sum(binary_loss(logits, wanted) * (wanted + (1 - chosen) * focus), -1)
+    weights = wanted + (1 - one_hot) * focus
+    return tf.reduce_sum(binary_loss(logits, wanted) * weights, -1)
 
 
 def _quality(boxes: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+    """The IoU of each box with its target, without a gradient: [..., 4] twice -> [...]."""
     return tf.stop_gradient(box_ops.iou(box_ops.to_corners(boxes), box_ops.to_corners(targets)))
 
 
 def _divergence(edges: tf.Tensor) -> tf.Tensor:
-    """Of each layer's softened bins from the last layer's, as a mean over the four edges."""
+    """The KL divergence of each layer's softened bins from the last layer's.
+
+    It is the mean over the edges: [layers, images, queries, 4, bins] -> [layers, images, queries].
+    """
     students = tf.nn.log_softmax(edges / _TEMPERATURE)
     teacher = tf.stop_gradient(students[-1])
     return _TEMPERATURE**2 / 4 * tf.reduce_sum(tf.exp(teacher) * (teacher - students), [3, 4])
@@ -141,5 +205,6 @@ def _divergence(edges: tf.Tensor) -> tf.Tensor:
 
 def _balance(united: tf.Tensor) -> tf.Tensor:
     """The matched queries' share of the distillation, by the root of their number: [images]."""
-    matched, others = tf.sqrt(count(united >= 0)), tf.sqrt(count(united < 0))
+    matched = tf.sqrt(count(united >= 0))
+    others = tf.sqrt(count(united < 0))
     return matched / (matched + others)

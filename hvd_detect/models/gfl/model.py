@@ -17,7 +17,14 @@ from hvd_detect.geometry.alignment import assign, lie_in
 from hvd_detect.geometry.anchors import cell_centres
 from hvd_detect.geometry.shapes import reshaped
 from hvd_detect.models.detections import Detections, select_detections
-from hvd_detect.models.losses import FIRST_CLASS_BIAS, custom_loss, focal_loss, sum_where
+from hvd_detect.models.gfl.config import GflConfig
+from hvd_detect.models.losses import (
+    FIRST_CLASS_BIAS,
+    custom_box_loss,
+    custom_loss,
+    focal_loss,
+    sum_where,
+)
 from hvd_detect.models.model import Model
 from hvd_detect.models.necks.bifpn import one_stage_pyramid
 from hvd_detect.models.rcnn.box_head import regions_of_ground_truth
@@ -27,22 +34,28 @@ from hvd_detect.nn.layers import Conv, Tower, per_anchor
 from hvd_detect.nn.normaliser import MovingNormaliser
 from hvd_detect.nn.scope import Scope, normal
 
-# In strides. Each level starts with boxes of its own size, and so finds the objects that suit it.
+# The likeliest distance of an edge in a new model, in strides. Each level thus starts with boxes of
+# its own size, and finds the objects that suit it.
 _FIRST_DISTANCE = 2.5
+# The largest fraction by which a true box's edges move before the mask head learns from it.
 _MASK_JITTER = 0.1
+# The direction in which each edge of a box lies from its cell.
+_OUTWARDS = [-1.0, -1.0, 1.0, 1.0]
 
 
 class _Cells(NamedTuple):
+    """The head's outputs for the cells of all levels."""
+
     logits: tf.Tensor  # [images, cells, classes]
     edges: tf.Tensor  # [images, cells, 4, bins], logits of each distance in strides
     centres: tf.Tensor  # [cells, 2]
     strides: tf.Tensor  # [cells, 1]
 
     def boxes(self) -> tf.Tensor:
-        """[images, cells, 4], with each edge at the mean of its distribution."""
+        """Each cell's box, [images, cells, 4], with each edge at the mean of its distribution."""
         bins = tf.range(self.edges.shape[-1], dtype=tf.float32)
         distances = tf.reduce_sum(tf.nn.softmax(self.edges) * bins, -1) * self.strides
-        return tf.tile(self.centres, [1, 2]) + distances * [-1.0, -1.0, 1.0, 1.0]
+        return tf.tile(self.centres, [1, 2]) + distances * _OUTWARDS
 
 
 class Gfl(Model):
@@ -51,24 +64,30 @@ class Gfl(Model):
 
     def __init__(self, scope: Scope, config: ModelConfig, classes: int) -> None:
         super().__init__(scope, config, classes)
-        head, width, gfl = scope.child("head"), config.pyramid.channels, config.gfl
+        gfl: GflConfig = config.gfl
+        self._gfl = gfl
+        head = scope.child("head")
+        width = config.pyramid.channels
         self._pyramid = one_stage_pyramid(
             scope.child("pyramid"), self.backbone.channels, config.pyramid
         )
-        self._class_tower, self._box_tower = (
-            Tower(head.child(name), (width, width), gfl.convolutions, normed=True)
-            for name in ("class_tower", "box_tower")
+        channels = width, width
+        self._class_tower = Tower(
+            head.child("class_tower"), channels, gfl.convolutions, normed=True
         )
-        prior, small = FIRST_CLASS_BIAS, normal(0.01)
+        self._box_tower = Tower(head.child("box_tower"), channels, gfl.convolutions, normed=True)
         self._logits = Conv(
-            head.child("classes"), (width, classes), initial=small, initial_bias=prior
+            head.child("classes"),
+            (width, classes),
+            initial=normal(0.01),
+            initial_bias=FIRST_CLASS_BIAS,
         )
-        self._edges = Conv(head.child("edges"), (width, 4 * gfl.bins), initial=small)
+        self._edges = Conv(head.child("edges"), (width, 4 * gfl.bins), initial=normal(0.01))
         self._normaliser = MovingNormaliser(head, "mean_matches")
         self._mask_head = None
         if self.spec.targets == "masks":
             self._mask_head = MaskHead(
-                scope.child("mask_head"), (width, width), classes, config.mask_head, config.box_head
+                scope.child("mask_head"), channels, classes, config.mask_head, config.box_head
             )
 
     def predict(self, images: tf.Tensor, sizes: tf.Tensor) -> Detections:
@@ -82,9 +101,11 @@ class Gfl(Model):
         return found._replace(masks=tf.sigmoid(logits))
 
     def losses(self, batch: Batch, context: ForwardContext) -> dict[str, tf.Tensor]:
-        config, maps = self.config.gfl, self._pyramid(self.backbone(batch.images))
+        config = self._gfl
+        maps = self._pyramid(self.backbone(batch.images))
         cells = self._cells(maps, batch.images)
         boxes = cells.boxes()
+        # A cell's quality is the score that it should learn, which is zero for a negative.
         slots, quality = assign(
             tf.stop_gradient(boxes),
             tf.stop_gradient(tf.sigmoid(cells.logits)),
@@ -96,7 +117,8 @@ class Gfl(Model):
         )
         targets = tf.gather(batch.boxes, slots, batch_dims=1)
         labels = tf.one_hot(tf.gather(batch.labels, slots, batch_dims=1), self.classes)
-        counted = (quality > 0) | ~lie_in(cells.centres, batch.boxes, batch.is_ignored)
+        is_in_crowd = lie_in(cells.centres, batch.boxes, batch.is_ignored)
+        counted = (quality > 0) | ~is_in_crowd
         total = self._normaliser(tf.reduce_sum(quality, 1), context)
 
         def over_positives(losses: tf.Tensor) -> tf.Tensor:
@@ -115,24 +137,26 @@ class Gfl(Model):
         return terms
 
     def _class_losses(self, logits: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
-        if (name := self.config.gfl.class_loss) == "focal":
+        """Each cell's loss: [images, cells, classes] twice -> [images, cells]."""
+        if self._gfl.class_loss == "focal":
             return tf.reduce_sum(focal_loss(logits, targets, gamma=2), -1)
-        return custom_loss(name, "class_loss", logits, targets)
+        return custom_loss(self._gfl.class_loss, "class_loss", logits, targets)
 
     def _box_losses(self, boxes: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
-        if (name := self.config.gfl.box_loss) == "giou":
+        """Each cell's loss: [images, cells, 4] twice -> [images, cells]."""
+        if self._gfl.box_loss == "giou":
             return 1 - box_ops.generalized_iou(boxes, targets)
-        # The loss of a negative is multiplied by zero, which would not clear a NaN.
-        targets = tf.where(box_ops.area(targets)[..., None] > 0, targets, [0.0, 0.0, 1.0, 1.0])
-        return custom_loss(name, "box_loss", boxes, targets)
+        return custom_box_loss(self._gfl.box_loss, boxes, targets)
 
     def _cells(self, maps: Mapping[int, tf.Tensor], images: tf.Tensor) -> _Cells:
-        levels, bins = [], self.config.gfl.bins
+        bins = self._gfl.bins
+        levels = []
         for level, x in maps.items():
             logits = per_anchor(self._logits(self._class_tower(x)), self.classes)
             edges = per_anchor(self._edges(self._box_tower(x)), 4 * bins)
             centres = cell_centres(x.shape[1:3], images.shape[1:3], 2**level, self.config.anchors)
-            levels.append((logits, edges, centres, tf.fill([centres.shape[0], 1], 2.0**level)))
+            strides = tf.fill([centres.shape[0], 1], 2.0**level)
+            levels.append((logits, edges, centres, strides))
         logits, edges, centres, strides = (tf.concat(x, -2) for x in zip(*levels, strict=True))
         prior = -0.5 * np.abs(np.arange(bins, dtype=np.float32) - _FIRST_DISTANCE)
         edges = reshaped(edges, [-1, 4, bins]) + prior
@@ -140,9 +164,12 @@ class Gfl(Model):
 
 
 def _edge_losses(cells: _Cells, targets: tf.Tensor) -> tf.Tensor:
-    """The distribution focal loss: cross-entropy against the two bins beside the true distance."""
+    """The distribution focal loss: cross-entropy against the two bins beside the true distance.
+
+    targets: [images, cells, 4]. Returns each cell's mean over its edges, [images, cells].
+    """
     bins = cells.edges.shape[-1]
-    offsets = (targets - tf.tile(cells.centres, [1, 2])) * [-1.0, -1.0, 1.0, 1.0]
+    offsets = (targets - tf.tile(cells.centres, [1, 2])) * _OUTWARDS
     distances = tf.clip_by_value(offsets / cells.strides, 0, bins - 1)
     shares = tf.nn.relu(1 - tf.abs(distances[..., None] - tf.range(bins, dtype=tf.float32)))
     return -tf.reduce_sum(shares * tf.nn.log_softmax(cells.edges), [2, 3]) / 4

@@ -10,12 +10,12 @@ from hvd_detect.nn.layers import Conv, Layer
 from hvd_detect.nn.quantisation import Quantiser
 from hvd_detect.nn.scope import Scope, by_fan_in
 
-# From a scope, channels in and out, and a stride.
+# Makes a 3x3 layer from a scope, its channels in and out, and its stride.
 Smoother = Callable[[Scope, tuple[int, int], int], Layer]
 
 
 def _plain(scope: Scope, channels: tuple[int, int], stride: int) -> Layer:
-    return Conv(scope, channels, 3, stride, initial=by_fan_in(1))
+    return Conv(scope, channels, size=3, stride=stride, initial=by_fan_in(1))
 
 
 class Pyramid:
@@ -34,23 +34,28 @@ class Pyramid:
     ) -> None:
         width = config.channels
         levels = range(config.min_level, TOP_LEVEL + 1)
-        self._lateral = {
-            n: Conv(scope.child(f"lateral{n}"), (inputs[n], width), 1, initial=by_fan_in(1))
-            for n in levels
-        }
-        self._sum = {n: Quantiser(scope.child(f"sum{n}")) for n in levels[:-1]}
+        self._lateral = {}
+        for level in levels:
+            lateral_scope = scope.child(f"lateral{level}")
+            channels = inputs[level], width
+            self._lateral[level] = Conv(lateral_scope, channels, size=1, initial=by_fan_in(1))
+        self._sum = {level: Quantiser(scope.child(f"sum{level}")) for level in levels[:-1]}
         self._chained = config.chained
-        self._output = {
-            n: smooth(scope.child(f"output{n}"), (width, width), 1)
-            for n in (levels if config.smooth_top and not config.chained else levels[:-1])
-        }
-        self._top = {
-            n: smooth(scope.child(f"output{n}"), (width, width), 2) if learned_top else None
-            for n in range(TOP_LEVEL + 1, config.max_level + 1)
-        }
+
+        def output(level: int, stride: int) -> Layer:
+            return smooth(scope.child(f"output{level}"), (width, width), stride)
+
+        smooths_top = config.smooth_top and not config.chained
+        smoothed_levels = levels if smooths_top else levels[:-1]
+        self._output = {level: output(level, stride=1) for level in smoothed_levels}
+        self._top: dict[int, Layer | None] = {}
+        for level in range(TOP_LEVEL + 1, config.max_level + 1):
+            self._top[level] = output(level, stride=2) if learned_top else None
 
     def __call__(self, features: Mapping[int, tf.Tensor]) -> dict[int, tf.Tensor]:
-        maps, merged = {}, None
+        """The pyramid's maps by level, the finest first: [images, rows, columns, channels]."""
+        maps = {}
+        merged = None
         for level in reversed(self._lateral):
             lateral = self._lateral[level](features[level])
             if merged is not None:
@@ -61,19 +66,23 @@ class Pyramid:
             below = maps[level - 1]
             if conv is None:
                 maps[level] = below[:, ::2, ::2]
+            elif level == TOP_LEVEL + 1:
+                maps[level] = conv(below)
             else:
-                maps[level] = conv(below if level == TOP_LEVEL + 1 else tf.nn.relu(below))
+                maps[level] = conv(tf.nn.relu(below))
         return dict(sorted(maps.items()))
 
 
 def doubled(x: tf.Tensor, shape: tf.TensorShape) -> tf.Tensor:
     """Nearest-neighbour upsampling to `shape`, so that a canvas need not be a multiple of 32.
 
-    A padded backbone halves an odd side upwards, and an unpadded one downwards.
+    x: [images, rows, columns, channels]. The result is cut or extended by a cell to fit, since a
+    padded backbone halves an odd side upwards, and an unpadded one downwards.
     """
-    x = tf.nn.depth_to_space(tf.concat([x] * 4, axis=-1), 2)[:, : shape[1], : shape[2]]
-    if x.shape[1] < shape[1]:
+    _, rows, columns, _ = shape
+    x = tf.nn.depth_to_space(tf.concat([x] * 4, axis=-1), 2)[:, :rows, :columns]
+    if x.shape[1] < rows:
         x = tf.concat([x, x[:, -1:]], 1)
-    if x.shape[2] < shape[2]:
+    if x.shape[2] < columns:
         x = tf.concat([x, x[:, :, -1:]], 2)
     return x

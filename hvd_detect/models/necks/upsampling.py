@@ -1,7 +1,7 @@
 """CenterNet's necks, which make one map at stride 4."""
 
 from collections.abc import Mapping
-from typing import Any
+from functools import partial
 
 import tensorflow as tf
 
@@ -13,6 +13,7 @@ from hvd_detect.nn.layers import Conv, Layer, SeparableConv, sequential
 from hvd_detect.nn.norms import NormSpec
 from hvd_detect.nn.scope import Scope, by_fan_in
 
+# The levels that a neck makes, in their order.
 _LEVELS = 4, 3, 2
 
 
@@ -22,17 +23,24 @@ class TopDown:
     def __init__(
         self, scope: Scope, inputs: Mapping[int, int], config: CenterNetConfig, norm: NormSpec
     ) -> None:
-        widths, kind = config.neck_widths, SeparableConv if config.separable_neck else Conv
-        self._lateral = {
-            n: Conv(scope.child(f"lateral{n}"), (inputs[n], width), 1, initial=by_fan_in(1))
-            for n, width in zip((TOP_LEVEL, *_LEVELS), (widths[0], *widths), strict=True)
-        }
-        self._output = {
-            n: kind(scope.child(f"output{n}"), (a, b), norm=norm, activation=tf.nn.relu)
-            for n, a, b in zip(_LEVELS, widths, (*widths[1:], widths[-1]), strict=True)
-        }
+        widths = dict(zip(_LEVELS, config.neck_widths, strict=True))
+        # The top map is added to that of level 4, so it is as wide.
+        widths = {TOP_LEVEL: widths[4]} | widths
+        self._lateral = {}
+        for level, width in widths.items():
+            lateral_scope = scope.child(f"lateral{level}")
+            channels = inputs[level], width
+            self._lateral[level] = Conv(lateral_scope, channels, size=1, initial=by_fan_in(1))
+        conv = SeparableConv if config.separable_neck else Conv
+        self._output = {}
+        for level in _LEVELS:
+            # Each output is added to the next finer level, if there is one.
+            channels = widths[level], widths.get(level - 1, widths[level])
+            output_scope = scope.child(f"output{level}")
+            self._output[level] = conv(output_scope, channels, norm=norm, activation=tf.nn.relu)
 
     def __call__(self, maps: Mapping[int, tf.Tensor]) -> tf.Tensor:
+        """The map at stride 4: [images, rows, columns, channels]."""
         x = self._lateral[TOP_LEVEL](maps[TOP_LEVEL])
         for level, output in self._output.items():
             x = output(self._lateral[level](maps[level]) + doubled(x, maps[level].shape))
@@ -45,23 +53,28 @@ class Deconvolution:
     def __init__(
         self, scope: Scope, inputs: Mapping[int, int], config: CenterNetConfig, norm: NormSpec
     ) -> None:
-        widths, self._layers = (inputs[TOP_LEVEL], *config.neck_widths), dict[int, Layer]()
-        for level, before, width in zip(_LEVELS, widths, widths[1:], strict=False):
-            rest: dict[str, Any] = {"norm": norm, "activation": tf.nn.relu}
+        conv = partial(Conv, norm=norm, activation=tf.nn.relu)
+        channels = inputs[TOP_LEVEL]
+        self._layers: dict[int, Layer] = {}
+        for level, width in zip(_LEVELS, config.neck_widths, strict=True):
             self._layers[level] = sequential(
-                Conv(scope.child(f"narrow{level}"), (before, width), **rest),
+                conv(scope.child(f"narrow{level}"), (channels, width)),
                 _spread,
-                Conv(scope.child(f"up{level}"), (width, width), padding="valid", **rest),
+                conv(scope.child(f"up{level}"), (width, width), padding="valid"),
             )
+            channels = width
 
     def __call__(self, maps: Mapping[int, tf.Tensor]) -> tf.Tensor:
+        """The map at stride 4: [images, rows, columns, channels]."""
         x = maps[TOP_LEVEL]
         for level, layer in self._layers.items():
-            x = layer(x)[:, : maps[level].shape[1], : maps[level].shape[2]]
+            _, rows, columns, _ = maps[level].shape
+            x = layer(x)[:, :rows, :columns]
         return x
 
 
 def _spread(x: tf.Tensor) -> tf.Tensor:
-    """With zeros between its cells, a convolution of this map is a transposed one of the first."""
-    spread = tf.nn.depth_to_space(tf.pad(x, [(0, 0)] * 3 + [(0, 3 * x.shape[-1])]), 2)
+    """Puts zeros between a map's cells, so that the next convolution is a transposed one."""
+    with_zeros = tf.pad(x, [(0, 0), (0, 0), (0, 0), (0, 3 * x.shape[-1])])
+    spread = tf.nn.depth_to_space(with_zeros, 2)
     return padded(spread, [(2, 0), (2, 0)])

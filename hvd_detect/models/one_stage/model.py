@@ -1,4 +1,4 @@
-"""What RetinaNet and SSD share: each anchor gets a class and a box, in one pass."""
+"""The losses and the predictions of a detector that gives each anchor a class and a box."""
 
 from abc import abstractmethod
 from typing import NamedTuple
@@ -33,6 +33,8 @@ class AnchorOutput(NamedTuple):
 
 
 class OneStage(Model):
+    """A one-stage detector with anchors. A subclass gives the outputs of each level."""
+
     class_layers = ("head/classes/",)
 
     def __init__(
@@ -45,8 +47,9 @@ class OneStage(Model):
     ) -> None:
         """With `softmax`, the background is a last class."""
         super().__init__(scope, config, classes)
-        self._head, self._softmax = head, softmax
-        self.logits_per_anchor = classes + softmax
+        self._head = head
+        self._softmax = softmax
+        self.logits_per_anchor = classes + 1 if softmax else classes
         self.first_class_bias = 0.0 if softmax else FIRST_CLASS_BIAS
         self._normaliser = MovingNormaliser(scope, "head/mean_matches")
 
@@ -54,26 +57,36 @@ class OneStage(Model):
         return ClassAxis(per_anchor=True, background=self._softmax, softmax=self._softmax)
 
     def predict(self, images: tf.Tensor, sizes: tf.Tensor) -> Detections:
-        return select_detections(*self.score_anchors(images), sizes, self.config.detections)
+        boxes, scores = self.score_anchors(images)
+        return select_detections(boxes, scores, sizes, self.config.detections)
 
     def score_anchors(self, images: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Boxes [images, anchors, 1, 4], and scores [images, anchors, classes]."""
         logits, deltas, anchors = self._forward(images)
         scores = tf.nn.softmax(logits)[..., :-1] if self._softmax else tf.sigmoid(logits)
-        return box_ops.decode(deltas, anchors, self._head.box_scales)[:, :, None], scores
+        boxes = box_ops.decode(deltas, anchors, self._head.box_scales)
+        return boxes[:, :, None], scores
 
     @abstractmethod
-    def _levels(self, images: tf.Tensor) -> list[AnchorOutput]: ...
+    def _levels(self, images: tf.Tensor) -> list[AnchorOutput]:
+        """The head's outputs on each level, the finest first."""
 
     def _forward(self, images: tf.Tensor) -> AnchorOutput:
         logits, deltas, anchors = zip(*self._levels(images), strict=True)
         return AnchorOutput(tf.concat(logits, 1), tf.concat(deltas, 1), tf.concat(anchors, 0))
 
     def losses(self, batch: Batch, context: ForwardContext) -> dict[str, tf.Tensor]:
-        head, (logits, deltas, anchors) = self._head, self._forward(batch.images)
+        head = self._head
+        logits, deltas, anchors = self._forward(batch.images)
         thresholds = head.background_iou, head.object_iou
-        ground_truth = batch.boxes, batch.is_object, batch.is_ignored
-        matches = match(anchors[None], *ground_truth, thresholds, rescue=head.match_best)
+        matches = match(
+            anchors[None],
+            batch.boxes,
+            batch.is_object,
+            batch.is_ignored,
+            thresholds,
+            head.match_best,
+        )
         boxes = tf.gather(batch.boxes, matches.slot, batch_dims=1)
         labels = tf.gather(batch.labels, matches.slot, batch_dims=1)
         targets = tf.one_hot(tf.where(matches.is_positive, labels, -1), self.classes)
@@ -94,7 +107,7 @@ class OneStage(Model):
         }
 
     def _class_losses(self, logits: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
-        """Each anchor's loss: [images, anchors]."""
+        """Each anchor's loss, [images, anchors], for targets of [images, anchors, classes]."""
         head = self._head
         if is_extension(head.class_loss):
             return custom_loss(head.class_loss, "class_loss", logits, targets)
@@ -104,5 +117,5 @@ class OneStage(Model):
         return tf.reduce_sum(losses, -1)
 
     def _counted(self, matches: Matches, losses: tf.Tensor) -> tf.Tensor:
-        """The anchors that the loss covers."""
+        """Which anchors the loss covers, given their classification losses: [images, anchors]."""
         return matches.is_positive | matches.is_negative

@@ -15,7 +15,9 @@ from hvd_detect.nn.context import ForwardContext
 from hvd_detect.nn.layers import Layer
 from hvd_detect.nn.scope import Scope
 
+# The level of the one map of a model without a pyramid.
 _SINGLE_LEVEL = 4
+# The coarsest level that regions are pooled from. Coarser ones only serve the RPN.
 _COARSEST_POOLED = 5
 
 
@@ -27,7 +29,8 @@ class FasterRcnn(Model):
         self.class_layers = ("box_head/classes/", "mask_head/classes/")
         if config.box_head.per_class:
             self.class_layers += ("box_head/boxes/",)
-        head, width = scope.child("box_head"), config.pyramid.channels
+        head = scope.child("box_head")
+        width = config.pyramid.channels
         self._pyramid = None
         body: Layer
         if config.pyramid.enabled:
@@ -35,10 +38,12 @@ class FasterRcnn(Model):
                 scope.child("pyramid"), self.backbone.channels, config.pyramid, learned_top=False
             )
             channels = width, width
-            body, body_width = dense_body(head, width, config.box_head), config.box_head.width
+            body = dense_body(head, width, config.box_head)
+            body_width = config.box_head.width
         else:
             channels = self.backbone.channels[_SINGLE_LEVEL], width
-            body, body_width = self.backbone.last_stage, self.backbone.channels[_SINGLE_LEVEL + 1]
+            body = self.backbone.last_stage
+            body_width = self.backbone.channels[_SINGLE_LEVEL + 1]
         self._rpn = Rpn(
             scope.child("rpn"), channels, config.rpn, config.anchors, config.detections.clip_first
         )
@@ -52,12 +57,15 @@ class FasterRcnn(Model):
             )
 
     def _scorer(self, scope: Scope, body: Layer, width: int) -> RegionScorer:
+        """What scores the regions, given a `body` that turns each into a vector of `width`."""
         return pooling_scorer(scope, body, width, self.classes, self.config.box_head)
 
     def class_axis(self, name: str) -> ClassAxis:
         if name.startswith("box_head/classes/"):
             return ClassAxis(background=True, softmax=self.config.box_head.class_loss == "softmax")
-        return ClassAxis(values=4 if name.startswith("box_head/boxes/") else 1)
+        if name.startswith("box_head/boxes/"):
+            return ClassAxis(values=4)
+        return ClassAxis()
 
     def losses(self, batch: Batch, context: ForwardContext) -> dict[str, tf.Tensor]:
         maps, first_stage = self._first_stage(batch.images)
@@ -70,7 +78,8 @@ class FasterRcnn(Model):
 
     def predict(self, images: tf.Tensor, sizes: tf.Tensor) -> Detections:
         maps, first_stage = self._first_stage(images)
-        boxes, scores = self._box_head.predict(maps, self._rpn.propose(first_stage, sizes))
+        proposals = self._rpn.propose(first_stage, sizes)
+        boxes, scores = self._box_head.predict(maps, proposals)
         found = select_detections(boxes, scores, sizes, self.config.detections)
         if self._mask_head is None:
             return found
@@ -83,12 +92,16 @@ class FasterRcnn(Model):
             maps = self._pyramid(self.backbone(images))
         else:
             features = self.backbone(images, _SINGLE_LEVEL)
-            maps = {_SINGLE_LEVEL - self.config.atrous: features[_SINGLE_LEVEL]}
-        pooled_from = {n: maps[n] for n in maps if n <= _COARSEST_POOLED}
+            # Dilation keeps the map at the stride of the level below.
+            level = _SINGLE_LEVEL - 1 if self.config.atrous else _SINGLE_LEVEL
+            maps = {level: features[_SINGLE_LEVEL]}
+        pooled_from = {level: x for level, x in maps.items() if level <= _COARSEST_POOLED}
         return pooled_from, self._rpn(maps, images.shape[1:3])
 
 
 class Rfcn(FasterRcnn):
+    """R-FCN, which differs only in how it scores the regions."""
+
     def _scorer(self, scope: Scope, body: Layer, width: int) -> RegionScorer:
         return PositionSensitiveScorer(scope, self.backbone, self.classes, self.config)
 

@@ -2,77 +2,82 @@
 
 from collections.abc import Mapping
 from functools import partial
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from hvd_detect.config.model_schema import ModelConfig
-from hvd_detect.geometry.anchors import anchors_per_cell, grid_anchors, spread_anchors, ssd_shapes
+from hvd_detect.geometry.anchors import anchors_per_cell, grid_anchors, spread_anchors
 from hvd_detect.geometry.matching import Matches
 from hvd_detect.models.backbones.backbone import TOP_LEVEL, norm_spec
-from hvd_detect.models.losses import binary_loss, count, hardest
+from hvd_detect.models.losses import binary_loss, count, hardest, softmax_loss
 from hvd_detect.models.necks.bifpn import BiFpn
 from hvd_detect.models.necks.pyramid import Pyramid
 from hvd_detect.models.one_stage.model import AnchorOutput, OneStage
+from hvd_detect.models.ssd.anchor_shapes import ssd_shapes
+from hvd_detect.models.ssd.config import SsdConfig
 from hvd_detect.nn.layers import Conv, Layer, per_anchor, sequential, silu
 from hvd_detect.nn.scope import Scope, normal
 
-# Of the extra layers, in halves of model.pyramid.channels.
+# The widths of the extra layers, in halves of model.pyramid.channels.
 _EXTRA_WIDTHS = (4, 2, 2, 1)
+
+
+class _LevelHead(NamedTuple):
+    """The head of one level. Both `logits` and `deltas` read what `trunk` makes of the map."""
+
+    trunk: Layer
+    logits: Layer
+    deltas: Layer
 
 
 class Ssd(OneStage):
     def __init__(self, scope: Scope, config: ModelConfig, classes: int) -> None:
-        ssd = config.ssd
+        ssd: SsdConfig = config.ssd
         super().__init__(scope, config, classes, ssd, ssd.has_softmax)
         assert ssd.norm != "auto", "resolve it first"
-        self._ssd, self._norm = ssd, norm_spec(config, 1e-3)._replace(kind=ssd.norm)
+        self._ssd = ssd
+        self._norm = norm_spec(config, 1e-3)._replace(kind=ssd.norm)
         levels = range(config.pyramid.min_level, config.pyramid.max_level + 1)
         if ssd.has_pyramid:
-            neck = scope.child("pyramid"), self.backbone.channels, config.pyramid
-            is_bifpn = config.pyramid.type == "bifpn"
-            self._maps = BiFpn(*neck, self._norm) if is_bifpn else Pyramid(*neck, True, self._block)
-            head, per_cell = scope.child("head"), anchors_per_cell(config.anchors)
-            logits, deltas = (
-                self._output(head, name, config.pyramid.channels, per_cell)
-                for name in ("classes", "boxes")
-            )
-            self._heads = {n: self._shared_head(head, n, logits, deltas) for n in levels}
+            self._pyramid = self._make_pyramid(scope.child("pyramid"))
+            self._heads = self._pyramid_heads(scope.child("head"), levels)
             return
         self._shapes = dict(zip(levels, ssd_shapes(len(levels), ssd), strict=True))
-        self._widths, self._extras = dict(self.backbone.channels), dict[int, Layer]()
+        self._widths = dict(self.backbone.channels)
+        # For each level that is not the backbone's, the layer that makes it from the one below.
+        self._extras: dict[int, Layer] = {}
         if ssd.form == "pooling":
-            self._extras = dict.fromkeys(levels[1:], lambda x: tf.nn.max_pool2d(x, 2, 2, "SAME"))
-            head, per_cell = scope.child("head"), len(self._shapes[levels[0]])
-            logits, deltas = (
-                self._output(head, name, config.pyramid.channels, per_cell)
-                for name in ("classes", "boxes")
-            )
-            self._heads = {n: (self._pooled_tower(head, n), logits, deltas) for n in levels}
+            self._extras = dict.fromkeys(levels[1:], _max_pool)
+            self._heads = self._pooling_heads(scope.child("head"), levels)
             return
         for level in range(TOP_LEVEL + 1, levels.stop):
             self._add_extra(scope.child(f"extra{level}"), level)
-        self._heads = {n: self._level_head(scope.child("head"), n) for n in levels}
+        self._heads = {level: self._own_head(scope.child("head"), level) for level in levels}
 
     def _levels(self, images: tf.Tensor) -> list[AnchorOutput]:
         features = self.backbone(images)
-        maps = self._maps(features) if self._ssd.has_pyramid else self._with_extras(features)
+        maps = self._pyramid(features) if self._ssd.has_pyramid else self._with_extras(features)
         outputs = []
-        for level, (trunk, logits, deltas) in self._heads.items():
-            x = trunk(maps[level])
-            grid = x.shape[1:3], images.shape[1:3], 2**level
-            anchors = (
-                grid_anchors(*grid, self.config.anchors)
-                if self._ssd.has_pyramid
-                else spread_anchors(*grid, self._shapes[level], self._ssd.anchor_grid)
-            )
-            scores = per_anchor(logits(x), self.logits_per_anchor)
-            outputs.append(AnchorOutput(scores, per_anchor(deltas(x), 4), anchors))
+        for level, head in self._heads.items():
+            x = head.trunk(maps[level])
+            anchors = self._anchors(x.shape[1:3], images.shape[1:3], level)
+            logits = per_anchor(head.logits(x), self.logits_per_anchor)
+            deltas = per_anchor(head.deltas(x), 4)
+            outputs.append(AnchorOutput(logits, deltas, anchors))
         return outputs
+
+    def _anchors(self, cells: tf.TensorShape, canvas: tf.TensorShape, level: int) -> tf.Tensor:
+        """The anchors of one level: [anchors, 4]."""
+        stride = 2**level
+        if self._ssd.has_pyramid:
+            return grid_anchors(cells, canvas, stride, self.config.anchors)
+        return spread_anchors(cells, canvas, stride, self._shapes[level], self._ssd.anchor_grid)
 
     def _class_losses(self, logits: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         if self._ssd.has_softmax:
-            targets = tf.concat([targets, 1 - tf.reduce_sum(targets, -1, keepdims=True)], -1)
-            return -tf.reduce_sum(targets * tf.nn.log_softmax(logits), -1)
+            background = 1 - tf.reduce_sum(targets, -1, keepdims=True)
+            return softmax_loss(logits, tf.concat([targets, background], -1))
         if self._ssd.class_loss == "sigmoid":
             return tf.reduce_sum(binary_loss(logits, targets), -1)
         return super()._class_losses(logits, targets)
@@ -90,71 +95,123 @@ class Ssd(OneStage):
         return hardest(counted, losses, tf.constant([float(ssd.most_mined)]))
 
     def _with_extras(self, features: Mapping[int, tf.Tensor]) -> dict[int, tf.Tensor]:
+        """The backbone's maps by level, and those that the extra layers or pools make."""
         maps = dict(features)
         for level, extra in self._extras.items():
             maps[level] = extra(maps[level - 1])
         return maps
 
+    def _make_pyramid(self, scope: Scope) -> Pyramid | BiFpn:
+        config = self.config.pyramid
+        if config.type == "bifpn":
+            return BiFpn(scope, self.backbone.channels, config, self._norm)
+        return Pyramid(scope, self.backbone.channels, config, smooth=self._block)
+
     def _add_extra(self, scope: Scope, level: int) -> None:
+        """Makes the extra layer of a level: a 1x1 bottleneck, and then a strided convolution."""
         width = _EXTRA_WIDTHS[level - TOP_LEVEL - 1] * self.config.pyramid.channels // 2
-        narrow = self._widths[level - 1], width // 2
-        self._widths[level], separable = width, self._ssd.separable_extras
-        separable = self._ssd.is_separable if separable == "auto" else separable
-        self._extras[level] = sequential(
-            Conv(scope.child("narrow"), narrow, 1, 1, self._norm, tf.nn.relu6),
-            self._block(scope.child("strided"), (width // 2, width), 2, separable=separable),
+        separable = self._ssd.separable_extras
+        if separable == "auto":
+            separable = self._ssd.is_separable
+        bottleneck = Conv(
+            scope.child("narrow"),
+            (self._widths[level - 1], width // 2),
+            size=1,
+            norm=self._norm,
+            activation=tf.nn.relu6,
         )
+        strided = self._block(scope.child("strided"), (width // 2, width), 2, separable=separable)
+        self._extras[level] = sequential(bottleneck, strided)
+        self._widths[level] = width
 
-    def _level_head(self, scope: Scope, level: int) -> tuple[Layer, Layer, Layer]:
-        """One level's head without a pyramid: what both outputs start with, and each one's rest."""
-        width, per_cell = self._widths[level], len(self._shapes[level])
-        logits, deltas = (
-            self._output(scope, f"{name}/level{level}", width, per_cell)
-            for name in ("classes", "boxes")
-        )
-        return sequential(), logits, deltas
+    def _own_head(self, scope: Scope, level: int) -> _LevelHead:
+        """The head of one level without a pyramid, which shares nothing with the others."""
+        width = self._widths[level]
+        per_cell = len(self._shapes[level])
+        logits = self._class_output(scope, f"classes/level{level}", width, per_cell)
+        deltas = self._output(scope, f"boxes/level{level}", (width, per_cell * 4))
+        return _LevelHead(sequential(), logits, deltas)
 
-    def _shared_head(
-        self, scope: Scope, level: int, logits: Layer, deltas: Layer
-    ) -> tuple[Layer, Layer, Layer]:
-        """One level's head on a pyramid. The levels share their kernels, but not their norms."""
+    def _pyramid_heads(self, scope: Scope, levels: range) -> dict[int, _LevelHead]:
+        """The heads on a pyramid. The levels share their kernels, but not their norms."""
+        logits, deltas = self._shared_outputs(scope, anchors_per_cell(self.config.anchors))
+        heads = {}
+        for level in levels:
+            if self._ssd.form == "fpnlite":
+                heads[level] = _LevelHead(self._tower(scope, "tower", level), logits, deltas)
+            else:
+                heads[level] = _LevelHead(
+                    trunk=sequential(),
+                    logits=sequential(self._tower(scope, "class_tower", level), logits),
+                    deltas=sequential(self._tower(scope, "box_tower", level), deltas),
+                )
+        return heads
+
+    def _tower(self, scope: Scope, name: str, level: int) -> Layer:
+        """One level's tower on a pyramid."""
         width = self.config.pyramid.channels
+        layers = []
+        for number in range(self._ssd.convolutions):
+            shared = scope.child(f"{name}/conv{number + 1}")
+            own = shared.child(f"level{level}")
+            layers.append(self._block(own, (width, width), stride=1, kernel_scope=shared))
+        return sequential(*layers)
 
-        def tower(name: str) -> Layer:
-            shared = [scope.child(f"{name}/conv{n + 1}") for n in range(self._ssd.convolutions)]
-            return sequential(
-                *(self._block(x.child(f"level{level}"), (width, width), 1, x) for x in shared)
-            )
+    def _pooling_heads(self, scope: Scope, levels: range) -> dict[int, _LevelHead]:
+        """The heads of a pooling pyramid (Jin et al., 2018). The levels share all but norms."""
+        logits, deltas = self._shared_outputs(scope, len(self._shapes[levels.start]))
+        return {
+            level: _LevelHead(self._pooling_tower(scope, level), logits, deltas) for level in levels
+        }
 
-        if self._ssd.form == "fpnlite":
-            return tower("tower"), logits, deltas
-        return (
-            sequential(),
-            sequential(tower("class_tower"), logits),
-            sequential(tower("box_tower"), deltas),
-        )
-
-    def _pooled_tower(self, scope: Scope, level: int) -> Layer:
-        """As in the pooling pyramid network (Jin et al., 2018), the levels share all but norms."""
-        widths = self._widths[self.config.pyramid.min_level], self.config.pyramid.channels
+    def _pooling_tower(self, scope: Scope, level: int) -> Layer:
+        """One level's tower on a pooling pyramid."""
+        inputs = self._widths[self.config.pyramid.min_level]
+        width = self.config.pyramid.channels
         layers = []
         for number in range(self._ssd.convolutions):
             shared = scope.child(f"tower/conv{number + 1}")
-            channels = (widths[1],) * 2 if number else widths
-            rest = self._ssd.kernel_size, 1, self._norm, tf.nn.relu6
-            layers.append(Conv(shared.child(f"level{level}"), channels, *rest, kernel_scope=shared))
+            conv = Conv(
+                shared.child(f"level{level}"),
+                (inputs, width),
+                size=self._ssd.kernel_size,
+                norm=self._norm,
+                activation=tf.nn.relu6,
+                kernel_scope=shared,
+            )
+            layers.append(conv)
+            inputs = width
         return sequential(*layers)
 
-    def _output(self, head: Scope, name: str, width: int, per_cell: int) -> Layer:
-        scope, is_class = head.child(name), name.startswith("classes")
-        outputs = per_cell * (self.logits_per_anchor if is_class else 4)
-        bias, size = self.first_class_bias * is_class, self._ssd.kernel_size
-        last = partial(
-            Conv, scope, (width, outputs), padding="same", initial=normal(0.01), initial_bias=bias
+    def _shared_outputs(self, head: Scope, per_cell: int) -> tuple[Layer, Layer]:
+        """The layers that give the logits and the deltas on every level."""
+        width = self.config.pyramid.channels
+        logits = self._class_output(head, "classes", width, per_cell)
+        deltas = self._output(head, "boxes", (width, per_cell * 4))
+        return logits, deltas
+
+    def _class_output(self, head: Scope, name: str, width: int, per_cell: int) -> Layer:
+        channels = width, per_cell * self.logits_per_anchor
+        return self._output(head, name, channels, self.first_class_bias)
+
+    def _output(
+        self, head: Scope, name: str, channels: tuple[int, int], bias: float = 0.0
+    ) -> Layer:
+        """A head's last layer, which is separable in the lite forms."""
+        size = self._ssd.kernel_size
+        conv = partial(
+            Conv,
+            head.child(name),
+            channels,
+            padding="same",
+            initial=normal(0.01),
+            initial_bias=bias,
         )
         if not self._ssd.is_separable:
-            return last(size)
-        return sequential(self._depthwise(head.child(f"before_{name}"), width, size=size), last(1))
+            return conv(size=size)
+        inputs, _ = channels
+        depthwise = self._depthwise(head.child(f"before_{name}"), inputs, size=size)
+        return sequential(depthwise, conv(size=1))
 
     def _block(
         self,
@@ -164,15 +221,23 @@ class Ssd(OneStage):
         kernel_scope: Scope | None = None,
         separable: bool | None = None,
     ) -> Layer:
-        """A 3x3 convolution, separable unless the form is plain, then a norm and an activation."""
-        activation = silu if self._ssd.form == "efficientdet" else tf.nn.relu6
+        """A 3x3 convolution, a norm and an activation. By default, the form makes it separable."""
+        if separable is None:
+            separable = self._ssd.is_separable
         conv = partial(
-            Conv, scope, channels, norm=self._norm, activation=activation, initial=normal(0.03)
+            Conv,
+            scope,
+            channels,
+            norm=self._norm,
+            activation=silu if self._ssd.form == "efficientdet" else tf.nn.relu6,
+            initial=normal(0.03),
+            kernel_scope=kernel_scope,
         )
-        if not (self._ssd.is_separable if separable is None else separable):
-            return conv(3, stride, padding="same", kernel_scope=kernel_scope)
-        inner = scope.child("spatial"), channels[0], stride, kernel_scope
-        return sequential(self._depthwise(*inner), conv(1, kernel_scope=kernel_scope))
+        if not separable:
+            return conv(size=3, stride=stride, padding="same")
+        inputs, _ = channels
+        depthwise = self._depthwise(scope.child("spatial"), inputs, stride, kernel_scope)
+        return sequential(depthwise, conv(size=1))
 
     def _depthwise(
         self,
@@ -183,16 +248,20 @@ class Ssd(OneStage):
         size: int = 3,
     ) -> Layer:
         """A depthwise layer. SSDLite's has a norm and a ReLU6, and FPNLite's has neither."""
-        norm, activation = (None, None) if self._ssd.has_pyramid else (self._norm, tf.nn.relu6)
+        is_bare = self._ssd.has_pyramid
         return Conv(
             scope,
             (width, 1),
-            size,
-            stride,
-            norm,
-            activation,
+            size=size,
+            stride=stride,
+            norm=None if is_bare else self._norm,
+            activation=None if is_bare else tf.nn.relu6,
             padding="same",
             depthwise=True,
             initial_bias=None,
             kernel_scope=kernel_scope,
         )
+
+
+def _max_pool(x: tf.Tensor) -> tf.Tensor:
+    return tf.nn.max_pool2d(x, ksize=2, strides=2, padding="SAME")
