@@ -230,19 +230,6 @@ class ModelConfig:
             foreign.discard("pyramid")
         return foreign
 
-    @property
-    def has_own_backbone(self) -> bool:
-        return ":" in self.backbone
-
-    @property
-    def has_resnet(self) -> bool:
-        """Whether it is of the first version, which we build ourselves."""
-        return self.backbone.removeprefix("resnet").isdecimal()
-
-    @property
-    def has_dinov2(self) -> bool:
-        return self.backbone == "dinov2_small"
-
 
 @cache
 def _with_family_sections() -> type[ModelConfig]:

@@ -1,6 +1,5 @@
 """Checks of settings against each other. Each model and backbone adds its own, in its spec."""
 
-from collections.abc import Mapping
 from operator import attrgetter
 
 from hvd_detect.config import model_specs
@@ -20,21 +19,9 @@ def validate(config: Config) -> None:
     _validate_backbone(config.model)
 
 
-def require(conditions: Mapping[str, object]) -> None:
-    """Raises the message of the first condition that does not hold."""
-    for message, holds in conditions.items():
-        if not holds:
-            raise InputError(message)
-
-
 def rises(values: tuple[float, ...]) -> bool:
     """Whether no value is smaller than the one before it."""
     return list(values) == sorted(values)
-
-
-def has_imagenet_weights(model: ModelConfig) -> bool:
-    """Whether `model.weights` can give the backbone any."""
-    return model_specs.backbone_of(model).can_load_weights
 
 
 def _validate_training(train: TrainConfig) -> None:

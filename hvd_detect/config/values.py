@@ -40,7 +40,7 @@ def parse(text: Text, kind: Any, limits: Mapping[str, Any]) -> Any:
             if type(item) in (int, float):
                 _check_range(item, limits)
         return value
-    words = []
+    words: list[str] = []
     for option in filter(_is_choice, options):
         words += map(str, get_args(option))
     shown = f'"{text}"' if isinstance(text, str) else f"[{', '.join(text)}]"
