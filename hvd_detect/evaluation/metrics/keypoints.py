@@ -54,7 +54,7 @@ def _similarities(
     areas: [objects]; sigmas: [keypoints].
     """
     is_labelled = truth[..., 2] > 0
-    has_keypoints = is_labelled.any(axis=1, keepdims=True)
+    has_keypoints: np.ndarray = np.any(is_labelled, axis=1, keepdims=True)
     is_counted = is_labelled | ~has_keypoints
 
     # A keypoint's distance is measured from a region, which is usually the true point itself. An
