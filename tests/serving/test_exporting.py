@@ -44,7 +44,9 @@ def export(run_folder, format, path, **options):
 
 
 def assert_works(exported, run_folder, photos, world, loss=0.005):
-    scores = score_opened(open_model(exported.path), None, {}, world)
+    # An export holds no path, so it is told the data of its run.
+    data = str(StoredModel.of(run_folder).state.config.data.path)
+    scores = score_opened(open_model(exported.path), data, {}, world)
     for key, expected in records(run_folder, "val")[-1].items():
         if key.endswith("/AP"):
             print(f"{key} {scores[key]:.4f} against {expected:.4f}")
