@@ -27,7 +27,7 @@ def main(folder: Path) -> None:
         time.sleep(computed_for[0])
         compiling, started = self.must_compile(inputs, timed), time.time()
         result = launch(self, inputs, timed)
-        computed_for[0] = 0 if compiling else float(result.clocks[0]) - started
+        computed_for[0] = 0 if compiling else float(result.clocks.computed) - started
         return result
 
     if world.rank == 1:

@@ -28,5 +28,6 @@ class Background(Generic[Result]):
     def result(self) -> Result | None:
         """Waits for the work, if there is any."""
         self.ends_within(None)
-        work, self._work = self._work, None
+        work = self._work
+        self._work = None
         return work.result() if work else None

@@ -1,6 +1,8 @@
 """Slices the run's one stream for one rank."""
 
+import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,70 +23,98 @@ _USUAL_SLOTS = 128
 _MOST_OBJECTS = 2048
 
 
+class _Draw(NamedTuple):
+    """One example for each position of a step: the image itself, or one that a transform adds."""
+
+    indices: np.ndarray  # [global batch], into the training split
+    seeds: np.ndarray  # [global batch]
+
+
 class Feed:
     def __init__(self, plan: Plan, rank: int) -> None:
-        self._plan, self._examples = plan, plan.dataset.train.examples
-        self._first, self._local_batch = sum(plan.local_batches[:rank]), plan.local_batches[rank]
-        self._canvases = Canvases(self._examples.sizes, plan.config.data)
-        data, classes = plan.config.data, len(plan.dataset.train.classes)
+        data = plan.config.data
+        self._plan = plan
+        self._examples = plan.dataset.train.examples
+        self._first_offset = sum(plan.local_batches[:rank])
+        self._local_batch = plan.local_batches[rank]
+        self._canvases = Canvases(self._examples.sizes, data)
         repeats = repeat_factors(self._examples, data.repeat_below) if data.repeat_below else None
         self._stream = Stream(self._canvases.bucket_of, plan.config.train.seed, repeats)
-        self._has_keypoints = spec_of(plan.config.model).targets == "keypoints"
-        self._objects = self._examples.object_counts.clip(max=_MOST_OBJECTS)
-        self._transforms = Transforms(data, classes, plan.last_position)
-        most = int(self._objects.max()) * self._transforms.examples + self._transforms.added_objects
-        self._most_slots = -(-most // 8) * 8
+        self._targets = spec_of(plan.config.model).targets
+        self._object_counts = self._examples.object_counts.clip(max=_MOST_OBJECTS)
+        self._transforms = Transforms(data, len(plan.dataset.train.classes), plan.last_position)
+        most_drawn = int(self._object_counts.max()) * self._transforms.examples
+        self._most_slots = math.ceil((most_drawn + self._transforms.added_objects) / 8) * 8
 
     def batches(self, rows: int, threads: int) -> Iterator[Loaded]:
-        """This rank's batch of each remaining step, filled up to `rows` images."""
+        """Yields this rank's batch of each remaining step, filled up to `rows` images."""
         plan = self._plan
         return load_batches(
             lambda step: self.requests(plan.start.position + step * plan.global_batch, rows),
             plan.last_step - plan.start.step,
             plan.config.data,
-            spec_of(plan.config.model).targets == "masks",
+            self._targets == "masks",
             threads,
             self._transforms,
             on_host=True,
-            mirrored=plan.config.model.keypoints.mirrored if self._has_keypoints else None,
+            mirrored=plan.config.model.keypoints.mirrored if self._targets == "keypoints" else None,
         )
 
     def step_examples(self, position: int) -> list[Example]:
-        """The images of all ranks, in the step that starts at `position`."""
+        """Returns the images of all ranks, in the step that starts at `position`."""
         return [self._examples[i] for i in self._stream.examples(position, self._plan.global_batch)]
 
     def requests(self, position: int, rows: int) -> list[LoadRequest]:
-        """This rank's images of that step, each followed by those that its transforms add."""
-        count, stream = self._plan.global_batch, self._stream
-        draws = [(stream.examples(position, count), stream.seeds(position, count))]
-        draws += [stream.partners(position, count, n) for n in range(1, self._transforms.examples)]
+        """Lists this rank's images of that step, each followed by those that transforms add."""
+        draws = self._draw(position)
+        images = draws[0]
+        # [draws, global batch]: whether the transforms use that example.
+        is_used = np.transpose(
+            [
+                self._transforms.needed(seed, place)
+                for place, seed in enumerate(images.seeds.tolist(), position)
+            ]
+        )
         # Shapes come from the whole step, never from this rank's slice.
-        canvas, slots = self._canvases.for_step(draws[0][0]), _USUAL_SLOTS
-        places = enumerate(draws[0][1].tolist(), position)
-        needed = np.transpose([self._transforms.needed(seed, place) for place, seed in places])
-        objects = (self._objects[np.array([indices for indices, _ in draws])] * needed).sum(axis=0)
-        while slots < objects.max() + self._transforms.added_objects:
+        canvas = self._canvases.for_step(images.indices)
+        box_slots = self._box_slots(draws, is_used)
+
+        requests = []
+        for row in range(rows):
+            # Rows beyond the local batch repeat its last image, and an idle rank takes another's.
+            offset = max(self._first_offset + min(row, self._local_batch - 1), 0)
+            for draw, used in zip(draws, is_used[:, offset], strict=True):
+                index = draw.indices[offset]
+                seed = draw.seeds[offset]
+                example = thinned(self._examples[index], _MOST_OBJECTS, seed)
+                frame = _within(self._canvases.fitted[index], canvas if used else (1, 1))
+                requests.append(
+                    LoadRequest(example, frame, canvas, box_slots, seed, position + offset, used)
+                )
+        return requests
+
+    def _draw(self, position: int) -> list[_Draw]:
+        stream = self._stream
+        count = self._plan.global_batch
+        draws = [_Draw(stream.examples(position, count), stream.seeds(position, count))]
+        for partner in range(1, self._transforms.examples):
+            draws.append(_Draw(*stream.partners(position, count, partner)))
+        return draws
+
+    def _box_slots(self, draws: list[_Draw], is_used: np.ndarray) -> int:
+        """Returns enough slots for the step's most crowded image, after its transforms."""
+        counts = self._object_counts[np.array([draw.indices for draw in draws])]
+        most_objects = (counts * is_used).sum(axis=0).max() + self._transforms.added_objects
+        slots = _USUAL_SLOTS
+        while slots < most_objects:
             slots *= 4
-        slots = min(slots, self._most_slots)
-        offsets = [max(self._first + min(row, self._local_batch - 1), 0) for row in range(rows)]
-        return [
-            LoadRequest(
-                thinned(self._examples[indices[offset]], _MOST_OBJECTS, seeds[offset]),
-                _within(self._canvases.fitted[indices[offset]], canvas if used[offset] else (1, 1)),
-                canvas,
-                slots,
-                seeds[offset],
-                position + offset,
-                used[offset],
-            )
-            for offset in offsets
-            for (indices, seeds), used in zip(draws, needed, strict=True)
-        ]
+        return min(slots, self._most_slots)
 
 
 def warn_of_crowded_images(plan: Plan) -> None:
     examples = plan.dataset.train.examples
-    if len(crowded := np.flatnonzero(examples.object_counts > _MOST_OBJECTS)):
+    crowded = np.flatnonzero(examples.object_counts > _MOST_OBJECTS)
+    if len(crowded):
         console.warn(
             f"{console.counted(len(crowded), 'image')} with more than {_MOST_OBJECTS} objects "
             f"(first: {examples[crowded[0]].name}): a step learns from a strip with that many, and "

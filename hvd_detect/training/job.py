@@ -24,9 +24,11 @@ _MOST_FRUITLESS = 2
 
 
 def train(request: Request, world: World) -> None:
-    snapshot, fruitless = None, 0
+    snapshot = None
+    fruitless = 0
     while True:
-        run, before = None, snapshot.step if snapshot else 0
+        run = None
+        step_before = snapshot.step if snapshot else 0
         with closing(RunLock(request.output, world.elastic_job)) as lock:
             try:
                 run = Run(_plan(request, world, lock, snapshot), world, lock, request)
@@ -37,7 +39,7 @@ def train(request: Request, world: World) -> None:
                 if not world.survives(error):
                     raise
                 snapshot = (run and run.snapshot()) or snapshot
-                advanced = snapshot is not None and snapshot.step > before
+                advanced = snapshot is not None and snapshot.step > step_before
                 fruitless = 0 if advanced or world.lost_a_rank else fruitless + 1
                 if fruitless > _MOST_FRUITLESS:
                     raise RunError(
@@ -67,7 +69,8 @@ def _plan(request: Request, world: World, lock: RunLock, snapshot: Snapshot | No
     # Rank 0 has refused any name that the user did not give or allow.
     extensions.allow(name for _, name in extensions.named_in(flatten(plan.config)))
     train = plan.config.train
-    world.limits.stall, world.limits.slow_work = train.stall_seconds, train.slow_work_seconds
+    world.limits.stall = train.stall_seconds
+    world.limits.slow_work = train.slow_work_seconds
     check_images(plan.dataset, world)
     return plan
 

@@ -1,7 +1,6 @@
 """A training run, from top to bottom. Every rank runs this; `_recorder` is rank 0's alone."""
 
 import time
-from operator import or_
 from typing import NamedTuple
 
 import numpy as np
@@ -20,19 +19,15 @@ from hvd_detect.nn.scope import assign, values_of
 from hvd_detect.runs.checkpoints import State, Tensors
 from hvd_detect.runs.lock import RunLock
 from hvd_detect.system import console
+from hvd_detect.training.balancing import StepTimes, balanced_batches, find_straggler
 from hvd_detect.training.logging import reporting
 from hvd_detect.training.logging.recorder import Recorder
-from hvd_detect.training.planning.local_batches import (
-    KeptBatch,
-    StepTimes,
-    balanced_batches,
-    find_straggler,
-)
+from hvd_detect.training.planning.local_batches import KeptBatch
 from hvd_detect.training.planning.plan import Plan
 from hvd_detect.training.planning.request import Request
 from hvd_detect.training.preflight import check_shared_folder
 from hvd_detect.training.profiling import Profile
-from hvd_detect.training.step.graph import NO_FLAGS, ControlFlags
+from hvd_detect.training.step.controls import NO_FLAGS, ControlFlags
 from hvd_detect.training.step.replica import Replica, Step
 
 # Storage that goes away must stop a large run within minutes, not within an epoch.
@@ -54,8 +49,12 @@ class Snapshot(NamedTuple):
 
 class Run:
     def __init__(self, plan: Plan, world: World, lock: RunLock, request: Request) -> None:
-        self._plan, self._world, self._lock, self._request = plan, world, lock, request
-        self._config, self._hosts = plan.config.train, world.hosts
+        self._plan = plan
+        self._world = world
+        self._lock = lock
+        self._request = request
+        self._config = plan.config.train
+        self._hosts = world.hosts
         self._replica = Replica(plan, world)
         self._inference = None
         if plan.dataset.val and self._config.eval_every:
@@ -64,11 +63,13 @@ class Run:
             )
         self._recorder: Recorder | None = None
         self._has_weights = False
-        self._interval, self._times = reporting.Interval(), StepTimes()
+        self._interval = reporting.Interval()
+        self._times = StepTimes()
         self._stragglers: set[int] = set()
         self._better_batches: tuple[int, ...] | None = None
         self._check_replicas = ReplicaCheck(world, self._replica.variables)
-        self._saved_step, self._saved_at = plan.start.step, time.monotonic()
+        self._saved_step = plan.start.step
+        self._saved_at = time.monotonic()
         window = min(len(plan.dataset.train.examples), _UNREADABLE_WINDOW)
         self._unreadable = Unreadable(window, plan.config.data.max_unreadable)
 
@@ -87,14 +88,15 @@ class Run:
         return finished
 
     def _take_steps(self) -> bool:
-        world, replica, config = self._world, self._replica, self._config
+        world = self._world
+        replica = self._replica
+        config = self._config
         profile = Profile(self._plan, world, self._request.profile)
         with stops_held():
             while (number := replica.done.step + 1) <= self._plan.last_step:
                 evaluating = self._inference is not None and self._due(config.eval_every, number)
                 saving = evaluating or self._due(config.checkpoint_every, number)
-                checking = number == self._plan.start.step + 1
-                checking |= self._due(config.check_every, number)
+                checking = self._is_first(number) or self._due(config.check_every, number)
                 with profile.around(number):
                     flags = self._review(replica.advance(self._wants_save()))
                     saving |= flags.save or flags.stop or flags.regroup
@@ -103,7 +105,8 @@ class Run:
                         self._check_replicas(number)
                 if saving:
                     world.from_chief(self._save, f"saving step {number}")
-                    self._saved_step, self._saved_at = number, time.monotonic()
+                    self._saved_step = number
+                    self._saved_at = time.monotonic()
                 unfinished = number < self._plan.last_step
                 if flags.stop and (unfinished or evaluating):
                     self._finish_writing()
@@ -122,7 +125,7 @@ class Run:
         return True
 
     def _wants_save(self) -> bool:
-        """Rank 0's request. At a save, all ranks also learn that its last write has failed."""
+        """Whether rank 0 asks for a save. That is also how all ranks learn of a failed write."""
         if not self._recorder:
             return False
         with self._world.doing("writing the log", "quick"):
@@ -133,23 +136,25 @@ class Run:
     def _review(self, steps: list[Step], flags: ControlFlags = NO_FLAGS) -> ControlFlags:
         """Counts and logs finished steps. Returns `flags`, with those that these steps raised."""
         for step in steps:
-            number, raised = step.done.step, step.outcome.flags
+            number = step.done.step
+            raised = step.outcome.flags
             self._interval.add(step)
             if raised.report_unreadable:
                 self._count_unreadable(step)
-            if number == self._plan.start.step + 1 or self._due(self._config.log_every, number):
+            if self._is_first(number) or self._due(self._config.log_every, number):
                 self._log(step)
             # Under a sync norm, each rank's time holds its waiting for the others.
             if not has_norm(self._plan.config.model, "sync"):
                 self._review_speeds(step.outcome.rank_seconds)
             # A request that was already under way at the last save has been met.
-            is_new = number > self._saved_step + self._replica.flag_delay
-            raised = raised._replace(save=raised.save and is_new)
-            flags = ControlFlags(*map(or_, flags, raised))
+            if number <= self._saved_step + self._replica.flag_delay:
+                raised = raised._replace(save=False)
+            flags = flags.union(raised)
         return flags
 
     def _stops_early(self) -> bool:
-        done, recorder = self._replica.done, self._recorder
+        done = self._replica.done
+        recorder = self._recorder
         if not self._config.patience or done.step >= self._plan.last_step:
             return False
         return self._world.from_chief(lambda: bool(recorder and recorder.stops_early(done)))
@@ -161,24 +166,32 @@ class Run:
     def snapshot(self) -> Snapshot | None:
         if not self._has_weights:
             return None
-        plan, replica = self._plan, self._replica
+        replica = self._replica
         values = replica.values()
-        parts = replica.weights, replica.optimizer.variables
-        weights, optimizer = ({name: values[name] for name in part} for part in parts)
-        batch = KeptBatch(plan.global_batch, self._largest_pass)
-        return Snapshot(plan.state_at(replica.done), weights, optimizer, batch)
+        return Snapshot(
+            state=self._plan.state_at(replica.done),
+            weights={name: values[name] for name in replica.weights},
+            optimizer={name: values[name] for name in replica.optimizer.variables},
+            batch=KeptBatch(self._plan.global_batch, self._largest_pass),
+        )
 
     @property
     def _largest_pass(self) -> int:
         """The most images that fit a device. The first step may have found that to be fewer."""
         return self._replica.plan.largest_pass
 
+    def _is_first(self, step: int) -> bool:
+        return step == self._plan.start.step + 1
+
     def _due(self, every: int | Auto, step: int) -> bool:
+        """Whether what is done `every` so many steps, and at the end, follows this step."""
         assert every != "auto", "the plan settles it"
         return step >= self._plan.last_step or (every > 0 and step % every == 0)
 
     def _start(self) -> None:
-        plan, world, replica = self._plan, self._world, self._replica
+        plan = self._plan
+        world = self._world
+        replica = self._replica
         owes_scores = world.from_chief(self._open, "loading the weights")
         if world.elastic_job:
             check_shared_folder(plan.output, world)
@@ -186,30 +199,39 @@ class Run:
             # A new run's optimizer is alike on every rank.
             sent = replica.variables if plan.start.step else replica.weights
             assign(sent, world.from_chief(lambda: values_of(sent)))
-        self._has_weights, self._saved_at = True, time.monotonic()
+        self._has_weights = True
+        self._saved_at = time.monotonic()
         if owes_scores and self._inference and self._due(self._config.eval_every, plan.start.step):
             self._evaluate()
 
     def _open(self) -> bool:
         """Loads the weights and opens the folder. Returns whether the checkpoint lacks scores."""
-        plan, world = self._plan, self._world
+        plan = self._plan
+        world = self._world
         console.say(reporting.opening_summary(plan, describe(world.placements, world.backend)))
         self._replica.load_weights()
         self._lock.take()
-        weights, loggers = self._replica.model.variables, self._request.loggers
-        self._recorder = Recorder(plan, world.size, weights, loggers, world.placement.threads)
+        self._recorder = Recorder(
+            plan,
+            ranks=world.size,
+            weights=self._replica.model.variables,
+            loggers=self._request.loggers,
+            threads=world.placement.threads,
+        )
         scored = [record["step"] for record in self._recorder.folder.evaluations]
         return plan.start.step > 0 and plan.start.step not in scored
 
     def _log(self, step: Step) -> None:
-        interval, self._interval = self._interval, reporting.Interval()
+        interval = self._interval
+        self._interval = reporting.Interval()
         data_wait = max(self._world.gather(interval.data_wait))
         if self._recorder:
             with self._world.doing("writing the log", "quick"):
                 self._recorder.log_step(step, interval, data_wait)
 
     def _count_unreadable(self, step: Step) -> None:
-        faults, done = [x for part in self._world.gather(step.unread) for x in part], step.done
+        done = step.done
+        faults = [fault for of_rank in self._world.gather(step.unread) for fault in of_rank]
         for fault in self._unreadable.add(faults, done.position):
             if self._world.is_chief:
                 console.warn(f"step {done.step}: {fault} It counts for nothing.")
@@ -221,7 +243,7 @@ class Run:
         self._recorder.save(snapshot.state, snapshot.weights, snapshot.optimizer)
 
     def _finish_writing(self, with_scores: bool = False) -> None:
-        """Until this returns, a stop on any rank must be held, or it would cut the write short."""
+        """Waits for rank 0's write. A stop on any rank must be held, or it would cut that short."""
 
         def finish() -> None:
             assert self._recorder
@@ -252,19 +274,20 @@ class Run:
         )
 
     def _review_speeds(self, rank_seconds: np.ndarray) -> None:
-        if (seconds := self._times.add(rank_seconds)) is None:
+        seconds = self._times.add(rank_seconds)
+        if seconds is None:
             return
         group = ghost_group_size(self._plan.config.model)
         batches = self._replica.plan.local_batches
         better = balanced_batches(batches, seconds.tolist(), self._largest_pass, group)
         straggler = find_straggler(seconds)
-        if straggler and straggler[0] not in self._stragglers:
-            self._stragglers.add(straggler[0])
+        if straggler and straggler.rank not in self._stragglers:
+            self._stragglers.add(straggler.rank)
             advise = better is not None and not self._config.balance
             advice = " train.balance=true would make it smaller." if advise else ""
             self._say(
-                f"{name_ranks(straggler[:1], self._hosts)} is a straggler: its local batch takes "
-                f"{straggler[1]:.1f} times as long as the others'.{advice}"
+                f"{name_ranks([straggler.rank], self._hosts)} is a straggler: its local batch "
+                f"takes {straggler.slowness:.1f} times as long as the others'.{advice}"
             )
         if self._config.balance:
             self._better_batches = better

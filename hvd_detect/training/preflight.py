@@ -38,14 +38,18 @@ def check_images(dataset: Dataset, world: World) -> None:
     records = {(each.file, each.packed) for each in images if isinstance(each, Record)}
     files = [each for each in images if isinstance(each, str)]
     files += sorted(file for file, _ in records)
+    missing = []
+    facts = {}
     with world.doing("looking for the images"):
-        to_find = files if world.local_rank == 0 and not world.is_chief else []
-        missing = [file for file in to_find if file_stamp(file) == NO_FILE]
-        sample = [x[i] for x in splits for i in range(0, len(x), 1 + len(x) // _IMAGES_COMPARED)]
+        if world.local_rank == 0 and not world.is_chief:
+            missing = [file for file in files if file_stamp(file) == NO_FILE]
         for file, packed in sorted(records):
             if (packed or "://" in file) and file_stamp(file) != NO_FILE:
                 local_file(file, packed)
-        facts = {example.name: _image_checksum(example) for example in sample * (world.size > 1)}
+        if world.size > 1:
+            for examples in splits:
+                for index in range(0, len(examples), 1 + len(examples) // _IMAGES_COMPARED):
+                    facts[examples[index].name] = _image_checksum(examples[index])
     # What rank 0 lacks too, it has already judged.
     anywhere = {file for part in world.gather(missing) for file in part}
     on_chief = world.from_chief(lambda: {x for x in anywhere if file_stamp(x) != NO_FILE})
@@ -55,7 +59,7 @@ def check_images(dataset: Dataset, world: World) -> None:
 
 
 def check_shared_folder(run: Path, world: World) -> None:
-    """Rank 0 has just signed the lock."""
+    """Checks that every rank sees the lock that rank 0 has just signed."""
     fix = "In an elastic job rank 0 can move, so --output must be on storage that all hosts share."
     require_same(world, "output folders", {str(run / LOCK_NAME): _checksum(run / LOCK_NAME)}, fix)
 

@@ -9,14 +9,18 @@ from hvd_detect.distributed.world import World
 from hvd_detect.system import console
 from hvd_detect.training.planning.plan import Plan
 
-_SKIPPED, _RECORDED = 5, 5
+# In steps. The first ones compile, and are not typical.
+_SKIPPED = 5
+_RECORDED = 5
 
 
 class Profile:
     def __init__(self, plan: Plan, world: World, wanted: bool) -> None:
-        first = max(min(plan.start.step + _SKIPPED, plan.last_step - _RECORDED), plan.start.step)
-        self._steps = range(first + 1, min(first + _RECORDED, plan.last_step) + 1 if wanted else 0)
-        self._world, self._timeline = world, plan.output / "timeline.json"
+        before = max(min(plan.start.step + _SKIPPED, plan.last_step - _RECORDED), plan.start.step)
+        last = min(before + _RECORDED, plan.last_step)
+        self._steps = range(before + 1, last + 1) if wanted else range(0)
+        self._world = world
+        self._timeline = plan.output / "timeline.json"
         self._folder = plan.output / "tensorboard"
 
     @contextmanager
@@ -36,10 +40,7 @@ class Profile:
 
     def _finish(self) -> None:
         tf.profiler.experimental.stop()
-        timeline = (
-            f", and Horovod's timeline is {self._timeline}" if self._timeline.exists() else ""
-        )
-        console.say(
-            f"the profile of steps {self._steps[0]} to {self._steps[-1]} is in {self._folder}"
-            + timeline
-        )
+        text = f"the profile of steps {self._steps[0]} to {self._steps[-1]} is in {self._folder}"
+        if self._timeline.exists():
+            text += f", and Horovod's timeline is {self._timeline}"
+        console.say(text)

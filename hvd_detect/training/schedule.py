@@ -1,10 +1,13 @@
-"""How long a run is, and its learning rate. All pure."""
+"""How long a run is, how often it is scored, and its learning rate at each step."""
 
 import bisect
 import math
 
 from hvd_detect.config.schema import OptimizerConfig, TrainConfig
 from hvd_detect.runs.checkpoints import Progress
+
+_EVALUATIONS = 10
+_LEAST_STEPS_BETWEEN = 20
 
 
 def last_step(config: TrainConfig, images: int, global_batch: int, start: Progress) -> int:
@@ -15,8 +18,18 @@ def last_step(config: TrainConfig, images: int, global_batch: int, start: Progre
     return start.step + max(math.ceil(remaining / global_batch), 0)
 
 
+def evaluation_interval(steps: int, global_batch: int, val_images: int) -> int:
+    """Returns the steps between evaluations under `train.eval_every=auto`.
+
+    Predicting costs a third of training. So with twice as many images trained on as scored, scoring
+    takes at most a seventh of a run.
+    """
+    affordable = math.ceil(2 * val_images / global_batch)
+    return max(math.ceil(steps / _EVALUATIONS), affordable, _LEAST_STEPS_BETWEEN)
+
+
 def scaled_batch(config: OptimizerConfig, global_batch: int) -> int:
-    """The batch that the rate is scaled for."""
+    """Returns the batch that the rate is scaled for."""
     return min(global_batch, config.scaling_limit or global_batch)
 
 
@@ -27,23 +40,34 @@ def peak_rate(config: OptimizerConfig, global_batch: int) -> float:
 
 
 def learning_rate(config: OptimizerConfig, global_batch: int, done: Progress, end: int) -> float:
-    """The rate of the step after `done`, in a run whose last step is `end`."""
+    """Returns the rate of the step after `done`, in a run whose last step is `end`."""
     # Lengths are in steps at the reference batch, so that they follow the images seen.
     now = done.position / config.reference_batch
-    last = config.decay_end or now + (end - done.step) * global_batch / config.reference_batch
-    elapsed = max(now - config.decay_start, 0)
-    seen = min(elapsed / (last - config.decay_start), 1) if last > config.decay_start else 0
-    periods = elapsed / config.decay_steps
-    decay = {
-        "cosine": (1 + math.cos(math.pi * seen)) / 2,
-        "linear": 1 - seen * (1 - config.decay_to),
-        "step": config.decay_factor ** sum(seen >= point for point in config.decay_at),
-        "exponential": config.decay_factor ** (periods // 1 if config.staircase else periods),
-        "none": 1.0,
-    }[config.decay]
-    factor = (1.0, *(config.factors or ()))[bisect.bisect(config.factor_steps or (), now)]
+    remaining = (end - done.step) * global_batch / config.reference_batch
+    decay = _decay(config, now, last=config.decay_end or now + remaining)
+    factors = (1.0, *(config.factors or ()))
+    factor = factors[bisect.bisect(config.factor_steps or (), now)]
     fraction = _warm_up(config, done.step) * max(decay, config.decay_to) * factor
     return peak_rate(config, global_batch) * fraction
+
+
+def _decay(config: OptimizerConfig, now: float, last: float) -> float:
+    """Returns the fraction of the peak rate that is left, where the decay ends at `last`."""
+    elapsed = max(now - config.decay_start, 0)
+    length = last - config.decay_start
+    progress = min(elapsed / length, 1) if length > 0 else 0
+    match config.decay:
+        case "cosine":
+            return (1 + math.cos(math.pi * progress)) / 2
+        case "linear":
+            return 1 - progress * (1 - config.decay_to)
+        case "step":
+            return config.decay_factor ** sum(progress >= point for point in config.decay_at)
+        case "exponential":
+            periods = elapsed / config.decay_steps
+            return config.decay_factor ** (math.floor(periods) if config.staircase else periods)
+        case "none":
+            return 1.0
 
 
 def _warm_up(config: OptimizerConfig, steps_done: int) -> float:

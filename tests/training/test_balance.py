@@ -5,12 +5,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hvd_detect.training.planning.local_batches import (
-    StepTimes,
-    balanced_batches,
-    divide_into_passes,
-    find_straggler,
-)
+from hvd_detect.training.balancing import StepTimes, balanced_batches, find_straggler
+from hvd_detect.training.planning.local_batches import divide_into_passes
 
 RANKS = st.lists(st.tuples(st.integers(1, 4), st.floats(0.1, 1)), min_size=2, max_size=3)
 

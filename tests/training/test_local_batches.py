@@ -4,12 +4,8 @@ from hypothesis import strategies as st
 
 from hvd_detect.config.loading import make_config, parse_overrides
 from hvd_detect.errors import InputError
-from hvd_detect.training.planning.local_batches import (
-    KeptBatch,
-    balanced_batches,
-    divide_into_passes,
-    divide_step,
-)
+from hvd_detect.training.balancing import balanced_batches
+from hvd_detect.training.planning.local_batches import KeptBatch, divide_into_passes, divide_step
 
 SMALL = st.integers(1, 6)
 

@@ -13,8 +13,9 @@ from hvd_detect.evaluation.extras import NO_EXTRAS
 from hvd_detect.evaluation.watching import watch
 from hvd_detect.runs.folder import stops_early
 from hvd_detect.training.job import train
-from hvd_detect.training.logging.progress import advice, evaluation_interval
+from hvd_detect.training.logging.reporting import advice
 from hvd_detect.training.planning.plan import make_plan
+from hvd_detect.training.schedule import evaluation_interval
 from tests.launching import SMALL_GRAPH, records, tiny_request
 
 

@@ -25,7 +25,7 @@ class RunInfo:
 
 
 class Logger:
-    """Override what you need. A record is a line of metrics.jsonl."""
+    """The base of all loggers: override what you need. A record is a line of metrics.jsonl."""
 
     def start(self, run: RunInfo) -> None:
         """Called before the first step, and whenever an elastic job's ranks have changed."""

@@ -47,7 +47,6 @@ from hvd_detect.training.logging.loggers import (
     RunInfo,
     TensorBoard,
 )
-from hvd_detect.training.logging.progress import advice
 from hvd_detect.training.logging.trackers.logger import TRACKERS, TrackerLogger
 from hvd_detect.training.planning.plan import Plan
 from hvd_detect.training.step.replica import Step
@@ -70,34 +69,34 @@ class Recorder:
         loggers: Sequence[Logger] = (),
         threads: int = 1,
     ) -> None:
-        self._plan, self._ranks, config, val = plan, ranks, plan.config, plan.dataset.val
+        self._plan = plan
+        self._ranks = ranks
+        config = plan.config
+        val = plan.dataset.val
         self._users_loggers = {name: _load_logger(name) for name in config.train.loggers or ()}
-        later = {step for step in checkpoints.saved_steps(plan.output) if step > plan.start.step}
-        if later != set(plan.damaged):
-            raise InputError(
-                f"another job wrote to {plan.output} while this one started. Run the same command "
-                "to resume that run, or use another --output."
-            )
-        with writing_to(plan.output, InputError):
-            for step in plan.damaged:
-                console.say(
-                    f"the damaged checkpoint is now {checkpoints.set_aside(plan.output, step)}"
-                )
+        _set_aside_damaged(plan)
         if val and config.train.eval_every:
             warn_of_limits(config, val, spec_of(config.model).most_detections(config.model))
         warn_of_crowded_images(plan)
         finished = plan.start.step >= plan.last_step
         self.folder = RunFolder(plan.output, config, plan.start.step + 1, finished)
         self._loggers = [JsonLines(), TensorBoard(), PictureFiles(), *loggers]
-        classes, settings = plan.dataset.train.classes, flatten(config)
-        run = RunInfo(plan.output, plan.start.step + 1, plan.last_step, classes, settings, weights)
+        run = RunInfo(
+            folder=plan.output,
+            first_step=plan.start.step + 1,
+            last_step=plan.last_step,
+            classes=plan.dataset.train.classes,
+            settings=flatten(config),
+            weights=weights,
+        )
         with writing_to(plan.output, InputError):
             for logger in self._loggers:
                 logger.start(run)
-        self._writer, self._scorer = Background[None]("writer"), Background[_Scored]("scorer")
+        self._writer = Background[None]("writer")
+        self._scorer = Background[_Scored]("scorer")
         self._scored_step: int | None = None
         self._val_checksum = content_checksum(val) if val else None
-        # Such a logger may read the weights, and expects those that were scored.
+        # A user's logger of scores may read the weights, and expects those that were scored.
         own = self._users_loggers.values()
         self._awaits_scores = any(type(each).scores is not Logger.scores for each in own)
         self._starvation = reporting.Starvation(threads)
@@ -115,7 +114,8 @@ class Recorder:
             )
 
     def log_step(self, step: Step, interval: reporting.Interval, data_wait: float) -> None:
-        done, norm = step.done, step.outcome.gradient_norm
+        done = step.done
+        norm = step.outcome.gradient_norm
         record = {
             "kind": "train",
             "step": done.step,
@@ -159,7 +159,7 @@ class Recorder:
     def score(
         self, done: Progress, split: Split, predictions: list[Prediction], is_awaited: bool
     ) -> None:
-        """Unless the scores are awaited, `log_finished_scores` logs them later."""
+        """Scores predictions. Unless they are awaited, `log_finished_scores` logs them later."""
         is_awaited |= self._awaits_scores
 
         def work() -> _Scored:
@@ -182,13 +182,14 @@ class Recorder:
 
     def _log_scores(self, scored: _Scored | None) -> None:
         if scored:
-            record, self._scored_step = scored.record, None
+            record = scored.record
+            self._scored_step = None
             self._tell("scores", record)
             self._tell("pictures", scored.pictures, record["step"])
             console.say(f"step {record['step']}: {headline(record)}")
 
     def stops_early(self, done: Progress) -> bool:
-        """Whether `train.patience` has run out at this step. If so, it says so."""
+        """Whether `train.patience` has run out at this step, in which case that is printed."""
         patience = self._plan.config.train.patience
         if not stops_early(self.folder.evaluations, done.step, patience):
             return False
@@ -220,7 +221,8 @@ class Recorder:
                     )
 
     def summarise(self, done: Progress) -> None:
-        folder, output = self.folder, self._plan.output
+        folder = self.folder
+        output = self._plan.output
         folder.prune()
         lines = [f"checkpoint  {checkpoints.checkpoint_path(output, done.step)}"]
         is_scored = done.step in [record["step"] for record in folder.evaluations]
@@ -232,16 +234,29 @@ class Recorder:
             lines.append(f"pictures    {output / 'pictures'}")
         lines.append(f"curves      tensorboard --logdir {shlex.quote(str(output / 'tensorboard'))}")
         stopped_early = done.step < self._plan.last_step
-        if is_scored and (
-            hint := advice(comparable(folder.evaluations), self._plan.config, stopped_early)
-        ):
-            lines.append(f"\n{hint}")
+        if is_scored:
+            evaluations = comparable(folder.evaluations)
+            if advice := reporting.advice(evaluations, self._plan.config, stopped_early):
+                lines.append(f"\n{advice}")
         if self._plan.config.data.path == SHAPES:
             lines.append(
                 "\nThat was generated data. For your own set, add:\n"
                 "  --config auto_small --data FOLDER --output runs/mine"
             )
         console.say("\n" + "\n".join(lines))
+
+
+def _set_aside_damaged(plan: Plan) -> None:
+    """Renames the checkpoints that the plan has passed over. Any other later one is not ours."""
+    later = {step for step in checkpoints.saved_steps(plan.output) if step > plan.start.step}
+    if later != set(plan.damaged):
+        raise InputError(
+            f"another job wrote to {plan.output} while this one started. Run the same command "
+            "to resume that run, or use another --output."
+        )
+    with writing_to(plan.output, InputError):
+        for step in plan.damaged:
+            console.say(f"the damaged checkpoint is now {checkpoints.set_aside(plan.output, step)}")
 
 
 def _load_logger(name: str) -> Logger:

@@ -1,26 +1,35 @@
-"""The words and numbers that a run reports."""
+"""What a run prints: its opening summary, its progress lines and its closing advice."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from datetime import timedelta
 
 from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.config.schema import Config
 from hvd_detect.models.registry import has_norm, spec_of
-from hvd_detect.runs.folder import Record
+from hvd_detect.runs.folder import Record, main_score
 from hvd_detect.system.console import counted
 from hvd_detect.training.planning.plan import Plan
 from hvd_detect.training.schedule import peak_rate, scaled_batch
 from hvd_detect.training.step.replica import Step
 
 # A run starves if it waits for images for this fraction of so many seconds.
-_STARVING, _STARVING_SECONDS = 0.15, 30
+_STARVING = 0.15
+_STARVING_SECONDS = 30
+# Below this AP50 or top-1, a model is of no use.
+_POOR = 0.3
+# Differences of the main score that are more than another seed gives.
+_CLEAR_RISE = 0.02
+_CLEAR_FALL = 0.03
 
 
 class Interval:
     """The steps since the last progress line, without the evaluations and saves between them."""
 
     def __init__(self) -> None:
-        self._steps, self.seconds, self._waiting = 0, 0.0, 0.0
+        self._steps = 0
+        self.seconds = 0.0
+        self._waiting = 0.0
         self._losses: defaultdict[str, float] = defaultdict(float)
 
     def add(self, step: Step) -> None:
@@ -48,10 +57,12 @@ class Starvation:
     """Watches the share of time that a run waits for its images."""
 
     def __init__(self, threads: int) -> None:
-        self._threads, self._seconds, self._has_warned = threads, 0.0, False
+        self._threads = threads
+        self._seconds = 0.0
+        self._has_warned = False
 
     def add(self, data_wait: float, seconds: float) -> str | None:
-        """A warning, once, when it has stayed high."""
+        """Returns a warning, once, when the wait has stayed high."""
         self._seconds = self._seconds + seconds if data_wait > _STARVING else 0.0
         if self._seconds < _STARVING_SECONDS or self._has_warned:
             return None
@@ -65,31 +76,42 @@ class Starvation:
 
 
 def opening_summary(plan: Plan, ranks: str) -> str:
-    model, train, val = plan.config.model, plan.dataset.train, plan.dataset.val
+    model = plan.config.model
+    train, val = plan.dataset.train, plan.dataset.val
     origin = model.init_from or ("from scratch" if model.weights == "none" else model.weights)
+    classes = counted(len(train.classes), "class", "es")
+    tiles = " tiles" if plan.config.data.tile else ""
+    images = f"{len(train.examples)} train{tiles} / {len(val.examples) if val else 0} val images"
+    lines = [
+        f"{model_title(model)} ({origin}), {classes}, {images}",
+        ranks,
+        f"{batch_sum(plan)}    {_rate(plan)}",
+    ]
+    if features := _features(plan):
+        lines.append("    ".join(features))
+    epochs = plan.last_position / len(train.examples)
     resumed = f", resuming after step {plan.start.step}" if plan.start.step else ""
-    is_float16 = plan.config.train.allreduce_precision == "float16" and len(plan.local_batches) > 1
-    features = {
-        f"ghost norm over {model.ghost_size} images": has_norm(model, "ghost"),
-        "sync norm": has_norm(model, "sync"),
-        f"8 bits after step {model.quantisation.delay}": model.quantisation.enabled,
-        "all-reduce in float16": is_float16,
-        "averaged weights are scored": plan.config.optimizer.ema_decay,
-    }
-    used = "    ".join(name for name, is_on in features.items() if is_on)
-    return "\n".join(
-        [
-            f"{model_title(model)} ({origin}), "
-            f"{counted(len(train.classes), 'class', 'es')}, {len(train.examples)} train"
-            f"{' tiles' if plan.config.data.tile else ''} / "
-            f"{len(val.examples) if val else 0} val images",
-            ranks,
-            f"{batch_sum(plan)}    {_rate(plan)}",
-            *([used] if used else []),
-            f"{plan.last_step} steps ({plan.last_position / len(train.examples):.1f} epochs) "
-            f"{arithmetic(plan.config)}, into {plan.output}{resumed}",
-        ]
+    lines.append(
+        f"{plan.last_step} steps ({epochs:.1f} epochs) {arithmetic(plan.config)}, "
+        f"into {plan.output}{resumed}"
     )
+    return "\n".join(lines)
+
+
+def _features(plan: Plan) -> list[str]:
+    model = plan.config.model
+    features = []
+    if has_norm(model, "ghost"):
+        features.append(f"ghost norm over {model.ghost_size} images")
+    if has_norm(model, "sync"):
+        features.append("sync norm")
+    if model.quantisation.enabled:
+        features.append(f"8 bits after step {model.quantisation.delay}")
+    if plan.config.train.allreduce_precision == "float16" and len(plan.local_batches) > 1:
+        features.append("all-reduce in float16")
+    if plan.config.optimizer.ema_decay:
+        features.append("averaged weights are scored")
+    return features
 
 
 def model_title(model: ModelConfig) -> str:
@@ -102,7 +124,8 @@ def arithmetic(config: Config) -> str:
 
 
 def progress_line(record: Record, plan: Plan) -> str:
-    step, speed = record["step"], record["images_per_second"]
+    step = record["step"]
+    speed = record["images_per_second"]
     epoch = record["images"] / len(plan.dataset.train.examples)
     line = (
         f"step {step:{len(str(plan.last_step))}}/{plan.last_step}  epoch {epoch:4.1f}  "
@@ -115,11 +138,49 @@ def progress_line(record: Record, plan: Plan) -> str:
 
 
 def batch_sum(plan: Plan) -> str:
+    """Spells out how the local batches add up to the global one."""
     batches = plan.local_batches
     even = len(set(batches)) == 1
     parts = f"{batches[0]} per rank x {len(batches)}" if even else " + ".join(map(str, batches))
     passes, size = plan.passes(max(batches))
     return f"batch {parts} = {plan.global_batch}" + (f", {size} per pass" if passes > 1 else "")
+
+
+def advice(evaluations: Sequence[Record], config: Config, stopped_early: bool) -> str | None:
+    """Returns a closing line, if the last score is poor, was still rising or has fallen."""
+    last = evaluations[-1]
+    best = max(evaluations, key=main_score)
+    lenient_score = last.get("bbox/AP50", last.get("top1"))
+    if lenient_score is None:
+        return None
+    longer = _longer(config, stopped_early)
+    if main_score(best) - main_score(last) > _CLEAR_FALL:
+        return (
+            f"The score was higher at step {best['step']}, which suggests overfitting. Give --best "
+            "to evaluate, predict and export. More images or stronger data.augment may help."
+        )
+    if lenient_score < _POOR:
+        could_use_auto = config.train.recipe == "fixed" and "top1" not in last
+        recipe = "--config auto_small or " if could_use_auto else ""
+        return (
+            "The score is poor. Look at the pictures, and at the labels with check_data --report. "
+            f"If those are right, try {recipe}{longer} in a new --output, and for small objects "
+            "a larger data.size."
+        )
+    # The rate decays to nothing, so the last evaluations are level in any run.
+    earlier = [main_score(each) for each in evaluations if each["step"] <= 0.7 * last["step"]]
+    if earlier and not stopped_early and main_score(last) - max(earlier) > _CLEAR_RISE:
+        return f"The score was still rising. For a higher one, run the same command with {longer}."
+    return None
+
+
+def _longer(config: Config, stopped_early: bool) -> str:
+    """Returns the override that makes the run longer."""
+    if stopped_early:
+        return "train.patience=none"
+    if config.train.epochs:
+        return f"train.epochs={2 * config.train.epochs:g}"
+    return f"train.steps={2 * (config.train.steps or 0)}"
 
 
 def _rate(plan: Plan) -> str:

@@ -35,18 +35,24 @@ _ALTERNATIVES = """Or start from other weights:
 
 
 class Start(NamedTuple):
+    """A new run's settings, and the published detector that it starts from, if any."""
+
     settings: Settings
     source: PretrainedSource | None
     choices: list[Choice]  # those among the settings
 
 
 def starts_from_published(settings: Settings) -> bool:
-    """A zoo's checkpoint under a model of the user's own choice gives only the layers that fit."""
+    """Whether the run takes its whole model from a published detector."""
     source = settings.get("model.init_from")
-    return bool(source and is_published(source) and not (is_zoo(source) and _has_model(settings)))
+    if not (source and is_published(source)):
+        return False
+    # Under a model of the user's own choice, a zoo's checkpoint gives only the layers that fit.
+    return not (is_zoo(source) and _has_model(settings))
 
 
 def chooses_weights(settings: Settings) -> bool:
+    """Whether the recipe chooses the detector to start from, as under `--config auto`."""
     is_open = "model.init_from" not in settings and not _has_model(settings)
     return is_open and settings.get("train.recipe") == "fine_tune"
 
@@ -54,7 +60,7 @@ def chooses_weights(settings: Settings) -> bool:
 def settle(
     given: Settings, read_train: Callable[[], Split], read_pipeline: PipelineReader | None
 ) -> Start:
-    """The settings of a new run, and the detector that it starts from, if that is published."""
+    """Adds what follows from the published detector, if a new run starts from one."""
     if starts_from_published(given):
         if given.get("train.recipe") == "from_data":
             raise InputError(
@@ -62,7 +68,8 @@ def settle(
                 "chooses another. Leave out --config, or give it as model.weights for its backbone."
             )
         averaged = given.get("model.init_averaged")
-        source, choices = open_published(given["model.init_from"], read_pipeline, averaged), []
+        source = open_published(given["model.init_from"], read_pipeline, averaged)
+        choices = []
     elif not chooses_weights(given):
         if given.get("train.recipe") == "fine_tune" and "model.type" not in given:
             raise InputError(
@@ -100,7 +107,7 @@ def _without(settings: Settings, given: Settings) -> Settings:
 
 
 def _within_given_size(published: Settings, given: Settings) -> Settings:
-    """A given data.size also bounds the shorter side, and a stretched image stays square."""
+    """Drops the published shorter side where it conflicts with a given data.size."""
     short = published.get("data.short_side")
     is_bound = "data.size" in given and short
     if is_bound and (published.get("data.stretch") or short > given["data.size"]):
@@ -115,25 +122,29 @@ def _from_data(base: Settings, given: Settings, train: Split) -> list[Choice]:
         return make_config(base | recipe.settings_of(choices) | given)
 
     for choose in (_choose_size, _choose_length, recipe.choose_warm_up):
-        if (choice := choose(train, config())) and not choice.settings.keys() & given.keys():
+        choice = choose(train, config())
+        if choice and not choice.settings.keys() & given.keys():
             choices.append(choice)
     others = recipe.choose_repeats(train), recipe.choose_limit(train)
     return choices + [each for each in others if not each.settings.keys() & given.keys()]
 
 
 def _choose_weights(train: Split) -> Choice:
-    images, names = len(train.examples), list(AUTO_WEIGHTS)
+    images = len(train.examples)
+    smallest, next_larger, *_ = AUTO_WEIGHTS
     name = [name for name, least in AUTO_WEIGHTS.items() if images >= least][-1]
     reason = f"the size that suits {images} images"
     small = recipe.measure(train, make_config({"data.size": 640, "data.stretch": True})).small
-    if name == names[0] and small < _SMALL_SIDE:
-        name, reason = names[1], f"one object in four is under {small:.0f} px, too small for N"
+    if name == smallest and small < _SMALL_SIDE:
+        name = next_larger
+        reason = f"one object in four is under {small:.0f} px, too small for N"
     return Choice({"model.init_from": PREFIX + name}, reason)
 
 
 def _choose_size(train: Split, config: Config) -> Choice | None:
-    """A model that was trained on one square keeps it. The others saw many sizes."""
-    data, usual_side = config.data, float(np.median(train.examples.sizes.max(axis=1)))
+    """Shrinks the size to suit small images, unless the model was trained on one square only."""
+    data = config.data
+    usual_side = float(np.median(train.examples.sizes.max(axis=1)))
     size = max(round(1.25 * usual_side / 32) * 32, _LEAST_SIZE)
     if data.stretch or data.resize.square or size >= data.size:
         return None

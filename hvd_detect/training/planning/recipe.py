@@ -21,33 +21,29 @@ from hvd_detect.data.outlines import box_bitmap
 from hvd_detect.errors import InputError
 from hvd_detect.models.registry import RECOMMENDED, spec_of
 
-_TYPE = ("model.type",)
-_STRETCH = ("data.stretch",)
-_SIZE = ("data.size", "data.short_side")
 _LEVELS = ("model.pyramid.min_level", "model.pyramid.max_level")
-_ANCHORS = ("model.anchors.size",)
-_LENGTH = ("train.epochs", "train.steps")
-_WARM_UP = ("optimizer.warmup_steps",)
-_ZOOM = ("data.augment.scale",)
-_MOSAIC = ("data.augment.mosaic",)
-_REPEATS = ("data.repeat_below",)
-_LIMIT = ("model.detections.limit",)
 
 # The side, in pixels, that all but the smallest quarter of the objects should reach.
 _WANTED_SIDE = 24
-_SIZES = 256, 640
+_LEAST_SIZE = 256
+_LARGEST_SIZE = 640
 # The length of a run at the usual size. Larger images get fewer epochs, for about the same work.
-_USUAL_EPOCHS, _USUAL_SIZE = 18, 320
-_LEAST_EPOCHS, _MOST_EPOCHS, _LEAST_IMAGES = 8, 300, 2400
+_USUAL_EPOCHS = 18
+_USUAL_SIZE = 320
+_LEAST_EPOCHS = 8
+_MOST_EPOCHS = 300
+_LEAST_IMAGES = 2400
 _OUTLINES_SAMPLED = 50  # images
 
 
 class Choice(NamedTuple):
+    """Settings that a recipe has chosen, and why."""
+
     settings: Settings
     reason: str
 
     def __str__(self) -> str:
-        """The settings as they would be typed."""
+        """Spells the settings as they would be typed."""
         given = {key: value for key, value in self.settings.items() if value is not None}
         texts = (f"{key}={json.dumps(x, separators=(',', ':'))}" for key, x in given.items())
         return " ".join(texts).replace('"', "")
@@ -63,7 +59,10 @@ class Sides(NamedTuple):
 
 
 def choose(given: Settings, train: Split, source: Config | None) -> list[Choice]:
-    """`source` is the config of the run in `model.init_from`, whose weights must go on fitting."""
+    """Chooses what `given` leaves open.
+
+    `source` is the config of the run in `model.init_from`, whose weights must go on fitting.
+    """
     choices: list[Choice] = []
     # Setting train.steps or data.short_side to none leaves the question open.
     answered = {key for key, value in given.items() if value is not None}
@@ -76,11 +75,13 @@ def choose(given: Settings, train: Split, source: Config | None) -> list[Choice]
             choices.append(choice)
 
     def inherit(*keys: str) -> Choice | None:
-        values = source and {key: flatten(source)[key] for key in keys}
-        return Choice(values, "as in the run that is fine-tuned") if values else None
+        if source is None:
+            return None
+        values = flatten(source)
+        return Choice({key: values[key] for key in keys}, "as in the run that is fine-tuned")
 
     # With a type given, a faulty mask may be of no concern, so none is read.
-    if _TYPE[0] not in given:
+    if "model.type" not in given:
         if source and source.model.type not in RECOMMENDED:
             raise InputError(
                 f"model.init_from is a run of model.type={source.model.type}, and this recipe "
@@ -88,17 +89,15 @@ def choose(given: Settings, train: Split, source: Config | None) -> list[Choice]
             )
         offer(_choose_type(train))
     if "data.short_side" not in answered:
-        offer(inherit(*_STRETCH) or _choose_stretch(train, config()))
-    offer(inherit(*_SIZE) or _choose_size(train, config()))
-    sides, has_anchors = (
-        measure(train, config()),
-        spec_of(config().model).has_anchors(config().model),
-    )
+        offer(inherit("data.stretch") or _choose_stretch(train, config()))
+    offer(inherit("data.size", "data.short_side") or _choose_size(train, config()))
+    sides = measure(train, config())
+    has_anchors = spec_of(config().model).has_anchors(config().model)
     levels = inherit(*_LEVELS) or _choose_levels(sides, has_anchors)
     for key in _LEVELS:
         offer(Choice({key: levels.settings[key]}, levels.reason))
     if has_anchors:
-        offer(inherit(*_ANCHORS) or _choose_anchors(sides, config()))
+        offer(inherit("model.anchors.size") or _choose_anchors(sides, config()))
     offer(_choose_length(train, config()))
     offer(choose_warm_up(train, config()))
     offer(_choose_zoom(sides))
@@ -113,7 +112,7 @@ def settings_of(choices: Sequence[Choice]) -> Settings:
 
 
 def followed_by(choices: Sequence[Choice], later: Sequence[Choice]) -> list[Choice]:
-    """Both lists, without the settings of the first that a later choice replaces."""
+    """Joins both lists, without the settings of the first that a later choice replaces."""
     replaced = settings_of(later)
     kept = [
         Choice({key: value for key, value in settings.items() if key not in replaced}, reason)
@@ -131,39 +130,50 @@ def describe(choices: Sequence[Choice], origin: str) -> str:
 
 
 def _choose_type(train: Split) -> Choice:
-    fills = []
+    fills = []  # the fraction of its box that each object's mask covers
     for index in range(0, len(train.examples), 1 + len(train.examples) // _OUTLINES_SAMPLED):
         example = train.examples[index].whole
         pairs = list(zip(example.outlines(), example.boxes, strict=True))[:20]
-        fills += [box_bitmap(x, box).mean() / 255 if x else 1.0 for x, box in pairs]
+        for outline, box in pairs:
+            fills.append(box_bitmap(outline, box).mean() / 255 if outline else 1.0)
     # Some tools write each box as a polygon too.
     has_masks = len(fills) > 0 and bool(np.mean(np.less(fills, 0.97)) > 0.1)
-    reason = "the objects have masks" if has_masks else "the objects have boxes, and no masks"
-    return Choice({"model.type": RECOMMENDED[has_masks]}, reason)
+    for_boxes, for_masks = RECOMMENDED
+    if has_masks:
+        return Choice({"model.type": for_masks}, "the objects have masks")
+    return Choice({"model.type": for_boxes}, "the objects have boxes, and no masks")
 
 
 def _choose_stretch(train: Split, config: Config) -> Choice:
-    aspects = np.log(train.examples.sizes[:, 1] / train.examples.sizes[:, 0])
+    heights, widths = train.examples.sizes.T
+    aspects = np.log(widths / heights)
     if config.data.resize.square:
-        return Choice({_STRETCH[0]: False}, "data.resize.square pads instead")
+        return Choice({"data.stretch": False}, "data.resize.square pads instead")
     if np.mean(abs(aspects - np.median(aspects)) < 0.1) >= 0.9:
-        return Choice({_STRETCH[0]: False}, "the images have one shape, which they keep")
-    return Choice({_STRETCH[0]: True}, "the images have many shapes, and a square spares padding")
+        return Choice({"data.stretch": False}, "the images have one shape, which they keep")
+    return Choice(
+        {"data.stretch": True}, "the images have many shapes, and a square spares padding"
+    )
 
 
 def _choose_size(train: Split, config: Config) -> Choice:
     small = measure(train, make_config({"data.size": 1000}, config)).small / 1000
     # Enlarging adds no detail, but it does give a small object more cells.
     usual_side = np.median(train.examples.sizes.max(axis=1))
-    largest = np.clip(1.25 * usual_side, *_SIZES)
-    size = round(np.clip(_WANTED_SIDE / small, _SIZES[0], largest) / 32) * 32
+    largest = np.clip(1.25 * usual_side, _LEAST_SIZE, _LARGEST_SIZE)
+    size = round(np.clip(_WANTED_SIDE / small, _LEAST_SIZE, largest) / 32) * 32
     reason = f"three objects in four then measure {small * size:.0f} px or more"
-    return Choice(dict(zip(_SIZE, (size, None), strict=True)), reason)
+    return Choice({"data.size": size, "data.short_side": None}, reason)
 
 
 def _choose_levels(sides: Sides, has_anchors: bool) -> Choice:
     small, large = sides.smallest, sides.largest
-    finest = 2 if sides.usual < 12 else 3 if small < 48 else 4
+    if sides.usual < 12:
+        finest = 2
+    elif small < 48:
+        finest = 3
+    else:
+        finest = 4
     # In strides, the largest object that a level's cells or anchors can match.
     reach = 4 if has_anchors else 12
     coarsest = int(np.clip(math.ceil(math.log2(large / reach)), 5, 7))
@@ -172,13 +182,16 @@ def _choose_levels(sides: Sides, has_anchors: bool) -> Choice:
 
 
 def _choose_anchors(sides: Sides, config: Config) -> Choice:
-    small, stride = sides.smallest, 2**config.model.pyramid.min_level
-    size = round(2 * np.clip(small / stride, 1.5, 4)) / 2
-    return Choice({_ANCHORS[0]: size}, f"the smallest anchors then have {size * stride:.0f} px")
+    stride = 2**config.model.pyramid.min_level
+    size = round(2 * np.clip(sides.smallest / stride, 1.5, 4)) / 2
+    return Choice(
+        {"model.anchors.size": size}, f"the smallest anchors then have {size * stride:.0f} px"
+    )
 
 
 def _choose_length(train: Split, config: Config) -> Choice:
-    images, size = len(train.examples), config.data.size
+    images = len(train.examples)
+    size = config.data.size
     # Part of a step's cost does not grow with the pixels.
     affordable = _USUAL_EPOCHS * (_USUAL_SIZE / size) ** 1.5
     epochs = max(min(affordable, _MOST_EPOCHS), least_epochs(train))
@@ -195,37 +208,41 @@ def choose_warm_up(train: Split, config: Config) -> Choice:
     steps = _images_seen(train, config) / config.optimizer.reference_batch
     warm_up = int(np.clip(round(steps / 20), 20, 500))
     return Choice(
-        {_WARM_UP[0]: warm_up},
+        {"optimizer.warmup_steps": warm_up},
         f"about a twentieth of the run at a batch of {config.optimizer.reference_batch}",
     )
 
 
 def _choose_zoom(sides: Sides) -> Choice:
     if sides.usual < 2 * _WANTED_SIDE:
-        return Choice({_ZOOM[0]: (0.9, 1.25)}, "small objects bear little shrinking")
-    return Choice({_ZOOM[0]: (0.75, 1.15)}, "large objects bear little cropping")
+        return Choice({"data.augment.scale": (0.9, 1.25)}, "small objects bear little shrinking")
+    return Choice({"data.augment.scale": (0.75, 1.15)}, "large objects bear little cropping")
 
 
 def choose_mosaic(epochs: float) -> Choice:
     if epochs < 50:
-        return Choice({_MOSAIC[0]: 0.0}, "under 50 epochs, the plain images are variety enough")
-    return Choice({_MOSAIC[0]: 0.5}, "so many epochs would otherwise learn the images by heart")
+        return Choice(
+            {"data.augment.mosaic": 0.0}, "under 50 epochs, the plain images are variety enough"
+        )
+    return Choice(
+        {"data.augment.mosaic": 0.5}, "so many epochs would otherwise learn the images by heart"
+    )
 
 
 def choose_repeats(train: Split) -> Choice:
     images = np.bincount(classes_of_images(train.examples)[1])
     rarest, commonest = images[images > 0].min(), images.max()
     if 2 * rarest >= commonest:
-        return Choice({_REPEATS[0]: 0.0}, "no class is rare")
+        return Choice({"data.repeat_below": 0.0}, "no class is rare")
     threshold = float(f"{commonest / 2 / len(train.examples):.2g}")
     reason = f"the rarest class is in {rarest} of the images, and the commonest in {commonest}"
-    return Choice({_REPEATS[0]: threshold}, reason)
+    return Choice({"data.repeat_below": threshold}, reason)
 
 
 def choose_limit(train: Split) -> Choice:
     most = int(train.examples.object_counts.max())
     limit = max(100, math.ceil(1.5 * most / 50) * 50)
-    return Choice({_LIMIT[0]: limit}, f"an image has up to {most} objects")
+    return Choice({"model.detections.limit": limit}, f"an image has up to {most} objects")
 
 
 def _images_seen(train: Split, config: Config) -> float:
@@ -235,8 +252,9 @@ def _images_seen(train: Split, config: Config) -> float:
 
 
 def measure(train: Split, config: Config) -> Sides:
-    """The objects' sizes. Each class weighs alike, as it does in the score."""
-    sizes, objects = train.examples.sizes, train.examples.objects
+    """Measures the objects after resizing. Each class weighs alike, as it does in the score."""
+    sizes = train.examples.sizes
+    objects = train.examples.objects
     objects = objects.where(~objects.ignored)
     zooms = (np.array([fitted_size(x, config.data) for x in sizes.tolist()]) / sizes).prod(axis=1)
     areas = (objects.boxes[:, 2:] - objects.boxes[:, :2]).prod(axis=1) * zooms[objects.image]

@@ -74,7 +74,8 @@ def make_request(
     file = None if config is None else read_config(config)
     from_file = file.settings if file else {}
     settings: Settings = {}
-    data, val = as_list(data), as_list(val)
+    data = as_list(data)
+    val = as_list(val)
     for flag, values in {"--data": data, "--val": val, "--output": as_list(output)}.items():
         if "" in values:
             raise InputError(f"{flag} is empty. Is a shell variable unset?")

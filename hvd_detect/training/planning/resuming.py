@@ -37,7 +37,7 @@ _APPROXIMATED = ("model.", "data.augment.")
 
 
 def resumed_settings(request: Request, old: State) -> tuple[Settings, dict[str, Any] | None]:
-    """The settings that the run goes on with, and its config file as a checkpoint records it."""
+    """Returns the run's settings from now on, and its config file as a checkpoint records it."""
     stored = flatten(old.config)
     run_config = stored_config(request.output)
     own_file = read_config(str(run_config)) if run_config else ConfigFile(None, {})
@@ -55,7 +55,7 @@ def resumed_settings(request: Request, old: State) -> tuple[Settings, dict[str, 
 
 
 def _changes_in_file(file: ConfigFile | Translation, old: State, overrides: Settings) -> Settings:
-    """What the user has changed in their file since the checkpoint, and where the data is now."""
+    """Returns the user's edits to their file since the checkpoint, and where the data is now."""
     stored = flatten(old.config)
     if isinstance(file, Translation):
         now = file.settings | file.fitted
@@ -126,12 +126,14 @@ def _is_settled(key: str, value: Any, stored: Settings) -> bool:
     return False
 
 
-def kept_batch(asked: TrainConfig, old: State | None) -> tuple[KeptBatch | None, PerRank]:
-    """The batch of a resumed run that sets it by rank, and the `batch_per_rank` to remember."""
+def kept_batch(asked: TrainConfig, old: State) -> tuple[KeptBatch | None, PerRank]:
+    """Returns the batch to keep, if the run set it by rank, and the `batch_per_rank` to store."""
     per_rank = asked.batch_per_rank
-    if not old or not (total := old.config.train.global_batch):
+    total = old.config.train.global_batch
+    if not total:
         return None, per_rank
-    per_rank = old.batch_per_rank if asked.global_batch == total else per_rank
+    if asked.global_batch == total:
+        per_rank = old.batch_per_rank
     if per_rank is None or per_rank != old.batch_per_rank:
         return None, per_rank
     # On fewer ranks, the local batches outgrow what the user chose to fit a GPU.
@@ -150,8 +152,7 @@ def warn_of_other_devices(config: Config, asked: Settings, placements: Sequence[
 def refuse_other_model(old: Config, new: Config, output: Path) -> None:
     # The user's module may have been renamed. Loading the checkpoint shows if it is another model.
     before, after = flatten(old), flatten(new)
-    names = "model.type", "model.backbone"
-    renamed = [x for x in names if is_extension(before[x]) and is_extension(after[x])]
+    renamed = [key for key in _IDENTITY if is_extension(before[key]) and is_extension(after[key])]
     old = updated(old, {key: after[key] for key in renamed})
     if old.model.type == new.model.type and old.model.options.keys() <= new.model.options.keys():
         # The user's dataclass may have gained a field since, which the run has at its default.
@@ -183,7 +184,7 @@ def refuse_other_classes(old: Sequence[str], new: Sequence[str], output: Path) -
 def refuse_other_run(
     old: State, config: Config, dataset: Dataset, end: int, request: Request
 ) -> None:
-    """A finished run must not pass for another, and no run goes on with other data by chance."""
+    """Keeps a finished run from passing for another, and any run from changing data by chance."""
     output = request.output
     step = old.progress.step
     is_same_data = _is_same_data(old, dataset)
@@ -218,6 +219,14 @@ def refuse_other_run(
         + "\n  ".join(changes)
         + f"\n{fix}"
     )
+
+
+def list_changes(old: State, config: Config, dataset: Dataset) -> None:
+    changes = list(differences(old.config, config).values())
+    if old.order_checksum not in (None, dataset.order_checksum):
+        changes.insert(0, "the list of training images, and so their order")
+    for change in changes:
+        console.say(f"changed since the checkpoint: {change}")
 
 
 def _is_same_data(old: State, dataset: Dataset) -> bool:

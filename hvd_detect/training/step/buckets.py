@@ -42,8 +42,12 @@ class Buckets:
         self._shapes = [weight.shape for weight in weights.values()]
         self._sizes = [shape.num_elements() for shape in self._shapes]
         # A neck's or a head's convolution goes over large maps, and so takes long for its bytes.
-        slow = [x.shape.rank == 4 and not store.roles[n].in_backbone for n, x in weights.items()]
+        slow = [
+            weight.shape.rank == 4 and not store.roles[name].in_backbone
+            for name, weight in weights.items()
+        ]
         cuts = _CUTS if overlap and ranks > 1 else ()
+        # For each bucket, the indices of its gradients.
         self.members = divide(self._sizes, slow, cuts)
         self.is_float16 = precision == "float16" and ranks > 1
         # For each gradient, a slowly falling maximum of its norms' sum over the ranks. That sum
@@ -56,17 +60,19 @@ class Buckets:
 
     def pack(self, gradients: Sequence[tf.Tensor]) -> list[Bucket]:
         flat = [tf.reshape(gradient, [-1]) for gradient in gradients]
-        if not self.is_float16:
-            return [Bucket(tf.concat([flat[i] for i in x], 0), tf.zeros(0)) for x in self.members]
-        pairs = zip(flat, tf.unstack(self._scales()), strict=True)
-        halves = [tf.cast(each * scale, tf.float16) for each, scale in pairs]
-        return [
-            Bucket(tf.concat([halves[i] for i in x], 0), _norms([flat[i] for i in x]))
-            for x in self.members
-        ]
+        sent = flat
+        if self.is_float16:
+            scaled = zip(flat, tf.unstack(self._scales()), strict=True)
+            sent = [tf.cast(gradient * scale, tf.float16) for gradient, scale in scaled]
+        buckets = []
+        for members in self.members:
+            values = tf.concat([sent[index] for index in members], 0)
+            norms = _norms([flat[index] for index in members]) if self.is_float16 else tf.zeros(0)
+            buckets.append(Bucket(values, norms))
+        return buckets
 
     def unpack(self, sums: Sequence[tf.Tensor], norms: tf.Tensor) -> list[tf.Tensor]:
-        """The gradients, from the sums of the buckets' values and of their joined norms.
+        """Returns the gradients, from the sums of the buckets' values and of their joined norms.
 
         Those norms decide the next step's scales.
         """
@@ -86,7 +92,10 @@ class Buckets:
         return [tf.reshape(flat[index], shape) for index, shape in enumerate(self._shapes)]
 
     def _scales(self) -> tf.Tensor:
-        """Powers of two, which round nothing. So a resumed run needs no record of them."""
+        """Returns the factor by which each gradient is scaled into float16's range.
+
+        They are powers of two, which round nothing. So a resumed run needs no record of them.
+        """
         recent = self._recent_norms.read_value()
         largest = tf.reduce_max(recent)
         norms = tf.where(recent > 0, tf.maximum(recent, _LEAST_NORM * largest), largest)
@@ -97,7 +106,7 @@ class Buckets:
 
 
 def _norms(gradients: Sequence[tf.Tensor]) -> tf.Tensor:
-    """The norm of each flat gradient."""
+    """Returns the norm of each flat gradient."""
     if not is_compiling():
         return tf.sqrt(2 * tf.stack(list(map(tf.nn.l2_loss, gradients))))
     # XLA would launch a kernel or two for each. Joined in whole blocks, they share a few.
@@ -108,19 +117,27 @@ def _norms(gradients: Sequence[tf.Tensor]) -> tf.Tensor:
 
 
 def divide(sizes: Sequence[int], slow: Sequence[bool], cuts: Sequence[float]) -> list[list[int]]:
-    """The indices in each bucket. The last weights come first, as in the backward pass.
+    """Returns the indices in each bucket. The last weights come first, as in the backward pass.
 
     No other gradient depends on a kernel's. So the `slow` ones wait until the network has work, and
     come just before the last cut.
     """
-    backwards, total = np.arange(len(sizes))[::-1], max(sum(sizes), 1)
-    quick, waiting = ([i for i in backwards if slow[i] == kind] for kind in (False, True))
-    ends = np.cumsum([sizes[i] for i in quick]) + sum(sizes[i] for i in waiting)
-    place = np.searchsorted(ends, total * max(cuts, default=1), side="right")
+    total = max(sum(sizes), 1)
+    backwards = range(len(sizes) - 1, -1, -1)
+    quick = [index for index in backwards if not slow[index]]
+    waiting = [index for index in backwards if slow[index]]
+
+    waiting_size = sum(sizes[index] for index in waiting)
+    ends = np.cumsum([sizes[index] for index in quick]) + waiting_size
+    last_cut = max(cuts, default=1)
+    place = np.searchsorted(ends, total * last_cut, side="right")
     order = np.array([*quick[:place], *waiting, *quick[place:]], int)
-    before = np.cumsum([0, *(sizes[i] for i in order)])[:-1] / total
-    bucket_of = np.searchsorted(cuts, before, side="right")
-    return [
-        sorted(order[bucket_of == number].tolist(), key=lambda i: sizes[i] % _ALIGNMENT > 0)
-        for number in np.unique(bucket_of)
-    ]
+
+    starts = np.cumsum([0, *(sizes[index] for index in order)])[:-1]
+    bucket_of = np.searchsorted(cuts, starts / total, side="right")
+
+    def spoils_alignment(index: int) -> bool:
+        return sizes[index] % _ALIGNMENT > 0
+
+    buckets = [order[bucket_of == number].tolist() for number in np.unique(bucket_of)]
+    return [sorted(members, key=spoils_alignment) for members in buckets]

@@ -14,17 +14,18 @@ from hvd_detect.training.step.buckets import Bucket, Buckets
 from hvd_detect.training.step.optimizer import Optimizer
 
 
-class Sums(NamedTuple):
-    """Over a rank's images, divided by the global batch so that their sum over ranks is a mean."""
+class LocalSums(NamedTuple):
+    """Sums over a rank's images, divided by the global batch. Over all ranks they add to a mean."""
 
     buckets: list[Bucket]  # of the gradients
     terms: dict[str, tf.Tensor]  # of the loss; scalars
-    updates: tf.Tensor  # of the model's moving variables
+    moving_updates: tf.Tensor
     image_losses: tf.Tensor  # [local batch], undivided
 
 
-class _PassSums(NamedTuple):
-    sums: list[tf.Tensor]  # the moving variables' updates, then the gradients
+class _PassResult(NamedTuple):
+    moving_updates: tf.Tensor
+    gradients: list[tf.Tensor]
     terms: dict[str, tf.Tensor]  # each [images]
 
 
@@ -38,71 +39,83 @@ class Gradients:
     def __init__(
         self, model: Model, optimizer: Optimizer, buckets: Buckets, plan: Plan, world: World
     ) -> None:
-        self._model, self._optimizer, self._buckets, self._world = model, optimizer, buckets, world
-        self._local_batch, self._global_batch = plan.local_batches[world.rank], plan.global_batch
+        self._model = model
+        self._optimizer = optimizer
+        self._buckets = buckets
+        self._world = world
+        self._local_batch = plan.local_batches[world.rank]
+        self._global_batch = plan.global_batch
         self._passes, self._pass_size = plan.passes(self._local_batch)
         # Frozen norms are half of a ResNet's variables, and each costs time at each launch.
         self._fixes_norms = bool(plan.config.train.xla)
         self.rows = self._passes * self._pass_size
 
-    def __call__(self, batch: Batch, counted: tf.Tensor) -> Sums:
+    def __call__(self, batch: Batch, counted: tf.Tensor) -> LocalSums:
         """counted: [rows], 1 for an image that counts and 0 for any other."""
-        weights = counted / self._global_batch
-        (updates, *gradients), terms = self._all_passes(batch, weights)
-        return Sums(
-            self._buckets.pack(gradients),
-            {name: tf.reduce_sum(each * weights) for name, each in terms.items()},
-            updates,
-            tf.add_n(list(terms.values()))[: self._local_batch],
+        image_weights = counted / self._global_batch
+        total = self._all_passes(batch, image_weights)
+        return LocalSums(
+            buckets=self._buckets.pack(total.gradients),
+            terms={name: tf.reduce_sum(term * image_weights) for name, term in total.terms.items()},
+            moving_updates=total.moving_updates,
+            image_losses=tf.add_n(list(total.terms.values()))[: self._local_batch],
         )
 
-    def _one_pass(self, batch: Batch, weights: tf.Tensor) -> _PassSums:
+    def _one_pass(self, batch: Batch, image_weights: tf.Tensor) -> _PassResult:
         with tf.GradientTape() as tape:
             terms, updates = self._model.training_pass(
                 batch, self._sum_over_ranks, self._fixes_norms
             )
-            objective = tf.reduce_sum(tf.add_n(list(terms.values())) * weights)
+            objective = tf.reduce_sum(tf.add_n(list(terms.values())) * image_weights)
             objective *= self._optimizer.loss_scale()
         if stray := self._model.find_stray(tape):
             raise InputError(f"{self._model.spec.title}: {stray}")
         gradients = tape.gradient(objective, self._optimizer.weights, unconnected_gradients="zero")
-        updates = tf.reduce_sum(updates * weights[:, None], 0)
-        return _PassSums([updates, *map(tf.convert_to_tensor, gradients)], terms)
+        return _PassResult(
+            moving_updates=tf.reduce_sum(updates * image_weights[:, None], 0),
+            gradients=list(map(tf.convert_to_tensor, gradients)),
+            terms=terms,
+        )
 
-    def _all_passes(self, batch: Batch, weights: tf.Tensor) -> _PassSums:
+    def _all_passes(self, batch: Batch, image_weights: tf.Tensor) -> _PassResult:
         if self._passes == 1:
-            return self._one_pass(batch, weights)
+            return self._one_pass(batch, image_weights)
         one_pass = tf.function(self._one_pass, autograph=False)
+        by_pass = [self._passes, self._pass_size]
 
-        def inputs(number: tf.Tensor | int) -> Any:
+        def inputs_of(number: tf.Tensor | int) -> Any:
             # For uint8, neither tf.gather nor tf.slice has a GPU kernel, but indexing has.
-            def rows(x: tf.Tensor | None) -> tf.Tensor | None:
-                if x is None:
+            def rows(field: tf.Tensor | None) -> tf.Tensor | None:
+                if field is None:
                     return None
-                return tf.reshape(x, [self._passes, self._pass_size, *x.shape[1:]])[number]
+                return tf.reshape(field, [*by_pass, *field.shape[1:]])[number]
 
-            return tf.nest.map_structure(rows, (batch, weights))
+            return tf.nest.map_structure(rows, (batch, image_weights))
 
-        def add_pass(number: tf.Tensor, total: _PassSums) -> tuple[tf.Tensor, _PassSums]:
-            sums, terms = one_pass(*inputs(number))
-            row = tf.one_hot(number, self._passes, True, False)[:, None]
-            return number + 1, _PassSums(
-                tf.nest.map_structure(tf.add, total.sums, sums),
-                tf.nest.map_structure(lambda a, b: tf.where(row, a, b), terms, total.terms),
+        def add_pass(number: tf.Tensor, total: _PassResult) -> tuple[tf.Tensor, _PassResult]:
+            result = one_pass(*inputs_of(number))
+            is_this_pass = tf.one_hot(number, self._passes, True, False)[:, None]
+            return number + 1, _PassResult(
+                moving_updates=total.moving_updates + result.moving_updates,
+                gradients=tf.nest.map_structure(tf.add, total.gradients, result.gradients),
+                terms={
+                    name: tf.where(is_this_pass, result.terms[name], earlier)
+                    for name, earlier in total.terms.items()
+                },
             )
 
-        shape = [self._passes, self._pass_size]
-        layout = one_pass.get_concrete_function(*inputs(0)).structured_outputs
-        nothing = _PassSums(
-            [tf.zeros(each.shape) for each in (layout.sums[0], *self._optimizer.weights)],
-            tf.nest.map_structure(lambda _: tf.zeros(shape), layout.terms),
+        layout = one_pass.get_concrete_function(*inputs_of(0)).structured_outputs
+        zeros = _PassResult(
+            moving_updates=tf.zeros(layout.moving_updates.shape),
+            gradients=[tf.zeros(weight.shape) for weight in self._optimizer.weights],
+            terms={name: tf.zeros(by_pass) for name in layout.terms},
         )
         # One pass at a time: the point is to hold only one pass's activations.
         _, total = tf.while_loop(
-            lambda number, _: number < self._passes, add_pass, (0, nothing), parallel_iterations=1
+            lambda number, _: number < self._passes, add_pass, (0, zeros), parallel_iterations=1
         )
-        flat = tf.nest.map_structure(lambda x: tf.reshape(x, [-1]), total.terms)
-        return _PassSums(total.sums, flat)
+        terms = {name: tf.reshape(term, [-1]) for name, term in total.terms.items()}
+        return total._replace(terms=terms)
 
     def _sum_over_ranks(self, tensor: tf.Tensor, name: str) -> tf.Tensor:
         # An idle rank has only a filler.
@@ -110,7 +123,7 @@ class Gradients:
 
 
 def differentiable_sum(world: World, tensor: tf.Tensor, name: str) -> tf.Tensor:
-    """A sum over the ranks. Every rank's loss depends on it, so its gradient is summed too."""
+    """Sums over the ranks. Every rank's loss depends on it, so its gradient is summed too."""
 
     @tf.custom_gradient
     def total(local: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:

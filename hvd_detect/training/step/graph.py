@@ -3,7 +3,6 @@
 Nothing in it waits for a GPU. `replica.py` feeds it, and reads what it returns.
 """
 
-from collections.abc import Collection
 from functools import partial
 from typing import NamedTuple
 
@@ -17,54 +16,32 @@ from hvd_detect.models.model import Model
 from hvd_detect.nn.context import split_updates
 from hvd_detect.training.planning.plan import Plan
 from hvd_detect.training.step.buckets import Buckets
+from hvd_detect.training.step.controls import StepControls, StepMetrics, Totals
 from hvd_detect.training.step.direct_calls import DirectCall
 from hvd_detect.training.step.gradients import Gradients
 from hvd_detect.training.step.optimizer import Ema, Optimizer, only_if
 from hvd_detect.training.step.stages import Staged, hold_back_products
 
-
-class ControlFlags(NamedTuple):
-    """Requests that travel with the gradients, so that all ranks act after the same step."""
-
-    stop: bool = False
-    save: bool = False
-    regroup: bool = False
-    report_unreadable: bool = False
-
-
-NO_FLAGS = ControlFlags()
-# The encoded `StepControls`, and then the fields that the batch has.
+# The packed `StepControls`, and then the fields that the batch has.
 Inputs = tuple[tf.Tensor, ...]
+# For each bucket, its values and whatever else the pass has finished by then.
+_Groups = list[dict[str, tf.Tensor]]
 
 
-class StepControls(NamedTuple):
-    """What a step takes from the host, besides its batch."""
+class Clocks(NamedTuple):
+    """When each part of a timed step had ended, as `time.time` gives it."""
 
-    rate: float
-    flags: ControlFlags
-    seconds: float  # that this rank last took to compute, or zero
-    unread: Collection[int]  # the rows whose images count for nothing
-    applies: bool = True  # if not, the step only measures, and changes nothing
-
-
-class StepMetrics(NamedTuple):
-    """What a step gives. It is the same on every rank, but for `image_losses`."""
-
-    loss: float  # the mean over the global batch, like each of its terms
-    terms: dict[str, float]
-    gradient_norm: float
-    loss_scale: float
-    overflowed: bool  # in a float16 all-reduce, though each rank's gradients were finite
-    counts: list[float]  # the update of each moving normaliser
-    flags: ControlFlags
-    rank_seconds: np.ndarray  # [ranks], from their `StepControls`
-    image_losses: np.ndarray  # [local batch]
+    computed: tf.Tensor
+    summed: tf.Tensor
+    updated: tf.Tensor
 
 
 class PendingStep(NamedTuple):
-    results: tf.Tensor  # for `StepGraph.outcome`; a GPU may not have them yet
-    clocks: list[tf.Tensor]  # of a timed step: when the gradients, sums and update were ready
-    sent: list[tf.Tensor]  # only held, as `GradientSum` asks
+    """A step that has been launched. A GPU may still be working on it."""
+
+    metrics: tf.Tensor  # packed
+    clocks: Clocks | None
+    sent_buckets: list[tf.Tensor]  # only held, as `GradientSum` asks
 
 
 class StepGraph:
@@ -77,28 +54,25 @@ class StepGraph:
         plan: Plan,
         world: World,
     ) -> None:
-        self._model, self._optimizer, self._ema, self._buckets = model, optimizer, ema, buckets
-        self._world, self._xla = world, bool(plan.config.train.xla)
-        self._gradients = Gradients(model, optimizer, buckets, plan, world)
-        self.rows, self._local_batch = self._gradients.rows, plan.local_batches[world.rank]
+        self._model = model
+        self._optimizer = optimizer
+        self._ema = ema
+        self._buckets = buckets
+        self._world = world
+        self._xla = bool(plan.config.train.xla)
         self._overlap = plan.config.train.overlap
-        self._sum = GradientSum(world, len(buckets.members))
+        self._gradients = Gradients(model, optimizer, buckets, plan, world)
+        self.rows = self._gradients.rows
+        self._all_reduce = GradientSum(world, len(buckets.members))
         self._whole_pass = self._compute
         self._update = self._apply
         if self._xla:
             self._whole_pass = tf.function(self._compute, autograph=False, jit_compile=True)
             self._update = tf.function(self._apply, autograph=False, jit_compile=True)
-        self._staged: dict[tuple[int, ...], Staged] = {}
+        self._staged_by_shape: dict[tuple[int, ...], Staged] = {}
         self._graphs = {timed: DirectCall(partial(self._step, timed)) for timed in (False, True)}
-        self._terms: list[str] = []
-
-    def encode(self, orders: StepControls) -> np.ndarray:
-        """As one array, since each copy to a GPU has a cost of its own."""
-        counted = [row < self._local_batch and row not in orders.unread for row in range(self.rows)]
-        seconds = np.zeros(self._world.size)
-        seconds[self._world.rank] = orders.seconds
-        parts = [orders.rate, orders.applies], counted, orders.flags, seconds
-        return np.concatenate(parts, dtype=np.float32)
+        # The model names its loss terms when it is first traced.
+        self._term_names: list[str] = []
 
     def must_compile(self, inputs: Inputs, timed: bool) -> bool:
         return not self._graphs[timed].is_traced(*inputs)
@@ -110,95 +84,131 @@ class StepGraph:
     def try_pass(self, inputs: Inputs) -> None:
         """Runs the pass alone, without any other rank, and waits for it. It changes nothing."""
 
-        def whole_pass(orders: tf.Tensor, *fields: tf.Tensor) -> list[dict[str, tf.Tensor]]:
-            return self._run_pass(Batch.of_present(*fields), orders)
+        def whole_pass(controls: tf.Tensor, *fields: tf.Tensor) -> _Groups:
+            return self._run_pass(Batch.of_present(*fields), controls)
 
         DirectCall(whole_pass)(*inputs)[-1]["totals"].numpy()
 
-    def outcome(self, results: np.ndarray) -> StepMetrics:
-        sizes = len(self._model.store.normalisers), len(self._terms), len(ControlFlags._fields)
-        parts = np.split(results, np.cumsum([4, *sizes, self._world.size]))
-        (loss, norm, scale, overflowed), counts, means, raised = (x.tolist() for x in parts[:4])
-        terms, flags = dict(zip(self._terms, means, strict=True)), ControlFlags(*map(bool, raised))
-        return StepMetrics(loss, terms, norm, scale, bool(overflowed), counts, flags, *parts[4:])
+    def unpack_metrics(self, packed: np.ndarray) -> StepMetrics:
+        normalisers = len(self._model.store.normalisers)
+        return StepMetrics.unpack(packed, normalisers, self._term_names, self._world.size)
 
-    def _step(self, timed: bool, orders: tf.Tensor, *fields: tf.Tensor) -> PendingStep:
-        groups = self._run_pass(Batch.of_present(*fields), orders)
-        buckets, totals = [group["bucket"] for group in groups], groups[-1]["totals"]
-        clocks = [_clock_after([*buckets, totals])] if timed else []
+    def _step(self, timed: bool, controls: tf.Tensor, *fields: tf.Tensor) -> PendingStep:
+        world = self._world
+        times: list[tf.Tensor] = []
+
+        groups = self._run_pass(Batch.of_present(*fields), controls)
+        buckets = [group["bucket"] for group in groups]
+        totals = groups[-1]["totals"]
+        if timed:
+            times.append(_clock_after([*buckets, totals]))
+
         # A GPU's clock would include any wait for an earlier bucket, and so for other ranks.
-        sums, totals = self._sum(buckets, totals, clocks if self._world.placement.gpu else [])
-        clocks += [_clock_after([*sums, totals])] if timed else []
-        with tf.control_dependencies([*clocks, *self._world.confirm([*sums, totals])]):
-            results = self._update(sums, totals, orders, groups[0]["image_losses"])
-        clocks += [_clock_after([results])] if timed else []
-        return PendingStep(results, clocks, buckets if self._world.queues_sums else [])
+        held_until = times[:1] if world.placement.gpu else []
+        sums, totals = self._all_reduce(buckets, totals, held_until)
+        if timed:
+            times.append(_clock_after([*sums, totals]))
 
-    def _run_pass(self, batch: Batch, orders: tf.Tensor) -> list[dict[str, tf.Tensor]]:
+        with tf.control_dependencies([*times, *world.confirm([*sums, totals])]):
+            metrics = self._update(sums, totals, controls, groups[0]["image_losses"])
+        clocks = None
+        if timed:
+            computed, summed = times
+            clocks = Clocks(computed, summed, updated=_clock_after([metrics]))
+        return PendingStep(metrics, clocks, buckets if world.queues_sums else [])
+
+    def _run_pass(self, batch: Batch, controls: tf.Tensor) -> _Groups:
         """Runs `_compute`. With overlap, each bucket is finished as early as it can be."""
         if not self._overlap:
-            return self._whole_pass(batch, orders)
+            return self._whole_pass(batch, controls)
         if self._xla:
-            if _shapes(batch) not in self._staged:
-                self._staged[_shapes(batch)] = Staged(self._compute, batch, orders)
-            return self._staged[_shapes(batch)](batch, orders)
-        groups = self._compute(batch, orders)
+            shape = (*batch.images.shape, *batch.labels.shape)
+            if shape not in self._staged_by_shape:
+                self._staged_by_shape[shape] = Staged(self._compute, batch, controls)
+            return self._staged_by_shape[shape](batch, controls)
+        groups = self._compute(batch, controls)
         if not tf.executing_eagerly():
             hold_back_products(groups)
         return groups
 
-    def _compute(self, batch: Batch, orders: tf.Tensor) -> list[dict[str, tf.Tensor]]:
-        """Each bucket with whatever else is ready by then. The last brings the totals to sum."""
+    def _compute(self, batch: Batch, packed_controls: tf.Tensor) -> _Groups:
+        """Runs the forward and backward pass. The last group brings the packed `Totals`."""
+        controls = StepControls.unpack(packed_controls, self.rows)
         if batch.sizes.dtype == tf.int64:
             batch = with_integers(batch, tf.int32)
-        sums = self._gradients(batch, orders[2 : 2 + self.rows])
-        self._terms = list(sums.terms)
-        groups = [{"bucket": each.values} for each in sums.buckets]
-        for group, bucket in zip(groups, sums.buckets, strict=True):
-            group |= {"norms": bucket.norms} if self._buckets.is_float16 else {}
-        known = [tf.stack(list(sums.terms.values())), orders[2 + self.rows :], sums.updates]
-        groups[0] |= {"known": tf.concat(known, 0), "image_losses": sums.image_losses}
-        groups[-1]["totals"] = tf.concat([groups[0]["known"], *(x.norms for x in sums.buckets)], 0)
+        local = self._gradients(batch, controls.counted)
+        self._term_names = list(local.terms)
+
+        groups = [{"bucket": bucket.values} for bucket in local.buckets]
+        if self._buckets.is_float16:
+            for group, bucket in zip(groups, local.buckets, strict=True):
+                group["norms"] = bucket.norms
+        # The forward pass gives these, so the first group frees its tensors by packing them.
+        early_totals = Totals(
+            loss_terms=tf.stack(list(local.terms.values())),
+            flags=controls.flags,
+            rank_seconds=controls.rank_seconds,
+            moving_updates=local.moving_updates,
+            gradient_norms=tf.zeros(0),
+        ).pack()
+        groups[0] |= {"early_totals": early_totals, "image_losses": local.image_losses}
+        norms = [bucket.norms for bucket in local.buckets]
+        groups[-1]["totals"] = tf.concat([early_totals, *norms], 0)
         return groups
 
     def _apply(
-        self, sums: list[tf.Tensor], totals: tf.Tensor, orders: tf.Tensor, image_losses: tf.Tensor
+        self,
+        sums: list[tf.Tensor],
+        packed_totals: tf.Tensor,
+        packed_controls: tf.Tensor,
+        image_losses: tf.Tensor,
     ) -> tf.Tensor:
-        """Updates the weights, the moving variables and the EMA. Returns the step's results."""
-        model, optimizer, moving = self._model, self._optimizer, self._model.store.moving
-        sizes = [len(self._terms), len(ControlFlags._fields) + self._world.size]
-        sizes += [sum(each.shape.num_elements() for each in moving.values()), -1]
-        means, control, updates, norms = tf.split(totals, sizes)
-        loss = tf.reduce_sum(means)
-        allowed = tf.math.is_finite(loss) & (orders[1] > 0)
+        """Updates the weights, the moving variables and the EMA. Returns the packed metrics."""
+        model = self._model
+        optimizer = self._optimizer
+        moving = model.store.moving
+        controls = StepControls.unpack(packed_controls, self.rows)
+        totals = Totals.unpack(
+            packed_totals,
+            terms=len(self._term_names),
+            ranks=self._world.size,
+            moving_values=sum(variable.shape.num_elements() for variable in moving.values()),
+        )
+        loss = tf.reduce_sum(totals.loss_terms)
+        allowed = tf.math.is_finite(loss) & controls.apply_update
         # If the all-reduce breaks off halfway, no variable may have changed.
-        with tf.control_dependencies([*sums, totals]):
-            gradients = self._buckets.unpack(sums, norms)
-            norm = optimizer.apply(gradients, orders[0], allowed, self._xla)
+        with tf.control_dependencies([*sums, packed_totals]):
+            gradients = self._buckets.unpack(sums, totals.gradient_norms)
+            norm = optimizer.apply(gradients, controls.learning_rate, allowed, self._xla)
 
-        def follow() -> None:
-            model.apply_updates(updates)
+        def update_averages() -> None:
+            model.apply_updates(totals.moving_updates)
             self._ema.update(optimizer.updates())
 
         with tf.control_dependencies([norm]):
-            only_if(
-                allowed, follow, [*model.moving_variables, *self._ema.variables.values()], self._xla
-            )
-        was_finite = tf.math.is_finite(tf.reduce_sum(norms)) & self._buckets.is_float16
-        overflowed = tf.cast(was_finite & ~tf.math.is_finite(norm), tf.float32)
-        changes = split_updates(moving, updates)
-        counts = [changes[name] for name in model.store.normalisers]
-        scalars = [loss, norm, optimizer.loss_scale(), overflowed, *counts]
-        return tf.concat([tf.stack(scalars), means, control, image_losses], 0)
+            averages = [*model.moving_variables, *self._ema.variables.values()]
+            only_if(allowed, update_averages, averages, self._xla)
+
+        was_finite = tf.math.is_finite(tf.reduce_sum(totals.gradient_norms))
+        updates = split_updates(moving, totals.moving_updates)
+        return StepMetrics.pack(
+            loss=loss,
+            gradient_norm=norm,
+            loss_scale=optimizer.loss_scale(),
+            overflowed=was_finite & self._buckets.is_float16 & ~tf.math.is_finite(norm),
+            normaliser_counts=[updates[name] for name in model.store.normalisers],
+            totals=totals,
+            image_losses=image_losses,
+        )
 
 
 def with_integers(batch: Batch, dtype: tf.DType) -> Batch:
-    """TensorFlow keeps int32 on the host, so a batch goes to a GPU with int64."""
+    """Casts a batch's integers. TensorFlow keeps int32 on the host, so a GPU is sent int64."""
     return batch._replace(sizes=tf.cast(batch.sizes, dtype), labels=tf.cast(batch.labels, dtype))
 
 
 def _clock_after(tensors: list[tf.Tensor]) -> tf.Tensor:
-    """The time at which the device has finished these, as `time.time` gives it."""
+    """Returns the time at which the device has finished these tensors."""
     with tf.control_dependencies(tensors):
         marker = tf.identity(tensors[-1])
     with tf.device("CPU"):
@@ -206,7 +216,3 @@ def _clock_after(tensors: list[tf.Tensor]) -> tf.Tensor:
         arrival = tf.raw_ops.Assert(condition=True, data=[marker])
         with tf.control_dependencies([arrival]):
             return tf.timestamp()
-
-
-def _shapes(batch: Batch) -> tuple[int, ...]:
-    return (*batch.images.shape, *batch.labels.shape)

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 # The published polynomial, which takes a singular value from 0.01 or more to between 0.7 and 1.2.
-_COEFFICIENTS, _ITERATIONS = (3.4445, -4.775, 2.0315), 4
+_COEFFICIENTS = (3.4445, -4.775, 2.0315)
+_ITERATIONS = 4
 # Outputs are levelled in blocks of up to this many. A whole kernel would cost more than the step.
 _BLOCK = 64
 # The root mean square of AdamW's usual update (Liu et al., 2025), so that one rate suits both.
@@ -20,7 +21,7 @@ _EPSILON = 1e-16
 
 
 def orthogonalised(momenta: Sequence[tf.Tensor], rates: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """For each kernel's momentum, [..., outputs], the step to subtract, of the same shape."""
+    """Turns each kernel's momentum, [..., outputs], into the step to subtract, of that shape."""
     blocks = list(map(_as_blocks, momenta))
     roots = _inverse_roots([tf.matmul(each, each, transpose_a=True) for each in blocks])
     steps = []
@@ -32,14 +33,14 @@ def orthogonalised(momenta: Sequence[tf.Tensor], rates: Sequence[tf.Tensor]) -> 
 
 
 def _as_blocks(momentum: tf.Tensor) -> tf.Tensor:
-    """[..., outputs] -> [blocks, inputs, width]"""
+    """Cuts a kernel's outputs into equal blocks: [..., outputs] -> [blocks, inputs, width]."""
     outputs = momentum.shape[-1]
     width = max(n for n in range(1, _BLOCK + 1) if outputs % n == 0)
     return tf.transpose(tf.reshape(momentum, [-1, outputs // width, width]), [1, 0, 2])
 
 
 def _inverse_roots(grams: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """`_inverse_root` of each. Those of one width share its ops, which a GPU launches singly."""
+    """Takes `_inverse_root` of each. Those of one width share its ops, to save a GPU launches."""
     by_width = defaultdict(list)
     for index, gram in enumerate(grams):
         by_width[gram.shape[-1]].append(index)
@@ -52,7 +53,7 @@ def _inverse_roots(grams: Sequence[tf.Tensor]) -> list[tf.Tensor]:
 
 
 def _inverse_root(gram: tf.Tensor) -> tf.Tensor:
-    """Roughly gram^(-1/2), by Newton-Schulz: [blocks, width, width].
+    """Approximates gram^(-1/2), by Newton-Schulz: [blocks, width, width].
 
     Iterating on the small Gram matrix, and not on the block, leaves only two large products.
     """
@@ -61,8 +62,11 @@ def _inverse_root(gram: tf.Tensor) -> tf.Tensor:
     # The Frobenius norm, which no eigenvalue exceeds. Dividing first keeps its squares in range.
     norm = tf.sqrt(tf.reduce_sum(tf.square(gram / trace), [1, 2], keepdims=True))
     bound = trace * tf.maximum(norm, gram.shape[-1] ** -0.5)
-    gram, root, (a, b, c) = gram / bound, identity * tf.math.rsqrt(bound), _COEFFICIENTS
+    gram = gram / bound
+    root = identity * tf.math.rsqrt(bound)
+    a, b, c = _COEFFICIENTS
     for _ in range(_ITERATIONS):
         factor = a * identity + b * gram + c * tf.matmul(gram, gram)
-        gram, root = tf.matmul(factor, tf.matmul(gram, factor)), tf.matmul(root, factor)
+        gram = tf.matmul(factor, tf.matmul(gram, factor))
+        root = tf.matmul(root, factor)
     return root

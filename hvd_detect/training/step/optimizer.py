@@ -12,7 +12,8 @@ from hvd_detect.training.step.muon import orthogonalised
 
 _FIRST_LOSS_SCALE = 2.0**12
 _STEPS_BEFORE_GROWTH = 1000
-# With their first values. TensorFlow 1's mean square starts at one, which keeps first steps small.
+# Each rule's slots, with their first values.
+# TensorFlow 1's mean square starts at one, which keeps first steps small.
 _SLOTS = {
     "sgd": {"momentum": 0.0},
     "adamw": {"momentum": 0.0, "second_moment": 0.0},
@@ -31,7 +32,9 @@ class Optimizer:
     def __init__(self, config: OptimizerConfig, store: VariableStore, scale_loss: bool) -> None:
         weights = {name: each for name, each in store.variables.items() if each.trainable}
         self._roles = store.roles
-        self._config, self._weights, self._scale_loss = config, weights, scale_loss
+        self._config = config
+        self._weights = weights
+        self._scale_loss = scale_loss
         self.weights = list(weights.values())
         self.variables = {
             f"{name}/{slot}": tf.Variable(tf.fill(weight.shape, first), trainable=False)
@@ -45,10 +48,11 @@ class Optimizer:
         self.variables |= {"loss_scale": self._loss_scale, "clean_steps": self._clean_steps}
 
     def loss_scale(self) -> tf.Tensor:
-        """The factor that keeps float16 gradients from underflowing."""
+        """Returns the factor that keeps float16 gradients from underflowing."""
         return self._loss_scale.read_value() if self._scale_loss else tf.constant(1.0)
 
     def updates(self) -> tf.Tensor:
+        """Returns how many updates have been applied."""
         return tf.cast(self._updates, tf.float32)
 
     def apply(
@@ -72,25 +76,33 @@ class Optimizer:
             self._update_by_muon(for_muon, rate)
 
         finite = tf.math.is_finite(norm)
-        slots = [x for name, x in self.variables.items() if "/" in name]
+        slots = [variable for name, variable in self.variables.items() if "/" in name]
         only_if(finite & allowed, update, [*self.weights, *slots, self._updates], xla)
         if self._scale_loss:
-            clean = tf.where(finite, self._clean_steps + 1, 0)
-            growth = tf.where(clean >= _STEPS_BEFORE_GROWTH, 2.0, 1.0)
-            self._loss_scale.assign(scale * tf.where(allowed, tf.where(finite, growth, 0.5), 1.0))
-            clean = tf.where(allowed, clean % _STEPS_BEFORE_GROWTH, self._clean_steps)
-            self._clean_steps.assign(clean)
+            self._adapt_loss_scale(scale, finite, allowed)
         return norm
 
+    def _adapt_loss_scale(self, scale: tf.Tensor, finite: tf.Tensor, allowed: tf.Tensor) -> None:
+        """Halves the scale after an overflow, and doubles it after many steps without one."""
+        clean_steps = tf.where(finite, self._clean_steps + 1, 0)
+        growth = tf.where(clean_steps >= _STEPS_BEFORE_GROWTH, 2.0, 1.0)
+        factor = tf.where(finite, growth, 0.5)
+        self._loss_scale.assign(scale * tf.where(allowed, factor, 1.0))
+        clean_steps %= _STEPS_BEFORE_GROWTH
+        self._clean_steps.assign(tf.where(allowed, clean_steps, self._clean_steps))
+
     def _rule(self, name: str) -> str:
-        """Muon is for kernels. It leaves biases, norms and depthwise kernels to AdamW."""
+        """Names a variable's rule. Muon leaves biases, norms and depthwise kernels to AdamW."""
         is_kernel = self._roles[name].decayed and self._weights[name].shape.rank > 1
         return "adamw" if self._config.type == "muon" and not is_kernel else self._config.type
 
     def _rate_and_decay(self, name: str, rate: tf.Tensor) -> tuple[tf.Tensor, float]:
-        """The learning rate and the weight decay of that variable's group."""
-        config, role = self._config, self._roles[name]
-        decay = _of_group(config.weight_decays, name, role, config.weight_decay) * role.decayed
+        """Returns the learning rate and the weight decay of that variable's group."""
+        config = self._config
+        role = self._roles[name]
+        decay = 0.0
+        if role.decayed:
+            decay = _of_group(config.weight_decays, name, role, config.weight_decay)
         factor = _of_group(config.rate_factors, name, role, 1.0)
         return rate if factor == 1 else rate * factor, decay
 
@@ -100,7 +112,8 @@ class Optimizer:
         nesterov = []
         for name, gradient in gradients.items():
             velocity = self.variables[f"{name}/momentum"]
-            nesterov.append(gradient + momentum * velocity.assign(momentum * velocity + gradient))
+            updated_velocity = velocity.assign(momentum * velocity + gradient)
+            nesterov.append(gradient + momentum * updated_velocity)
         steps = orthogonalised(nesterov, [own_rate for own_rate, _ in groups])
         for name, step, (own_rate, decay) in zip(gradients, steps, groups, strict=True):
             weight = self._weights[name]
@@ -108,8 +121,10 @@ class Optimizer:
 
     def _update(self, name: str, gradient: tf.Tensor, rate: tf.Tensor, count: tf.Tensor) -> None:
         """Updates one variable, by any rule that TensorFlow has a single op for."""
-        config, weight, rule = self._config, self._weights[name], self._rule(name)
-        momentum, *second = (self.variables[f"{name}/{x}"].handle for x in _SLOTS[rule])
+        config = self._config
+        weight = self._weights[name]
+        rule = self._rule(name)
+        slots = {slot: self.variables[f"{name}/{slot}"].handle for slot in _SLOTS[rule]}
         rate, decay = self._rate_and_decay(name, rate)
         if decay and rule == "adamw":
             weight.assign_sub(weight * (rate * decay), read_value=False)
@@ -118,11 +133,13 @@ class Optimizer:
             gradient += decay * weight
         common = {"var": weight.handle, "lr": rate, "grad": gradient}
         if rule == "sgd":
-            tf.raw_ops.ResourceApplyMomentum(accum=momentum, momentum=config.momentum, **common)
+            tf.raw_ops.ResourceApplyMomentum(
+                accum=slots["momentum"], momentum=config.momentum, **common
+            )
         elif rule == "rmsprop":
             tf.raw_ops.ResourceApplyRMSProp(
-                ms=second[0],
-                mom=momentum,
+                ms=slots["second_moment"],
+                mom=slots["momentum"],
                 rho=config.rmsprop_decay,
                 momentum=config.momentum,
                 epsilon=config.rmsprop_epsilon,
@@ -134,8 +151,8 @@ class Optimizer:
             # AdamW's paper adds it after.
             correction = tf.sqrt(1 - beta2_power) if rule == "adamw" else 1.0
             tf.raw_ops.ResourceApplyAdam(
-                m=momentum,
-                v=second[0],
+                m=slots["momentum"],
+                v=slots["second_moment"],
                 beta1_power=config.momentum**count,
                 beta2_power=beta2_power,
                 beta1=config.momentum,
@@ -162,8 +179,12 @@ def only_if(
 
 
 def _of_group(values: Mapping[str, float], name: str, role: Role, default: float) -> float:
-    """The value of the narrowest group that holds the variable: a prefix, or the backbone."""
-    groups = [x for x in values if (role.in_backbone if x == "backbone" else name.startswith(x))]
+    """Returns the value of the narrowest group that holds a variable: a prefix, or the backbone."""
+
+    def holds_it(group: str) -> bool:
+        return role.in_backbone if group == "backbone" else name.startswith(group)
+
+    groups = list(filter(holds_it, values))
     return values[max(groups, key=len)] if groups else default
 
 

@@ -1,13 +1,14 @@
 """One rank's copy of the model and the optimizer, and the host's part of each step.
 
-On a GPU the host runs ahead. It launches a step before it reads the outcome of the last, and
+On a GPU the host runs ahead. It launches a step before it reads the metrics of the last, and
 threads make the copies in both directions, so the device always has work queued. Every rank reads
-the same outcomes at the same points.
+the same metrics at the same points.
 """
 
 import math
 import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -33,16 +34,9 @@ from hvd_detect.training.feed import Feed
 from hvd_detect.training.planning.plan import Plan
 from hvd_detect.training.schedule import learning_rate
 from hvd_detect.training.step.buckets import Buckets
+from hvd_detect.training.step.controls import ControlFlags, StepControls, StepMetrics
 from hvd_detect.training.step.direct_calls import DirectCall
-from hvd_detect.training.step.graph import (
-    ControlFlags,
-    Inputs,
-    PendingStep,
-    StepControls,
-    StepGraph,
-    StepMetrics,
-    with_integers,
-)
+from hvd_detect.training.step.graph import Inputs, PendingStep, StepGraph, with_integers
 from hvd_detect.training.step.optimizer import Ema, Optimizer
 from hvd_detect.weights.loading import load_first_weights
 
@@ -52,10 +46,13 @@ _STEPS_PREPARED = 2
 # A normaliser that has counted nothing by then starts by itself, a step after its first count.
 _PRIMING_STEPS = 10
 # To time a step on a GPU costs a wait, so only the first steps are timed, and then one in so many.
-FIRST_TIMED, _TIMED_EVERY = 10, 50
+FIRST_TIMED = 10
+_TIMED_EVERY = 50
 
 
 class Step(NamedTuple):
+    """A step that has finished."""
+
     done: Progress
     outcome: StepMetrics
     rate: float
@@ -68,14 +65,18 @@ class Step(NamedTuple):
 
 
 class _Prepared(NamedTuple):
-    inputs: Future[Inputs]  # on the device
-    orders: StepControls
+    """A step whose batch has been read, and is on its way to the device."""
+
+    inputs: Future[Inputs]
+    controls: StepControls
     unread: list[str]
 
 
 class _Queued(NamedTuple):
+    """A step that has been launched, and whose metrics are on their way to the host."""
+
     done: Progress
-    results: Future[np.ndarray]
+    metrics: Future[np.ndarray]
     prepared: _Prepared
     all_reduce_seconds: float
     update_seconds: float
@@ -83,7 +84,7 @@ class _Queued(NamedTuple):
 
 
 def runs_ahead(world: World) -> bool:
-    """An elastic job must know that a step is whole before it starts the next."""
+    """Whether the host runs ahead. An elastic job must know each step whole before the next."""
     return bool(world.placement.gpu) and not world.elastic_job
 
 
@@ -92,16 +93,18 @@ class Replica:
 
     def __init__(self, plan: Plan, world: World, times_steps: bool | None = None) -> None:
         """By default, steps are timed only on several ranks, whose speeds are compared."""
-        self._world, self.plan, self.done = world, plan, plan.start
-        config, classes = plan.config, len(plan.dataset.train.classes)
+        self._world = world
+        self._on_gpu = bool(world.placement.gpu)
+        self.plan = plan
+        self.done = plan.start
+
+        config = plan.config
+        classes = len(plan.dataset.train.classes)
         keep_float32_exact(config.train.precision)
         self.model = build_model(config.model, classes, config.train.precision, config.train.seed)
-        require_layers(
-            "optimizer.rate_factors", config.optimizer.rate_factors, self.model.variables
-        )
-        require_layers(
-            "optimizer.weight_decays", config.optimizer.weight_decays, self.model.variables
-        )
+        layers = self.model.variables
+        require_layers("optimizer.rate_factors", config.optimizer.rate_factors, layers)
+        require_layers("optimizer.weight_decays", config.optimizer.weight_decays, layers)
         scale_loss = self.model.precision == "float16"
         self.optimizer = Optimizer(config.optimizer, self.model.store, scale_loss)
         self.ema = Ema(self.model, config.optimizer.ema_decay)
@@ -110,19 +113,21 @@ class Replica:
         )
         self.weights = self.model.variables | self.ema.variables
         self.variables = self.weights | self.optimizer.variables
+
         # How many steps a control flag takes from its raising to its step.
         self.flag_delay = _STEPS_PREPARED if runs_ahead(world) else 0
-        on_gpu = bool(world.placement.gpu)
         self._copier = ThreadPoolExecutor(_STEPS_PREPARED + 3, "copier")
         self._to_gpu = DirectCall(_to_gpu)
-        self._to_host = DirectCall(_to_host) if on_gpu else _to_host
+        self._to_host = DirectCall(_to_host) if self._on_gpu else _to_host
         self._read_variables = DirectCall(lambda: _to_host(*self.variables.values()))
         self._queued: deque[_Queued] = deque()
         self._unprimed = list(self.model.store.normalisers)
         wants_times = world.size > 1 if times_steps is None else times_steps
         self._times_steps = wants_times and _has_clock()
         self._first_step = plan.start.step + 1
-        self._seconds = self._data_seconds = 0.0
+        # The host's time since the last finished step, and its wait for images within that.
+        self._seconds = 0.0
+        self._data_seconds = 0.0
         self.divide(plan.local_batches, plan.micro_batch)
 
     def load_weights(self) -> None:
@@ -145,20 +150,22 @@ class Replica:
             self.ema.restart()
 
     def values(self) -> dict[str, np.ndarray]:
-        """The variables as they are now. TensorFlow copies a buffer before it next changes it."""
-        on_gpu = self._world.placement.gpu
-        values = self._read_variables() if on_gpu else _to_host(*self.variables.values())
+        """Returns the variables as they are now. TensorFlow copies one before changing it."""
+        values = self._read_variables() if self._on_gpu else _to_host(*self.variables.values())
         return dict(zip(self.variables, map(np.asarray, values), strict=True))
 
     def divide(self, local_batches: tuple[int, ...], micro_batch: int | None) -> None:
         """From the next step on, slices the same stream this way."""
-        self.plan = plan = replace(self.plan, local_batches=local_batches, micro_batch=micro_batch)
         world = self._world
+        plan = replace(self.plan, local_batches=local_batches, micro_batch=micro_batch)
+        self.plan = plan
         self._graph = StepGraph(self.model, self.optimizer, self.ema, self.buckets, plan, world)
         self._feed = Feed(replace(plan, start=self.done), world.rank)
         self.batches = self._feed.batches(self._graph.rows, world.placement.threads)
         self._prepared: deque[_Prepared] = deque()
-        self._warm, self._busy = False, 0.0
+        self._loader_has_started = False
+        # What the last timed step took to compute, until the other ranks have been told.
+        self._compute_seconds = 0.0
 
     def step(self) -> Step:
         """Takes one step, and waits for it."""
@@ -166,54 +173,76 @@ class Replica:
 
     def advance(self, wants_save: bool = False) -> list[Step]:
         """Launches the next step. Returns those that have finished, at most one step behind."""
-        started, number = time.perf_counter(), self.done.step + 1
-        is_first, on_gpu = number == self._first_step, bool(self._world.placement.gpu)
-        is_due = number < self._first_step + FIRST_TIMED or number % _TIMED_EVERY == 0
-        timed = self._times_steps and (is_due or not on_gpu)
-        finished = self._read(0) if timed else []
+        started = time.perf_counter()
+        number = self.done.step + 1
+        is_first = number == self._first_step
+        timed = self._is_timed(number)
+        finished = self._read(leaving=0) if timed else []
+
         # Before the first update there is nothing to save, and compiling can take minutes.
         with stops_held(not is_first):
             if is_first:
                 connect(self._world)
-            if is_first and on_gpu:
+            if is_first and self._on_gpu:
                 self._fit_in_memory(wants_save)
             self._prepare_ahead(wants_save)
             prepared = self._prepared.popleft()
             inputs = prepared.inputs.result()
             compiles = self._graph.must_compile(inputs, timed)
-            self._rehearse(inputs, prepared.orders, timed, is_first)
+            self._rehearse(inputs, prepared.controls, timed, is_first)
+
         launched_at = time.time()
-        results, clocks, _ = self._launch(inputs, timed)
-        computed, summed, updated = map(float, clocks) if timed else (0.0, 0.0, 0.0)
-        if timed and not compiles:
-            self._busy = computed - launched_at + self._data_seconds
+        pending = self._launch(inputs, timed)
+        all_reduce_seconds = 0.0
+        update_seconds = 0.0
+        if pending.clocks:
+            computed, summed, updated = map(float, pending.clocks)
+            all_reduce_seconds = summed - computed
+            update_seconds = updated - summed
+            if not compiles:
+                self._compute_seconds = computed - launched_at + self._data_seconds
+
         self.done = Progress(number, self.done.position + self.plan.global_batch)
-        reading = self._copy(lambda: np.asarray(self._to_host(results)[0]))
-        self._queued.append(
-            _Queued(self.done, reading, prepared, summed - computed, updated - summed, compiles)
+        packed_metrics = pending.metrics
+        queued = _Queued(
+            done=self.done,
+            metrics=self._copy(lambda: np.asarray(self._to_host(packed_metrics)[0])),
+            prepared=prepared,
+            all_reduce_seconds=all_reduce_seconds,
+            update_seconds=update_seconds,
+            compiled=compiles,
         )
-        return self._timed(finished + self._read(min(self.flag_delay, 1)), started)
+        self._queued.append(queued)
+        finished += self._read(leaving=1 if self.flag_delay else 0)
+        return self._with_host_times(finished, started)
 
     def finish(self) -> list[Step]:
         """Waits for the steps that are under way, and returns them."""
         started = time.perf_counter()
-        return self._timed(self._read(0), started)
+        return self._with_host_times(self._read(leaving=0), started)
 
-    def _timed(self, steps: list[Step], started: float) -> list[Step]:
-        """Shares the host's time since the last finished step between these."""
+    def _is_timed(self, number: int) -> bool:
+        is_due = number < self._first_step + FIRST_TIMED or number % _TIMED_EVERY == 0
+        return self._times_steps and (is_due or not self._on_gpu)
+
+    def _with_host_times(self, steps: list[Step], started: float) -> list[Step]:
+        """Shares the host's time since the last finished step between these steps."""
         self._seconds += time.perf_counter() - started
         if not steps:
             return []
-        seconds, waiting = self._seconds / len(steps), self._data_seconds / len(steps)
-        self._seconds = self._data_seconds = 0.0
-        return [step._replace(seconds=seconds, data_seconds=waiting) for step in steps]
+        seconds = self._seconds / len(steps)
+        data_seconds = self._data_seconds / len(steps)
+        self._seconds = 0.0
+        self._data_seconds = 0.0
+        return [step._replace(seconds=seconds, data_seconds=data_seconds) for step in steps]
 
     def _fit_in_memory(self, wants_save: bool) -> None:
         """Halves the micro-batch until the first step's pass fits on every rank's GPU.
 
         The trial has no all-reduce, in which the other ranks would wait for one that has failed.
         """
-        world, model = self._world, self.plan.config.model
+        world = self._world
+        model = self.plan.config.model
         if has_norm(model, "sync"):
             return
         group = ghost_group_size(model)
@@ -238,34 +267,54 @@ class Replica:
         return True
 
     def _prepare_ahead(self, wants_save: bool) -> None:
-        plan, world = self.plan, self._world
+        """Prepares the next step and, if the host runs ahead, those after it."""
         while (ahead := len(self._prepared)) <= self.flag_delay:
-            done = Progress(self.done.step + ahead, self.done.position + ahead * plan.global_batch)
-            if done.step >= plan.last_step:
+            position = self.done.position + ahead * self.plan.global_batch
+            done = Progress(self.done.step + ahead, position)
+            if done.step >= self.plan.last_step:
                 break
-            started = time.perf_counter()
-            kind: Kind = "quick" if self._warm else "slow"
-            with world.doing(f"reading images for step {done.step + 1}", kind):
-                batch, faults = next(self.batches)
-            self._data_seconds += time.perf_counter() - started
-            unread = [x for row, x in faults.items() if row < plan.local_batches[world.rank]]
-            stop = stop_cause() is not None
-            flags = ControlFlags(stop, wants_save, world.hosts_changed, bool(unread))
-            rate = learning_rate(plan.config.optimizer, plan.global_batch, done, plan.last_step)
-            orders, self._busy, self._warm = (
-                StepControls(rate, flags, self._busy, faults),
-                0.0,
-                True,
-            )
-            inputs = self._copy(self._to_device, batch, self._graph.encode(orders))
-            self._prepared.append(_Prepared(inputs, orders, unread))
+            self._prepared.append(self._prepare(done, wants_save))
 
-    def _to_device(self, batch: Batch, orders: np.ndarray) -> Inputs:
+    def _prepare(self, done: Progress, wants_save: bool) -> _Prepared:
+        """Reads the batch of the step after `done`, and starts its copy to the device."""
+        plan = self.plan
+        world = self._world
+        started = time.perf_counter()
+        kind: Kind = "quick" if self._loader_has_started else "slow"
+        with world.doing(f"reading images for step {done.step + 1}", kind):
+            batch, fault_of_row = next(self.batches)
+        self._data_seconds += time.perf_counter() - started
+        self._loader_has_started = True
+
+        # Rows beyond the local batch only fill its last pass.
+        local_batch = plan.local_batches[world.rank]
+        counted = [row < local_batch and row not in fault_of_row for row in range(self._graph.rows)]
+        unread = [fault for row, fault in fault_of_row.items() if row < local_batch]
+        rank_seconds = np.zeros(world.size)
+        rank_seconds[world.rank] = self._compute_seconds
+        self._compute_seconds = 0.0
+        flags = ControlFlags(
+            stop=stop_cause() is not None,
+            save=wants_save,
+            regroup=world.hosts_changed,
+            report_unreadable=bool(unread),
+        )
+        rate = learning_rate(plan.config.optimizer, plan.global_batch, done, plan.last_step)
+        controls = StepControls(
+            learning_rate=rate,
+            apply_update=True,
+            counted=np.array(counted),
+            flags=flags,
+            rank_seconds=rank_seconds,
+        )
+        return _Prepared(self._copy(self._to_device, batch, controls.pack()), controls, unread)
+
+    def _to_device(self, batch: Batch, controls: np.ndarray) -> Inputs:
         with tf.device("CPU"):
-            inputs = tf.constant(orders), *(field for field in batch if field is not None)
-        return self._to_gpu(*inputs) if self._world.placement.gpu else inputs
+            inputs = (tf.constant(controls), *(field for field in batch if field is not None))
+        return self._to_gpu(*inputs) if self._on_gpu else inputs
 
-    def _copy(self, work: Any, *arguments: object) -> Future[Any]:
+    def _copy(self, work: Callable[..., Any], *arguments: object) -> Future[Any]:
         """Does the work on another thread, if the host runs ahead."""
         if self.flag_delay:
             return self._copier.submit(work, *arguments)
@@ -274,27 +323,33 @@ class Replica:
         return future
 
     def _launch(self, inputs: Inputs, timed: bool) -> PendingStep:
-        config, number = self.plan.config.model, self.done.step + 1
-        compiling = self._graph.must_compile(inputs, timed)
-        label = f"compiling step {number}" if compiling else f"step {number}"
-        with self._world.doing(label, "slow" if compiling else "waiting"):
+        number = self.done.step + 1
+        if self._graph.must_compile(inputs, timed):
+            activity = self._world.doing(f"compiling step {number}", "slow")
+        else:
+            activity = self._world.doing(f"step {number}", "waiting")
+        with activity:
             try:
                 return self._graph.launch(inputs, timed)
             except tf.errors.ResourceExhaustedError as error:
-                group = ghost_group_size(config)
-                if has_norm(config, "sync"):
-                    fix = "Start more ranks at the same train.global_batch"
-                elif self.plan.largest_pass_taken > group:
-                    fix = f"Set train.micro_batch={group}, which leaves the result as it is"
-                elif group > 1:
-                    fix = "Lower model.ghost_size"
-                else:
-                    fix = "Choose a smaller backbone"
                 raise RankError(
-                    f"step {number}: out of memory. {fix}, or lower data.size."
+                    f"step {number}: out of memory. {self._way_to_fit()}, or lower data.size."
                 ) from error
 
-    def _rehearse(self, inputs: Inputs, orders: StepControls, timed: bool, is_first: bool) -> None:
+    def _way_to_fit(self) -> str:
+        model = self.plan.config.model
+        group = ghost_group_size(model)
+        if has_norm(model, "sync"):
+            return "Start more ranks at the same train.global_batch"
+        if self.plan.largest_pass_taken > group:
+            return f"Set train.micro_batch={group}, which leaves the result as it is"
+        if group > 1:
+            return "Lower model.ghost_size"
+        return "Choose a smaller backbone"
+
+    def _rehearse(
+        self, inputs: Inputs, controls: StepControls, timed: bool, is_first: bool
+    ) -> None:
         """Takes the step without its update, to measure what later steps know from earlier ones.
 
         A moving normaliser starts at this step's own mean count. A float16 all-reduce needs the
@@ -303,34 +358,36 @@ class Replica:
         """
 
         def rehearsal() -> StepMetrics:
-            encoded = tf.constant(self._graph.encode(orders._replace(applies=False)))
-            results = self._launch((encoded, *inputs[1:]), timed).results
+            _, *fields = inputs
+            without_update = tf.constant(controls._replace(apply_update=False).pack())
+            packed_metrics = self._launch((without_update, *fields), timed).metrics
             with self._world.doing(f"step {self.done.step + 1}", "waiting"):
-                return self._graph.outcome(results.numpy())
+                return self._graph.unpack_metrics(packed_metrics.numpy())
 
-        moving, names = self.model.store.moving, self.model.store.normalisers
+        moving = self.model.store.moving
+        names = self.model.store.normalisers
         if self.done.step >= _PRIMING_STEPS:
             self._unprimed = []
         self._unprimed = [name for name in self._unprimed if not moving[name].numpy() > 0]
         if self._unprimed:
-            for name, count in zip(names, rehearsal().counts, strict=True):
+            for name, count in zip(names, rehearsal().normaliser_counts, strict=True):
                 if name in self._unprimed and 0 < count < math.inf:
                     moving[name].assign(count)
         if is_first and (self.buckets.is_float16 or not self._unprimed):
             rehearsal()
 
     def _read(self, leaving: int) -> list[Step]:
-        """The outcomes of the queued steps, but for the last `leaving`."""
+        """Waits for the queued steps, but for the last `leaving`, and returns them."""
         steps = []
         while len(self._queued) > leaving:
             queued = self._queued.popleft()
             with self._world.doing(f"step {queued.done.step}", "waiting"):
-                outcome = self._graph.outcome(queued.results.result())
-            self._stop_unless_finite(outcome, queued.done)
+                metrics = self._graph.unpack_metrics(queued.metrics.result())
+            self._stop_unless_finite(metrics, queued.done)
             step = Step(
                 done=queued.done,
-                outcome=outcome,
-                rate=queued.prepared.orders.rate,
+                outcome=metrics,
+                rate=queued.prepared.controls.learning_rate,
                 seconds=0.0,
                 data_seconds=0.0,
                 all_reduce_seconds=queued.all_reduce_seconds,
@@ -341,24 +398,24 @@ class Replica:
             steps.append(step)
         return steps
 
-    def _stop_unless_finite(self, outcome: StepMetrics, done: Progress) -> None:
-        if math.isfinite(outcome.loss):
-            if math.isfinite(outcome.gradient_norm):
+    def _stop_unless_finite(self, metrics: StepMetrics, done: Progress) -> None:
+        if math.isfinite(metrics.loss):
+            if math.isfinite(metrics.gradient_norm):
                 return
-            if outcome.overflowed and self._world.is_chief:
+            if metrics.overflowed and self._world.is_chief:
                 console.warn(
                     f"step {done.step}: a gradient grew too fast for the float16 all-reduce, so "
                     "this update is skipped. If that recurs, set train.allreduce_precision=float32."
                 )
             # In float16, an overflow only means that the loss scale was too high.
-            is_scaled = self.model.precision == "float16" and outcome.loss_scale >= 1
-            if outcome.overflowed or is_scaled:
+            is_scaled = self.model.precision == "float16" and metrics.loss_scale >= 1
+            if metrics.overflowed or is_scaled:
                 return
-        losses = np.concatenate(self._world.gather(outcome.image_losses))
+        losses = np.concatenate(self._world.gather(metrics.image_losses))
         examples = self._feed.step_examples(done.position - self.plan.global_batch)
         worst_first = np.argsort(-np.nan_to_num(losses, nan=np.inf), kind="stable")
         lines = [f"  {examples[i].name}: {losses[i]:.4g}" for i in worst_first[:_MOST_IMAGES_NAMED]]
-        culprit = "gradient" if math.isfinite(outcome.loss) else "loss"
+        culprit = "gradient" if math.isfinite(metrics.loss) else "loss"
         raise RunError(
             f"step {done.step}: the {culprit} is not finite. "
             "The step's images, with their losses:\n" + "\n".join(lines) + "\n"
@@ -367,23 +424,23 @@ class Replica:
         )
 
 
-def _to_gpu(orders: tf.Tensor, *fields: tf.Tensor) -> Inputs:
-    """In one graph the copies go side by side. One by one, each would wait for the device."""
+def _to_gpu(controls: tf.Tensor, *fields: tf.Tensor) -> Inputs:
+    """Copies a step's inputs side by side, in one graph. Singly, each would wait for the GPU."""
     with tf.device("CPU"):
         batch = with_integers(Batch.of_present(*fields), tf.int64)
     with tf.device("GPU"):
-        return tuple(tf.identity(x) for x in (orders, *batch) if x is not None)
+        return tuple(tf.identity(each) for each in (controls, *batch) if each is not None)
 
 
 def _to_host(*tensors: tf.Tensor | tf.Variable) -> list[tf.Tensor]:
-    """In a graph, this waits for a GPU once. `numpy` would wait twice for each tensor."""
+    """Copies tensors to the host. A graph waits for a GPU once; `numpy` waits twice for each."""
     values = list(map(tf.convert_to_tensor, tensors))
     with tf.device("CPU"):
         return list(map(tf.identity, values))
 
 
 def _has_clock() -> bool:
-    """A graph may not read the time under TF_DETERMINISTIC_OPS."""
+    """Whether a graph may read the time, which TF_DETERMINISTIC_OPS forbids."""
     try:
         tf.timestamp()
     except tf.errors.FailedPreconditionError:

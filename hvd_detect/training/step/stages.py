@@ -4,6 +4,7 @@ An XLA program hands over all of its results at its end, so the pass is cut wher
 results is complete. Without XLA, it is enough to put the ops in order. No model needs to know.
 """
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -23,21 +24,23 @@ class Stage(NamedTuple):
 
 
 class Staged:
-    """`function`, which returns a list of groups of tensors, with a stage for each group.
+    """Compiles a function that returns a list of groups of tensors, with a stage for each group.
 
-    It is for arguments of these shapes. It may read variables, but not change them.
+    The stages take only arguments of these shapes. They may read variables, but not change them.
     """
 
     def __init__(self, function: Callable[..., Sequence[Any]], *arguments: Any) -> None:
         compiled = tf.function(function, autograph=False, jit_compile=True)
         traced = compiled.get_concrete_function(*arguments)
-        graph, self._layout = traced.graph, traced.structured_outputs
+        graph = traced.graph
+        self._layout = traced.structured_outputs
         self._captured = {inner.name: outer for outer, inner in graph.captures}
         self._inputs = [x.name for x in graph.inputs if x.name not in self._captured]
         self._outputs = [x.name for x in graph.outputs]
         ends = np.cumsum([len(_tensors(group)) for group in self._layout])
-        groups = [graph.outputs[a:b] for a, b in zip([0, *ends], ends, strict=False)]
-        self._graph, self._repeatable = graph, self._find_repeatable(graph)
+        groups = [graph.outputs[start:end] for start, end in itertools.pairwise([0, *ends])]
+        self._graph = graph
+        self._repeatable = self._find_repeatable(graph)
         self._graph_def = graph.as_graph_def()
         self.stages = self._cut(groups)
 
@@ -49,25 +52,28 @@ class Staged:
                 results = stage.run(*(values[x.name] for x in stage.takes))
             values |= zip(stage.gives, results, strict=True)
             # The detour starts from the same op as the all-reduce, so one thread runs both.
-            for name in (x for x in stage.gives if x in self._outputs and x not in handed):
-                handed[name] = tf.ensure_shape(values[name], values[name].shape)
+            for name in stage.gives:
+                if name in self._outputs and name not in handed:
+                    handed[name] = tf.ensure_shape(values[name], values[name].shape)
         outputs = iter(handed[name] for name in self._outputs)
         return tf.nest.map_structure(lambda x: x if x is None else next(outputs), self._layout)
 
     def _detour(self, after: list[tf.Tensor]) -> list[tf.Tensor]:
-        """A chain of ops that follows those tensors, costs nothing and is never optimised away.
+        """Adds a chain of ops after those tensors, which costs nothing and is never optimised away.
 
         TensorFlow runs ready ops breadth first. So the last stage's all-reduce is queued before the
         next stage, whose kernels it would otherwise wait for too.
         """
         handles = [x for x in self._captured.values() if x.dtype == tf.resource]
-        for _ in range(_DETOUR_OPS if after and handles else 0):
+        if not (after and handles):
+            return after
+        for _ in range(_DETOUR_OPS):
             with tf.control_dependencies(after):
                 after = [tf.raw_ops.VarIsInitializedOp(resource=handles[0])]
         return after
 
     def _find_repeatable(self, graph: tf.Graph) -> set[tf.Operation]:
-        """What follows from variables and shapes alone. To repeat it is cheaper than to keep it."""
+        """Finds the ops that need only variables and shapes. Each stage repeats those it needs."""
         found = set()
         for op in graph.get_operations():
             if op.type in _SHAPE_OPS or all(x.op in found for x in op.inputs):
@@ -90,16 +96,16 @@ class Staged:
         crossing = {name: x for _, taken, _ in parts for name, x in taken.items()}
         stages = []
         for ops, taken, group in parts:
-            gives = [x.name for x in group] + sorted(
-                name for name, x in crossing.items() if x.op in ops
-            )
+            for_later_stages = sorted(name for name, x in crossing.items() if x.op in ops)
+            gives = [x.name for x in group] + for_later_stages
             takes = [taken[name] for name in sorted(taken)]
             stages.append(self._stage(ops, takes, list(dict.fromkeys(gives))))
         return stages
 
     def _stage(self, ops: set[tf.Operation], takes: list[tf.Tensor], gives: list[str]) -> Stage:
-        whole, nodes = self._graph_def, []
+        whole = self._graph_def
         part = tf.compat.v1.GraphDef(library=whole.library, versions=whole.versions)
+        nodes = []
         captured = {}
         for op in (x for x in self._graph.get_operations() if x in ops):
             if op.type == "Placeholder":
@@ -110,8 +116,9 @@ class Staged:
         shapes: dict[str, tuple[list[int], tf.DType]] = {}
         for op in nodes:
             if _is_known_shape(op):
-                pairs = zip(op.inputs, op.outputs, strict=True)
-                shapes |= {y.name: (x.shape.as_list(), y.dtype) for x, y in pairs if y.name in used}
+                for tensor, shape in zip(op.inputs, op.outputs, strict=True):
+                    if shape.name in used:
+                        shapes[shape.name] = (tensor.shape.as_list(), shape.dtype)
                 continue
             node = part.node.add()
             node.CopyFrom(op.node_def)
@@ -159,11 +166,12 @@ def _needed(op: tf.Operation) -> Sequence[tf.Tensor]:
 
 
 def _ancestors(tensors: Iterable[tf.Tensor], done: set[tf.Operation]) -> set[tf.Operation]:
-    """The ops that these tensors need, beyond those that are `done`."""
+    """Finds the ops that these tensors need, beyond those that are `done`."""
     found: set[tf.Operation] = set()
     waiting = [x.op for x in tensors]
     while waiting:
-        if (op := waiting.pop()) not in found and op not in done:
+        op = waiting.pop()
+        if op not in found and op not in done:
             found.add(op)
             waiting += [x.op for x in _needed(op)]
     return found

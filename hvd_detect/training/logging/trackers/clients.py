@@ -42,7 +42,7 @@ class MlflowClient:
         self.id = str(id)
 
     def _exists(self, id: str) -> bool:
-        """A run may have been deleted there, or the server may be another one."""
+        """Whether the server has the run. It may have been deleted, or be on another server."""
         from mlflow import MlflowException
 
         try:
@@ -53,7 +53,7 @@ class MlflowClient:
             return False
 
     def describe(self, settings: Mapping[str, Any]) -> None:
-        """A parameter cannot be changed, so a value that a resumed run changes becomes a tag."""
+        """Sends the settings. MLflow's parameters cannot change, so a changed one becomes a tag."""
         from mlflow.entities import Param, RunTag
 
         had = self._client.get_run(self.id).data.params
@@ -111,7 +111,7 @@ class WandbClient:
         self._run.finish(exit_code=0 if finished else 1)
 
 
-# From the id that the run had there before, its name and its folder.
+# Each takes the id that the run had there before, its name and its folder.
 CLIENTS: dict[str, Callable[[str | None, str, Path], Client]] = {
     "mlflow": MlflowClient,
     "wandb": WandbClient,
@@ -119,6 +119,6 @@ CLIENTS: dict[str, Callable[[str | None, str, Path], Client]] = {
 
 
 def _mlflow_name(name: str) -> str:
-    """MLflow takes few signs, and no name that a path would spell more simply."""
+    """Respells a name for MLflow, which takes few signs, and only normalised paths."""
     parts = re.sub(r"[^\w./ -]", "_", name)[-240:].split("/")
     return "/".join(part if part.strip(".") else "_" for part in parts)

@@ -16,7 +16,8 @@ from hvd_detect.runs.folder import LOG, Record
 from hvd_detect.system import console
 from hvd_detect.training.logging.trackers.clients import CLIENTS, Client
 
-_POLL_SECONDS, _RETRY_SECONDS = 2.0, 30.0
+_POLL_SECONDS = 2.0
+_RETRY_SECONDS = 30.0
 # A job that is killed cannot end this process.
 _ORPHAN_SECONDS = 120
 _RECORDS_AT_ONCE = 100
@@ -24,8 +25,11 @@ _RECORDS_AT_ONCE = 100
 
 class Follower:
     def __init__(self, name: str, folder: Path, first_step: int, settings: dict[str, Any]) -> None:
-        self._name, self._folder, self._settings = name, folder, settings
-        self._path, self._offset = folder / f"{name}.json", 0
+        self._name = name
+        self._folder = folder
+        self._settings = settings
+        self._path = folder / f"{name}.json"
+        self._offset = 0  # in metrics.jsonl, up to which it has been read
         # The tracker's id for the run, and the last step of each kind of record that it has.
         self._kept = json.loads(self._path.read_bytes()) if self._path.exists() else {"sent": {}}
         sent = self._kept["sent"].items()
@@ -36,7 +40,8 @@ class Follower:
 
     def send(self, has_ended: bool) -> None:
         if self._client is None:
-            name, id = self._folder.resolve().name, self._kept.get("id")
+            name = self._folder.resolve().name
+            id = self._kept.get("id")
             self._client = CLIENTS[self._name](id, name, self._folder)
             if self._client.id != id:
                 self._kept = {"id": self._client.id, "sent": {}}
@@ -60,7 +65,7 @@ class Follower:
         self._client.end(finished)
 
     def _read(self) -> bool:
-        """Returns whether new scores have come."""
+        """Reads the new whole lines of metrics.jsonl. Returns whether scores are among them."""
         with (self._folder / LOG).open("rb") as file:
             file.seek(self._offset)
             whole, newline, _ = file.read().rpartition(b"\n")
@@ -77,7 +82,8 @@ class Follower:
 
 
 def main(name: str, folder: Path) -> int:
-    follower, ending = Follower(name, folder, **json.loads(sys.stdin.readline())), Future[bool]()
+    follower = Follower(name, folder, **json.loads(sys.stdin.readline()))
+    ending = Future[bool]()
 
     def await_end() -> None:
         ending.set_result(sys.stdin.read() == "finished")
@@ -97,11 +103,10 @@ def main(name: str, folder: Path) -> int:
             if not is_down:
                 cause = str(error).strip().partition("\n")[0][:300]
                 console.warn(f"{name} fails, and the run goes on without it meanwhile: {cause}")
-            if is_down := not has_ended:
-                wait([ending], _RETRY_SECONDS)
-                continue
-            return 1
-        wait([ending], _POLL_SECONDS)
+            if has_ended:
+                return 1
+            is_down = True
+        wait([ending], _RETRY_SECONDS if is_down else _POLL_SECONDS)
 
 
 if __name__ == "__main__":
