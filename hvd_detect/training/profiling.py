@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import tensorflow as tf
 
 from hvd_detect.distributed.world import World
-from hvd_detect.system import console
+from hvd_detect.system import console, tf_internals
 from hvd_detect.training.planning.plan import Plan
 
 # In steps. The first ones compile, and are not typical.
@@ -32,7 +32,7 @@ class Profile:
             self._world.record_timeline(self._timeline)
             if self._world.is_chief:
                 tf.profiler.experimental.start(str(self._folder))
-        with tf.profiler.experimental.Trace("train", step_num=step, _r=1):
+        with tf_internals.profiler_step("train", step):
             yield
         if step == self._steps[-1]:
             self._world.record_timeline(None)

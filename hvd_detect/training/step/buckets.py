@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from hvd_detect.geometry.xla import is_compiling
 from hvd_detect.nn.scope import VariableStore
+from hvd_detect.system.tf_internals import is_compiling
 
 # Where buckets end, as fractions of the bytes. The first is small so that the network starts
 # early, and the last because nothing hides it.

@@ -5,6 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from hvd_detect.system import tf_internals
+
 
 class DirectCall:
     """A function of tensors as a graph, traced once for each set of shapes.
@@ -15,7 +17,7 @@ class DirectCall:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        self._graphs: dict[tuple[Any, ...], tuple[Any, list[tf.Tensor]]] = {}
+        self._graphs: dict[tuple[Any, ...], Callable[..., Any]] = {}
 
     def is_traced(self, *tensors: tf.Tensor) -> bool:
         return _shapes(tensors) in self._graphs
@@ -23,13 +25,12 @@ class DirectCall:
     def __call__(self, *tensors: tf.Tensor) -> Any:
         if tf.config.functions_run_eagerly():
             return self._function(*tensors)
-        if (shapes := _shapes(tensors)) not in self._graphs:
+        shapes = _shapes(tensors)
+        if shapes not in self._graphs:
             traced = tf.function(self._function, autograph=False).get_concrete_function(*tensors)
-            self._graphs[shapes] = traced, traced.captured_inputs
-        traced, captured = self._graphs[shapes]
-        return traced.inference_fn.call_preflattened([*tensors, *captured])
+            self._graphs[shapes] = tf_internals.unchecked_call(traced)
+        return self._graphs[shapes](*tensors)
 
 
 def _shapes(tensors: tuple[tf.Tensor, ...]) -> tuple[Any, ...]:
-    # `shape` would build an object for each.
-    return tuple(x._shape_tuple() for x in tensors)
+    return tuple(map(tf_internals.shape_tuple, tensors))

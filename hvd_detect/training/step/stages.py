@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from hvd_detect.system import tf_internals
+
 # XLA needs their results as constants, so each stage has its own.
 _SHAPE_OPS = ("Shape", "ShapeN", "Size", "Rank")
 _DETOUR_OPS = 8
@@ -124,7 +126,7 @@ class Staged:
             node.CopyFrom(op.node_def)
             # Without its control inputs, which in a pass without side effects only save memory.
             node.input[:] = [x.name for x in op.inputs]
-            node.attr.pop("_class", None)
+            tf_internals.remove_colocation(node)
 
         def stage(*values: tf.Tensor) -> list[tf.Tensor]:
             inputs = {x.name: value for x, value in zip(takes, values, strict=True)}
@@ -150,7 +152,7 @@ def hold_back_products(groups: Sequence[Any]) -> None:
         earlier = [x.op for x in _tensors(groups[number - 1])]
         held += [(op, earlier) for op in ops if op.type.startswith(_PRODUCTS)]
     for op, earlier in held:
-        op._add_control_inputs(earlier)
+        tf_internals.add_control_inputs(op, earlier)
 
 
 def _tensors(structure: Any) -> list[tf.Tensor]:
