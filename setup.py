@@ -43,6 +43,7 @@ setup(
     },
     install_requires=[
         f"tensorflow{TENSORFLOW}",
+        "absl-py>=2.1",
         "av>=14.1",
         "defusedxml>=0.7.1",
         "filelock>=3.13",

@@ -57,7 +57,7 @@ def main(run):
     from hvd_detect.runs.stored_model import StoredModel
 
     state = StoredModel.of(Path(run)).state
-    split = load_for_scoring(state.config.data, None, state.past, state.targets)
+    split = load_for_scoring(state.config.data, None, state.data_state, state.targets)
     side = int(split.examples.sizes.max())
     with tempfile.TemporaryDirectory() as scratch:
         write_pasted(split, large := Path(scratch, "large"))

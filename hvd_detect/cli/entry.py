@@ -1,11 +1,10 @@
 """Turns a command's arguments into a request to train. Only an old job leads into `od_api`."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hvd_detect.cli.opening import open_model, read_pipeline
+from hvd_detect.cli.opening import open_model
 from hvd_detect.od_api.flags import Flags, is_pipeline
 from hvd_detect.training.planning.request import Paths, Request, make_request
 
@@ -27,10 +26,8 @@ def request_for(
     if flags or (config and is_pipeline(config)):
         from hvd_detect.cli.old_jobs.training import translate_request
 
-        translated = translate_request(config, data, val, output, overrides, profile, flags or {})
-        return replace(translated, read_pipeline=read_pipeline)
-    request = make_request(config, data, val, output, overrides, profile)
-    return replace(request, read_pipeline=read_pipeline)
+        return translate_request(config, data, val, output, overrides, profile, flags or {})
+    return make_request(config, data, val, output, overrides, profile)
 
 
 def model_at(run: Path) -> "StoredModel":

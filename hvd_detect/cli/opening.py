@@ -9,7 +9,6 @@ from hvd_detect.system.quiet_tensorflow import prepare_for_saved_models
 
 if TYPE_CHECKING:
     from hvd_detect.inference.opened_model import OpenedModel
-    from hvd_detect.od_api.zoo_model import Architecture
 
 
 def prepare_to_open(names: Iterable[Path]) -> None:
@@ -34,13 +33,6 @@ def open_model(name: Path, best: bool = False) -> "OpenedModel":
             raise InputError(f"{name} is exported, so --best does not apply. Give that to export.")
         return ExportedModel(file, file.read_state())
     if is_published(name):
-        converted = open_published(name, read_pipeline).as_trained()
+        converted = open_published(name).as_trained()
         return CheckpointModel(StoredModel.of(converted, best))
     return open_checkpoint(name, best)
-
-
-def read_pipeline(path: Path) -> "Architecture":
-    """Reads the pipeline config of a model from TensorFlow's zoo. Only this loads `od_api`."""
-    from hvd_detect.od_api.zoo_model import read_architecture
-
-    return read_architecture(path)

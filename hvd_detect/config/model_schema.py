@@ -3,7 +3,6 @@
 A family's own sections, such as `model.gfl`, are declared in the `config.py` of its folder.
 """
 
-import pkgutil
 from dataclasses import dataclass, make_dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any, Literal
@@ -247,11 +246,3 @@ def _choice_of(name: str, choices: tuple[str, ...]) -> tuple[str, Any, Any]:
     """A field of `ModelConfig` again, now taking one of these choices or a module:name."""
     declared = ModelConfig.__dataclass_fields__[name]
     return name, Literal[choices] | str, extensible(declared.default, declared.metadata["meaning"])
-
-
-def __getattr__(name: str) -> Any:
-    """The sections that geometry/anchors.py and tests/pretrained/ still import from here."""
-    family = {"SsdConfig": "ssd", "DetrConfig": "detr", "DFineConfig": "detr"}.get(name)
-    if family is None:
-        raise AttributeError(name)
-    return pkgutil.resolve_name(f"hvd_detect.models.{family}.config:{name}")

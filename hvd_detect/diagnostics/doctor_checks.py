@@ -205,7 +205,7 @@ def _train(config: Config, world: World, micro_batch: int) -> _Training:
     steps += replica.finish()
     check_replicas = ReplicaCheck(world, replica.variables)
     check_replicas(_STEPS)
-    losses = np.array([step.outcome.loss for step in steps])
+    losses = np.array([step.metrics.loss for step in steps])
     return _Training(losses, _flat_weights(replica) - start)
 
 

@@ -17,7 +17,8 @@ from hvd_detect.inference.drawing import draw
 from hvd_detect.models.registry import spec_of
 from hvd_detect.runs.checkpoints import Progress
 from hvd_detect.training.feed import Feed
-from hvd_detect.training.planning.plan import Plan, settle_recipe
+from hvd_detect.training.planning.new_run import settle_recipe
+from hvd_detect.training.planning.plan import Plan
 
 _IMAGES = 12
 # The imagined run has this many steps, so that its first still has the heavy augmentations.

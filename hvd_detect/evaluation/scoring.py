@@ -110,7 +110,7 @@ class Scorer:
 
     def _read_split(self, data: str | None) -> Split:
         state = self._state
-        split = load_for_scoring(state.config.data, data, state.past, state.targets)
+        split = load_for_scoring(state.config.data, data, state.data_state, state.targets)
         warn_of_limits(state.config, split, self._predictor.most_detections)
         return split
 

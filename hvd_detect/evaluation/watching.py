@@ -17,6 +17,7 @@ from hvd_detect.runs import checkpoints
 from hvd_detect.runs.folder import WATCH_LOG, read_records, stops_early
 from hvd_detect.runs.summaries import Summaries
 from hvd_detect.system import console
+from hvd_detect.system.output_files import write_durably
 
 _POLL_SECONDS = 2.0
 
@@ -96,7 +97,7 @@ def _log(run: Path, record: dict[str, Any]) -> None:
     earlier = [each for each in read_records(run, WATCH_LOG) if each["step"] < record["step"]]
     try:
         lines = (json.dumps(each) + "\n" for each in (*earlier, record))
-        checkpoints.write_durably(run / WATCH_LOG, "".join(lines).encode())
+        write_durably(run / WATCH_LOG, "".join(lines).encode())
         Summaries(run / "tensorboard" / "watch", record["step"]).add_record(record)
     except OSError as error:
         console.warn(f"the scores cannot be kept in {run}: {error.strerror}.")

@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
-from typing import Literal, Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -76,41 +74,10 @@ def _torchvision_centres(
     return centres
 
 
-class SsdAnchorSettings(Protocol):
-    """The settings of `model.ssd` that shape its anchors."""
-
-    @property
-    def anchor_sizes(self) -> tuple[float, ...]: ...
-    @property
-    def anchor_ratios(self) -> tuple[float, ...]: ...
-    @property
-    def anchor_between(self) -> float | None: ...
-    @property
-    def anchor_smallest(self) -> float | Literal["auto"] | None: ...
-
-
-def ssd_shapes(levels: int, config: SsdAnchorSettings) -> list[list[Shape]]:
-    """SSD's anchor shapes for each level. Their sizes are fractions of the image's side."""
-    sizes = list(config.anchor_sizes)
-    if len(sizes) == 2:
-        first, last = sizes
-        sizes = np.linspace(first, last, levels).tolist()
-    shapes_by_level = []
-    for size, next_size in pairwise([*sizes, 1.0]):
-        shapes = [(size, ratio) for ratio in config.anchor_ratios]
-        if config.anchor_between:
-            shapes.append((math.sqrt(size * next_size), config.anchor_between))
-        shapes_by_level.append(shapes)
-    if config.anchor_smallest is not None:
-        smallest = sizes[0] / 2 if config.anchor_smallest == "auto" else config.anchor_smallest
-        shapes_by_level[0] = [(smallest, 1.0), (sizes[0], 0.5), (sizes[0], 2.0)]
-    return shapes_by_level
-
-
 def spread_anchors(
     cells: Sequence[int], canvas: Sequence[int], stride: int, shapes: list[Shape], grid: str
 ) -> tf.Tensor:
-    """Lays one level of `ssd_shapes` over its map: [rows * columns * shapes, 4].
+    """Lays one level of SSD's anchor shapes over its map: [rows * columns * shapes, 4].
 
     `grid` says whether the cells divide the `longer` side, are `fitted` to each side, or follow the
     `strides`. All canvases of a run share their longer side, so with that, padding moves no anchor.

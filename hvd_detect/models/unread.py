@@ -10,9 +10,12 @@ from hvd_detect.models.registry import spec_of
 from hvd_detect.system import console
 
 
-def warn_of_unread(config: Config, given_keys: Collection[str]) -> None:
-    """Warns, once, of all those of the user's keys that have no effect on the model."""
-    keys = unread_keys(config, given_keys)
+def warn_of_unread(config: Config, *sources: Collection[str]) -> None:
+    """Warns, once, of all those of the user's keys that have no effect on the model.
+
+    Each source holds the keys that were given in one place, such as a file or the command line.
+    """
+    keys = list(dict.fromkeys(key for given in sources for key in unread_keys(config, given)))
     if not keys:
         return
     name = spec_of(config.model).describe(config.model)

@@ -23,7 +23,7 @@ from hvd_detect.data.files.text_files import as_unicode, refuse_lfs_pointer
 from hvd_detect.data.holdout import Remembered
 from hvd_detect.errors import InputError
 from hvd_detect.migrations import FORMAT_VERSION, upgrade_state
-from hvd_detect.system.output_files import drafting_at, write_durably  # noqa: F401
+from hvd_detect.system.output_files import drafting_at
 
 Tensors = Mapping[str, np.ndarray]
 # A value of train.batch_per_rank: one size for all ranks, or a size for each.
@@ -76,7 +76,7 @@ class State:
     config_file: dict[str, Any] | None = None
 
     @property
-    def past(self) -> DataState:
+    def data_state(self) -> DataState:
         """What the run remembers of its data, so that the data is read the same way again."""
         return DataState(
             classes=self.classes,

@@ -137,7 +137,7 @@ class Run:
         """Counts and logs finished steps. Returns `flags`, with those that these steps raised."""
         for step in steps:
             number = step.done.step
-            raised = step.outcome.flags
+            raised = step.metrics.flags
             self._interval.add(step)
             if raised.report_unreadable:
                 self._count_unreadable(step)
@@ -145,7 +145,7 @@ class Run:
                 self._log(step)
             # Under a sync norm, each rank's time holds its waiting for the others.
             if not has_norm(self._plan.config.model, "sync"):
-                self._review_speeds(step.outcome.rank_seconds)
+                self._review_speeds(step.metrics.rank_seconds)
             # A request that was already under way at the last save has been met.
             if number <= self._saved_step + self._replica.flag_delay:
                 raised = raised._replace(save=False)

@@ -69,11 +69,11 @@ def first_all_reduce_hangs(world):
 def slow_honest_work(_):
     from hvd_detect.runs import checkpoints
     from hvd_detect.training.logging import recorder
-    from hvd_detect.training.planning import plan
+    from hvd_detect.training.planning import new_run
     from hvd_detect.training.step import replica
 
     for owner, name in (
-        (plan, "CheckedData"),
+        (new_run, "CheckedData"),
         (replica, "load_first_weights"),
         (checkpoints, "write_checkpoint"),
         (recorder, "score_model"),

@@ -33,7 +33,7 @@ class Unbroken:
         """That its last checkpoint and its log are the unbroken run's. Returns the step."""
         step = checkpoints.last_good_state(run)[0].progress.step
         while len(self._losses) < step:
-            self._losses.append(self._replica.step().outcome.loss)
+            self._losses.append(self._replica.step().metrics.loss)
             self._weights.append(self._flat(self._replica.model.variables))
         expected = self._weights[step]
         moved = np.linalg.norm(expected - self._weights[0])

@@ -8,8 +8,8 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hvd_detect.config.model_schema import DetrConfig, DFineConfig
 from hvd_detect.geometry.boxes import to_corners
+from hvd_detect.models.detr.config import DetrConfig, DFineConfig
 from hvd_detect.models.detr.denoising import disturb
 from hvd_detect.models.detr.detr import detr_terms
 from hvd_detect.models.detr.dfine_losses import (

@@ -8,9 +8,9 @@ import pytest
 import tensorflow as tf
 from safetensors.numpy import load_file, save_file
 
-from hvd_detect.config.model_schema import DFineConfig
 from hvd_detect.errors import InputError
 from hvd_detect.models.backbones.specs import backbone_of
+from hvd_detect.models.detr.config import DFineConfig
 from hvd_detect.models.detr.dfine import _DecoderLayer
 from hvd_detect.models.detr.recipes import dfine_recipe
 from hvd_detect.models.model import build_model

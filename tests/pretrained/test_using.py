@@ -22,7 +22,8 @@ from hvd_detect.models.registry import resolve_model
 from hvd_detect.od_api.zoo_model import read_architecture
 from hvd_detect.runs import checkpoints
 from hvd_detect.training.planning import fine_tuning
-from hvd_detect.training.planning.plan import make_plan, settle_recipe
+from hvd_detect.training.planning.new_run import settle_recipe
+from hvd_detect.training.planning.plan import make_plan
 from hvd_detect.weights.downloads import UnavailableError
 from hvd_detect.weights.loading import load_first_weights
 from hvd_detect.weights.pretrained.catalogue import CATALOGUE

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from hvd_detect.data.discovery.record_sets import label_map_near
+from hvd_detect.data.formats.label_map import label_map_near
 from hvd_detect.errors import InputError
 from hvd_detect.od_api.zoo_model import Architecture, read_architecture
 from hvd_detect.weights.pretrained.coco import COCO

@@ -4,7 +4,6 @@ import numpy as np
 
 from hvd_detect.runs.folder import Record
 from hvd_detect.runs.summaries import Summaries
-from hvd_detect.system.output_files import drafting
 from hvd_detect.training.logging.loggers import Logger, RunInfo
 
 # Their tag for each of our loss terms, by the model's family.

@@ -153,7 +153,6 @@ class TranslatedRequest(Request):
             output=self.output,
             profile=self.profile,
             loggers=(Dashboards(self.job.report.whole()),),
-            read_pipeline=self.read_pipeline,
             is_default_output=self.is_default_output,
         )
 

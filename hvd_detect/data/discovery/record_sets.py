@@ -1,11 +1,10 @@
-"""Finds the files of a set of TFRecords, and their label map."""
+"""Finds the files of a set of TFRecords."""
 
 import glob
 import re
 from collections import defaultdict
 
 from hvd_detect.data.files.record_files import holds_one_record, matching
-from hvd_detect.data.formats.label_map import distinct_label_maps
 from hvd_detect.errors import InputError
 
 _SUFFIX = r"\.(?:tf)?rec(?:ords?)?"
@@ -90,20 +89,3 @@ def require_all_shards(files: list[str]) -> None:
         f"{shards[0]['stem']} has {len(shards)} of its {count} shards; number {absent} is missing. "
         "Copy the rest, or name those that are there with a glob in quotes."
     )
-
-
-def label_map_near(file: str) -> str | None:
-    """Returns the label map that lies beside a record file, or in a usual place above it."""
-    # The folder becomes part of a glob, so its own special characters are escaped.
-    folder = re.sub(r"([*?\[\\])", r"\\\1", file.rpartition("/")[0])
-    above = folder.rpartition("/")[0]
-    for place in (folder, above, f"{above}/annotations", f"{above}/training"):
-        maps = distinct_label_maps(matching(f"{place}/*.pbtxt"))
-        if len(maps) > 1:
-            raise InputError(
-                f"{' and '.join(maps)} could each be the label map of {file}. "
-                "Name one: data.label_map=FILE"
-            )
-        if maps:
-            return maps[0]
-    return None

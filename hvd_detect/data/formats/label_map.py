@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
-from hvd_detect.data.files.record_files import opened, read_small_text
+from hvd_detect.data.files.record_files import matching, opened, read_small_text
 from hvd_detect.data.files.text_files import PEEK_BYTES, legible_text
 from hvd_detect.data.problems import DataError
+from hvd_detect.errors import InputError
 
 _EXAMPLE = "item { id: 1 name: 'cat' }"
 _ITEM = re.compile(r"^[^#\n]*?\bitems?\s*:?\s*[{<\[]", re.IGNORECASE | re.MULTILINE | re.ASCII)
@@ -44,6 +45,23 @@ class LabelMap(NamedTuple):
     label_of_id: dict[str, int]
     label_of_text: dict[str, int]  # by name and by display name
     keypoints: tuple[str, ...] = ()  # in order of id
+
+
+def label_map_near(file: str) -> str | None:
+    """Returns the label map that lies beside a record file, or in a usual place above it."""
+    # The folder becomes part of a glob, so its own special characters are escaped.
+    folder = re.sub(r"([*?\[\\])", r"\\\1", file.rpartition("/")[0])
+    above = folder.rpartition("/")[0]
+    for place in (folder, above, f"{above}/annotations", f"{above}/training"):
+        maps = distinct_label_maps(matching(f"{place}/*.pbtxt"))
+        if len(maps) > 1:
+            raise InputError(
+                f"{' and '.join(maps)} could each be the label map of {file}. "
+                "Name one: data.label_map=FILE"
+            )
+        if maps:
+            return maps[0]
+    return None
 
 
 def distinct_label_maps(files: Iterable[str]) -> list[str]:

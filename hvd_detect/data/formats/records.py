@@ -25,7 +25,12 @@ from hvd_detect.data.files.record_files import (
 from hvd_detect.data.formats import tfds
 from hvd_detect.data.formats.builder import SplitBuilder
 from hvd_detect.data.formats.contract import FindOptions, Format, UsualPlaces, annotation_folders
-from hvd_detect.data.formats.label_map import LabelMap, read_label_map, read_slim_labels
+from hvd_detect.data.formats.label_map import (
+    LabelMap,
+    label_map_near,
+    read_label_map,
+    read_slim_labels,
+)
 from hvd_detect.data.formats.reading import USUAL, ReadOptions
 from hvd_detect.data.images import stored_size
 from hvd_detect.data.keypoints import numbered
@@ -97,7 +102,7 @@ def _sources_among(files: list[str], reading: ReadOptions) -> list[Source]:
 
 
 def _source(name: str, files: list[str], reading: ReadOptions) -> Source:
-    label_map = reading.label_map or record_sets.label_map_near(files[0])
+    label_map = reading.label_map or label_map_near(files[0])
     return TFRECORD.source(name, RecordSet(name, files, label_map), reading)
 
 

@@ -115,7 +115,7 @@ class Recorder:
 
     def log_step(self, step: Step, interval: reporting.Interval, data_wait: float) -> None:
         done = step.done
-        norm = step.outcome.gradient_norm
+        norm = step.metrics.gradient_norm
         record = {
             "kind": "train",
             "step": done.step,

@@ -36,8 +36,8 @@ class Interval:
         self._steps += 1
         self.seconds += step.seconds
         self._waiting += step.data_seconds
-        self._losses["loss"] += step.outcome.loss
-        for name, term in step.outcome.terms.items():
+        self._losses["loss"] += step.metrics.loss
+        for name, term in step.metrics.terms.items():
             self._losses[f"loss/{name}"] += term
 
     @property

@@ -18,7 +18,6 @@ from hvd_detect.weights.downloads import UnavailableError
 from hvd_detect.weights.pretrained.catalogue import PREFIX
 from hvd_detect.weights.pretrained.opening import is_published, is_zoo, open_published
 from hvd_detect.weights.pretrained.published import PretrainedSource
-from hvd_detect.weights.pretrained.zoo import PipelineReader
 
 RECIPE = {"train.recipe": "fine_tune"}
 # What `--config auto` starts from, by the least number of images that each is for.
@@ -57,9 +56,7 @@ def chooses_weights(settings: Settings) -> bool:
     return is_open and settings.get("train.recipe") == "fine_tune"
 
 
-def settle(
-    given: Settings, read_train: Callable[[], Split], read_pipeline: PipelineReader | None
-) -> Start:
+def settle(given: Settings, read_train: Callable[[], Split]) -> Start:
     """Adds what follows from the published detector, if a new run starts from one."""
     if starts_from_published(given):
         if given.get("train.recipe") == "from_data":
@@ -68,7 +65,7 @@ def settle(
                 "chooses another. Leave out --config, or give it as model.weights for its backbone."
             )
         averaged = given.get("model.init_averaged")
-        source = open_published(given["model.init_from"], read_pipeline, averaged)
+        source = open_published(given["model.init_from"], averaged)
         choices = []
     elif not chooses_weights(given):
         if given.get("train.recipe") == "fine_tune" and "model.type" not in given:

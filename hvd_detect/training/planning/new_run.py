@@ -24,7 +24,6 @@ from hvd_detect.training.planning.resolving import (
     with_absolute_paths,
 )
 from hvd_detect.weights.pretrained.published import PretrainedSource
-from hvd_detect.weights.pretrained.zoo import PipelineReader
 
 
 class Settled(NamedTuple):
@@ -54,7 +53,6 @@ def _default_file(request: Request, stored: Path | None) -> ConfigFile:
 def settle_recipe(
     settings: Settings,
     dataset: Dataset | None = None,
-    read_pipeline: PipelineReader | None = None,
     ranks: int = 1,
     users_keys: Set[str] = frozenset(),
 ) -> Settled:
@@ -74,7 +72,7 @@ def settle_recipe(
             data.stop_at_errors()
         return as_tiles(data.train, config.data)
 
-    settings, published, choices = fine_tuning.settle(settings, read_train, read_pipeline)
+    settings, published, choices = fine_tuning.settle(settings, read_train)
     if make_config(settings).train.recipe == "from_data":
         if spec_of(config.model).targets == "classes":
             raise InputError(

@@ -14,6 +14,7 @@ from hvd_detect.distributed.launch import read_launch
 from hvd_detect.distributed.placement import Placement, require_usable_gpus
 from hvd_detect.errors import InputError
 from hvd_detect.models.registry import ghost_group_size, spec_of
+from hvd_detect.models.unread import warn_of_unread
 from hvd_detect.runs import checkpoints
 from hvd_detect.runs.checkpoints import PerRank, Progress, State
 from hvd_detect.system import console
@@ -106,6 +107,7 @@ def make_plan(
         plan = _plan_resumed_run(request, placements, old, kept, dataset)
     else:
         plan = _plan_new_run(request, placements, kept, dataset)
+    warn_of_unread(plan.config, request.overrides, request.keys_in_own_file)
     quantisation = plan.config.model.quantisation
     if quantisation.enabled and quantisation.delay >= plan.last_step:
         console.warn(
@@ -124,10 +126,10 @@ def _plan_new_run(
     require_usable_gpus(placements)
     settings, config_file = new_run.given_settings(request)
     asked, data, published = new_run.settle_recipe(
-        settings, dataset, request.read_pipeline, len(placements), request.users_keys
+        settings, dataset, len(placements), request.users_keys
     )
     if asked.model.init_from and not published:
-        check_zoo_checkpoint(asked.model.init_from, request.read_pipeline)
+        check_zoo_checkpoint(asked.model.init_from)
     config = resolve(asked, placements, None, published)
     division = divide_step(config, len(placements), kept, _is_elastic(kept))
 
@@ -164,7 +166,7 @@ def _plan_resumed_run(
 
     targets = spec_of(config.model).targets
     keypoints = config.model.keypoints.names
-    dataset = dataset or load_dataset(config.data, targets, True, old.past, keypoints)
+    dataset = dataset or load_dataset(config.data, targets, True, old.data_state, keypoints)
 
     plan = _plan_from(old.progress, config, division, dataset, request.output)
     resuming.refuse_other_classes(old.classes, dataset.train.classes, request.output)

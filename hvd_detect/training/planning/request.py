@@ -13,7 +13,6 @@ from hvd_detect.runs.names import default_output
 
 if TYPE_CHECKING:
     from hvd_detect.training.logging.loggers import Logger
-    from hvd_detect.weights.pretrained.zoo import PipelineReader
 
 # One dataset, or several.
 Paths = str | Sequence[str] | None
@@ -40,7 +39,6 @@ class Request:
     output: Path
     profile: bool = False
     loggers: tuple["Logger", ...] = ()  # beside ours, and those of train.loggers
-    read_pipeline: "PipelineReader | None" = None  # for a model of the zoo in model.init_from
     is_default_output: bool = False
 
     @property
@@ -48,13 +46,16 @@ class Request:
         return (self.file.settings if self.file else {}) | self.overrides
 
     @property
+    def keys_in_own_file(self) -> set[str]:
+        """The keys that the user's own YAML sets, without those of the shipped config under it."""
+        return set(self.file.own) if isinstance(self.file, ConfigFile) else set()
+
+    @property
     def users_keys(self) -> set[str]:
-        """The keys that the user has set, and not a shipped config."""
-        keys = set(self.overrides)
+        """The keys that the user has set, also by way of a pipeline config or of old flags."""
+        keys = self.keys_in_own_file.union(self.overrides)
         if isinstance(self.file, Translation):
             keys.update(self.file.settings, self.file.fitted)
-        elif self.file:
-            keys.update(self.file.own)
         return keys
 
     @property

@@ -54,7 +54,7 @@ class Step(NamedTuple):
     """A step that has finished."""
 
     done: Progress
-    outcome: StepMetrics
+    metrics: StepMetrics
     rate: float
     seconds: float
     data_seconds: float
@@ -386,7 +386,7 @@ class Replica:
             self._stop_unless_finite(metrics, queued.done)
             step = Step(
                 done=queued.done,
-                outcome=metrics,
+                metrics=metrics,
                 rate=queued.prepared.controls.learning_rate,
                 seconds=0.0,
                 data_seconds=0.0,

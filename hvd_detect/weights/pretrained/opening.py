@@ -14,7 +14,7 @@ from hvd_detect.weights.pretrained.portrait import OUR_FAULT, ImporterError, che
 from hvd_detect.weights.pretrained.published import ConvertedModel, PretrainedSource
 from hvd_detect.weights.pretrained.torchvision import convert_torchvision
 from hvd_detect.weights.pretrained.transformers import WEIGHTS_FILES, convert_transformers
-from hvd_detect.weights.pretrained.zoo import PIPELINE, PipelineReader, convert_zoo
+from hvd_detect.weights.pretrained.zoo import PIPELINE, convert_zoo
 from hvd_detect.weights.pytorch import PICKLED
 from hvd_detect.weights.tensorflow.finding import latest_prefix, locate
 
@@ -43,9 +43,7 @@ def is_zoo(source: str | Path) -> bool:
     return (path / PIPELINE).is_file() and not checkpoints.holds_checkpoint(path)
 
 
-def open_published(
-    source: str | Path, read_pipeline: PipelineReader | None = None, averaged: bool | None = None
-) -> PretrainedSource:
+def open_published(source: str | Path, averaged: bool | None = None) -> PretrainedSource:
     """Converts a detector, and checks it if it was trained on COCO. This is rank 0's work.
 
     `averaged` overrules what a pipeline config says of averaged weights.
@@ -92,7 +90,7 @@ def is_copy(source: str | Path) -> bool:
     return path.exists() and original_of(path) is not None
 
 
-def check_zoo_checkpoint(source: str, read_pipeline: PipelineReader | None = None) -> None:
+def check_zoo_checkpoint(source: str) -> None:
     """Raises if `source` holds no checkpoint, and tries one of the zoo's own on the portrait.
 
     This is for a `model.init_from` whose model the user's own config describes.

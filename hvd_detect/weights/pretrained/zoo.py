@@ -1,6 +1,5 @@
 """Imports a folder of the Object Detection API's zoo: a pipeline.config and a checkpoint."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,8 +15,6 @@ if TYPE_CHECKING:
     from hvd_detect.od_api.zoo_model import Architecture
 
 PIPELINE = "pipeline.config"
-
-PipelineReader = Callable[[Path], "Architecture"]
 
 
 def convert_zoo(folder: Path, architecture: "Architecture") -> ConvertedModel:

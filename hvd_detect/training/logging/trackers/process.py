@@ -11,9 +11,9 @@ from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
 
-from hvd_detect.runs.checkpoints import write_durably
 from hvd_detect.runs.folder import LOG, Record
 from hvd_detect.system import console
+from hvd_detect.system.output_files import write_durably
 from hvd_detect.training.logging.trackers.clients import CLIENTS, Client
 
 _POLL_SECONDS = 2.0
