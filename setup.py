@@ -16,6 +16,7 @@ LINT = [
     "types-requests>=2.32",
 ]
 TEST = [
+    "grimp>=3.9",
     "hf_xet>=1.4.3,<2",  # its local store
     "hypothesis>=6.130",
     "jsonschema>=4.20",

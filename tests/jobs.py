@@ -31,9 +31,9 @@ def train_until_it_fails(world, *arguments):
 
 
 def evaluate(world, run, output):
-    from hvd_detect.evaluation.stored_run import score_run
+    from tests.scoring import score_run
 
-    if record := score_run(Path(run), None, False, {}, world):
+    if record := score_run(Path(run), world):
         Path(output).write_text(json.dumps(record))
 
 

@@ -1,6 +1,9 @@
 """What keeps the code open to new models."""
 
 import ast
+import graphlib
+
+import grimp
 
 from hvd_detect.models.registry import SPECS
 from tests.launching import PYTHON, ROOT, SMALL_GRAPH, run, train_arguments
@@ -13,7 +16,16 @@ print(sorted(name for name in sys.modules if name.startswith("hvd_detect.od_api"
 """
 
 
-def test_only_models_and_legacy_ask_for_a_models_type():
+def test_no_file_imports_another_in_a_circle():
+    """Imports within functions, and those for type checking, count too."""
+    graph = grimp.build_graph("hvd_detect", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert imports["hvd_detect.train"]
+    # This raises an error that names the circle.
+    graphlib.TopologicalSorter(imports).prepare()
+
+
+def test_only_models_and_od_api_ask_for_a_models_type():
     found = []
     for path in (ROOT / "hvd_detect").rglob("*.py"):
         if path.relative_to(ROOT).parts[1] in ("models", "od_api"):
@@ -27,7 +39,7 @@ def test_only_models_and_legacy_ask_for_a_models_type():
     assert found == []
 
 
-def test_a_yaml_config_trains_without_legacy_but_for_its_flags(dataset, tmp_path):
+def test_a_yaml_config_trains_without_od_api_but_for_its_flags(dataset, tmp_path):
     arguments = train_arguments(dataset, tmp_path, "train.steps=1", *SMALL_GRAPH)
     printed = run([PYTHON, "-c", TRAIN_AND_LIST_MODULES, *arguments])
     assert printed.splitlines()[-1] == "['hvd_detect.od_api', 'hvd_detect.od_api.flags']"

@@ -1,16 +1,13 @@
 """Turns a command's arguments into a request to train. Only an old job leads into `od_api`."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hvd_detect.cli.opening import open_model
 from hvd_detect.od_api.flags import Flags, is_pipeline
 from hvd_detect.training.planning.request import Paths, Request, make_request
 
 if TYPE_CHECKING:
     from hvd_detect.distributed.world import World
-    from hvd_detect.runs.stored_model import StoredModel
 
 
 def request_for(
@@ -28,11 +25,6 @@ def request_for(
 
         return translate_request(config, data, val, output, overrides, profile, flags or {})
     return make_request(config, data, val, output, overrides, profile)
-
-
-def model_at(run: Path) -> "StoredModel":
-    """Returns the weights and the settings of the model that a command's RUN names."""
-    return open_model(run).for_exporting({})
 
 
 def fit_to_ranks(request: Request, world: "World") -> Request:

@@ -18,8 +18,8 @@ from hvd_detect.data.loading.crowded import thinned
 from hvd_detect.data.outlines import to_rle
 from hvd_detect.data.problems import DataError
 from hvd_detect.errors import InputError
-from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.inference.drawing import draw
+from hvd_detect.inference.prediction import Prediction
 from hvd_detect.system.output_files import MARK, drafting, refuse_to_replace
 from hvd_detect.system.private_paths import without_folders
 

@@ -11,9 +11,9 @@ from hvd_detect.config.loading import Settings
 from hvd_detect.data.batch import Batch
 from hvd_detect.data.dataset import CheckedData
 from hvd_detect.data.keypoints import settle_keypoints
-from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.geometry.masks import paste_mask
 from hvd_detect.inference.drawing import draw
+from hvd_detect.inference.prediction import Prediction
 from hvd_detect.models.registry import spec_of
 from hvd_detect.runs.checkpoints import Progress
 from hvd_detect.training.feed import Feed

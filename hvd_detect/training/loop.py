@@ -13,7 +13,7 @@ from hvd_detect.distributed.replicas import ReplicaCheck
 from hvd_detect.distributed.stalls import name_ranks
 from hvd_detect.distributed.world import World
 from hvd_detect.errors import SavedAndStoppedError
-from hvd_detect.inference.splits import Inference
+from hvd_detect.inference.predictor import ModelPredictor, batch_size_for
 from hvd_detect.models.registry import ghost_group_size, has_norm
 from hvd_detect.nn.scope import assign, values_of
 from hvd_detect.runs.checkpoints import State, Tensors
@@ -56,11 +56,10 @@ class Run:
         self._config = plan.config.train
         self._hosts = world.hosts
         self._replica = Replica(plan, world)
-        self._inference = None
+        self._predictor = None
         if plan.dataset.val and self._config.eval_every:
-            self._inference = Inference(
-                self._replica.ema.model, plan.dataset.val, plan.config, world
-            )
+            batch_size = batch_size_for(plan.config.data, world)
+            self._predictor = ModelPredictor(self._replica.ema.model, plan.config, None, batch_size)
         self._recorder: Recorder | None = None
         self._has_weights = False
         self._interval = reporting.Interval()
@@ -94,7 +93,7 @@ class Run:
         profile = Profile(self._plan, world, self._request.profile)
         with stops_held():
             while (number := replica.done.step + 1) <= self._plan.last_step:
-                evaluating = self._inference is not None and self._due(config.eval_every, number)
+                evaluating = self._predictor is not None and self._due(config.eval_every, number)
                 saving = evaluating or self._due(config.checkpoint_every, number)
                 checking = self._is_first(number) or self._due(config.check_every, number)
                 with profile.around(number):
@@ -201,7 +200,7 @@ class Run:
             assign(sent, world.from_chief(lambda: values_of(sent)))
         self._has_weights = True
         self._saved_at = time.monotonic()
-        if owes_scores and self._inference and self._due(self._config.eval_every, plan.start.step):
+        if owes_scores and self._predictor and self._due(self._config.eval_every, plan.start.step):
             self._evaluate()
 
     def _open(self) -> bool:
@@ -252,11 +251,11 @@ class Run:
         self._world.from_chief(finish, f"saving step {self._replica.done.step}")
 
     def _evaluate(self) -> None:
-        assert self._inference
+        assert self._predictor and self._plan.dataset.val
         done = self._replica.done
         is_awaited = bool(self._config.patience) or done.step >= self._plan.last_step
         with self._world.doing("scoring"):
-            split, predictions = self._inference.predict()
+            split, predictions = self._predictor.predict_split(self._plan.dataset.val, self._world)
         if is_awaited:
             self._finish_writing()
         # With the checkpoint on the disk, a stop need not wait for the scores.

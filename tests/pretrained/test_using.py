@@ -12,11 +12,12 @@ import pytest
 from matplotlib.cbook import get_sample_data
 
 from hvd_detect import api
-from hvd_detect.cli.entry import model_at, request_for
+from hvd_detect.cli.entry import request_for
+from hvd_detect.cli.opening import open_model
 from hvd_detect.config.loading import read_settings
 from hvd_detect.errors import InputError
 from hvd_detect.evaluation.metrics.matching import overlaps
-from hvd_detect.evaluation.stored_run import score_run
+from hvd_detect.evaluation.scoring import score_opened
 from hvd_detect.models.model import build_model
 from hvd_detect.models.registry import resolve_model
 from hvd_detect.od_api.zoo_model import read_architecture
@@ -157,12 +158,12 @@ def _model_name(file):
 @pytest.mark.parametrize("name", ["detr_r50", "dfine_n", "dfine_s"])
 def test_a_published_file_scores_wherever_it_can_be_downloaded(name, world):
     """On a portrait; and on COCO's val2017, or a part of it, where COCO_VAL names that."""
-    model = or_skip(lambda: model_at(Path(f"pretrained:{name}")), name == "detr_r50")
+    model = or_skip(lambda: open_model(Path(f"pretrained:{name}")), name == "detr_r50")
     portrait = get_sample_data("grace_hopper.jpg", asfileobj=False)
     size = {"data.size": 400, "data.short_side": 400} if name == "detr_r50" else {}
     found = api.load(f"pretrained:{name}", size)(portrait, threshold=0.5)
     person = next(each for each in found if each.category == "person")
     assert overlaps(np.array([person.box]), np.array([[10, 20, 512, 600]])) > 0.8
     if annotations := os.environ.get("COCO_VAL"):
-        ap = score_run(model, annotations, False, {}, world)["bbox/AP"]
+        ap = score_opened(model, annotations, {}, world)["bbox/AP"]
         assert 100 * ap > CATALOGUE[name].ap - 5

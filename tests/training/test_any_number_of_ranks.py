@@ -9,7 +9,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from hvd_detect.evaluation.stored_run import score_run
 from hvd_detect.models.model import build_model
 from hvd_detect.nn.scope import values_of
 from hvd_detect.runs import checkpoints
@@ -28,6 +27,7 @@ from tests.launching import (
     train_arguments,
     weights,
 )
+from tests.scoring import score_run
 
 SHORT_RECIPE = ["model.box_head.score_by_iou=true", "model.box_head.jitter=0.35"]
 SHORT_RECIPE += ["model.box_head.per_class=false", "model.box_head.balance_classes=true"]
@@ -167,7 +167,7 @@ def test_those_runs_gave_one_rank_only_background_at_times(dataset, world, tmp_p
 
 
 def test_scores_are_the_same_on_one_rank_and_on_three(runs, finished, world):
-    alone = score_run(finished, None, False, {}, world)
+    alone = score_run(finished, world)
     assert alone["bbox/AP"] > 0
     assert json.loads((runs.folder / "scores.json").read_text()) == alone
 

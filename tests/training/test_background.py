@@ -10,7 +10,7 @@ import pytest
 
 from hvd_detect.distributed import preemption
 from hvd_detect.errors import RunError
-from hvd_detect.inference.splits import Inference
+from hvd_detect.inference.predictor import Predictor
 from hvd_detect.runs import checkpoints
 from hvd_detect.training.job import train
 from hvd_detect.training.logging import recorder
@@ -61,16 +61,16 @@ def test_steps_go_on_during_a_write_and_a_scoring_and_change_neither(
 def test_a_stop_during_an_evaluation_waits_for_its_checkpoint(
     dataset, world, tmp_path, monkeypatch
 ):
-    write, predict = checkpoints.write_checkpoint, Inference.predict
+    write, predict = checkpoints.write_checkpoint, Predictor.predict_split
 
-    def signalled(self):
+    def signalled(self, *arguments):
         monkeypatch.setattr(preemption, "_cause", "SIGTERM")
         held.append(preemption._held)
-        return predict(self)
+        return predict(self, *arguments)
 
     held = []
     monkeypatch.setattr(checkpoints, "write_checkpoint", lambda *x: (time.sleep(1), write(*x)))
-    monkeypatch.setattr(Inference, "predict", signalled)
+    monkeypatch.setattr(Predictor, "predict_split", signalled)
     settings = [*SMALL_GRAPH, "train.eval_every=2", "train.checkpoint_every=0"]
     with pytest.raises(RunError, match="Step 3 is saved"):
         train(tiny_request(dataset, tmp_path, *settings), world)

@@ -6,7 +6,6 @@ import shutil
 import numpy as np
 import pytest
 
-from hvd_detect.evaluation.stored_run import score_run
 from hvd_detect.runs import checkpoints
 from hvd_detect.training.job import train
 from tests.launching import (
@@ -21,6 +20,7 @@ from tests.launching import (
 )
 from tests.nn.batch_norm import INPUTS, UPSTREAM, by_definition
 from tests.sample_data import write_class_folders
+from tests.scoring import score_run
 from tests.training.any_ranks import (
     STEPS,
     assert_checkpoints_are_alike,
@@ -120,7 +120,7 @@ def test_the_average_is_what_is_scored(runs, world, tmp_path):
         copy, STEPS, {"average/head/classes/bias": [1e6, 0], "head/classes/bias": [0, 1e3]}
     )
     train(tiny_request(runs / "classes", copy, *FEATURES["classifier"], "train.steps=7"), world)
-    for scores in (records(copy, "val")[-1], score_run(copy, None, False, {}, world)):
+    for scores in (records(copy, "val")[-1], score_run(copy, world)):
         assert [each["top1"] for each in scores["classes"].values()] == [1, 0]
 
 

@@ -20,7 +20,6 @@ from hvd_detect.diagnostics.data_report import refuse_other_page, write_report
 from hvd_detect.errors import InputError, RunError
 from hvd_detect.evaluation.extras import Extras
 from hvd_detect.evaluation.results_file import score_results
-from hvd_detect.evaluation.stored_run import score_run
 from hvd_detect.inference.predicting import Job, predict_all
 from hvd_detect.runs import checkpoints
 from hvd_detect.runs.folder import best_record, stops_early, stored_config
@@ -35,6 +34,7 @@ from hvd_detect.training.planning.request import make_request
 from tests.data.formats import look, written
 from tests.launching import LEARN, PYTHON, SMALL_GRAPH, TINY, environment, records, tiny_request
 from tests.sample_data import make_split, write_class_folders, write_coco, write_image, write_json
+from tests.scoring import score_run
 
 STOPPED_WHILE_WRITING = """
 import os, signal, sys, time
@@ -191,7 +191,7 @@ def test_names_that_are_not_utf_8_train_score_resume_and_diverge_in_words(world,
         tiny_request(data, run, *settings, *SMALL_GRAPH, "train.steps=2", "train.eval_every=2"),
         world,
     )
-    assert list(score_run(run, None, True, {}, world)["classes"]) == ["caf\\xe9", "dog"]
+    assert list(score_run(run, world, best=True)["classes"]) == ["caf\\xe9", "dog"]
     wrecking = ["train.steps=9", "optimizer.learning_rate=1e30", "optimizer.clip_norm=0"]
     with pytest.raises(RunError, match="--rewind="):
         train(make_request(None, None, None, str(run), wrecking), world)

@@ -53,8 +53,7 @@ class Dashboards(Logger):
         self._report = report
 
     def start(self, run: RunInfo) -> None:
-        with drafting(run.folder / "translation.txt") as draft:
-            draft.write_text(self._report, encoding="utf-8", errors="replace")
+        write_durably(run.folder / "translation.txt", self._report.encode(errors="replace"))
         self._run = run
         self._train = Summaries(run.folder / "train", run.first_step)
         self._eval = Summaries(run.folder / "eval", run.first_step)

@@ -19,11 +19,11 @@ from hvd_detect.data.file_keys import content_checksum
 from hvd_detect.data.formats.layouts import SHAPES
 from hvd_detect.distributed.failure import before_ending
 from hvd_detect.errors import InputError
-from hvd_detect.evaluation.predictions import Prediction
 from hvd_detect.evaluation.scores import score_model, warn_of_limits
 from hvd_detect.evaluation.tables import headline, score_table
 from hvd_detect.evaluation.thresholds import USUAL_THRESHOLD
 from hvd_detect.inference.drawing import sample_pictures
+from hvd_detect.inference.prediction import Prediction
 from hvd_detect.models.registry import spec_of
 from hvd_detect.nn.scope import Variables
 from hvd_detect.runs import checkpoints
