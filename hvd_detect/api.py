@@ -147,7 +147,7 @@ def evaluate(
     _allow(allow_import)
     overrides = parse_adjustments(_as_overrides(settings))
     world = _world_for({})
-    from hvd_detect.evaluation.extras import Extras
+    from hvd_detect.evaluation.optional_outputs import OptionalOutputs
     from hvd_detect.evaluation.scoring import Scoring, score_all
 
     plots_folder = Path(plots).expanduser() if plots else None
@@ -156,7 +156,7 @@ def evaluate(
         data=None if data is None else str(data),
         best=best,
         overrides=overrides,
-        extras=Extras(voc=voc, plots=plots_folder, threshold=threshold),
+        extras=OptionalOutputs(voc=voc, plots=plots_folder, threshold=threshold),
         report=Path(report).expanduser() if report else None,
     )
     (scores,) = score_all(job, open_model, world)

@@ -27,7 +27,7 @@ from hvd_detect.system import console
 
 if TYPE_CHECKING:
     from hvd_detect.distributed.world import World
-    from hvd_detect.evaluation.extras import Extras
+    from hvd_detect.evaluation.optional_outputs import OptionalOutputs
 
 
 def parser() -> Parser:
@@ -105,9 +105,11 @@ def main(words: Sequence[str] | None = None) -> None:
     arguments = read_arguments(words)
     overrides = parse_adjustments(arguments.overrides)
     # The imports are late so that --help is quick, and so that TensorFlow starts as we set it up.
-    from hvd_detect.evaluation.extras import Extras
+    from hvd_detect.evaluation.optional_outputs import OptionalOutputs
 
-    extras = Extras(voc=arguments.voc, plots=arguments.plots, threshold=arguments.threshold)
+    extras = OptionalOutputs(
+        voc=arguments.voc, plots=arguments.plots, threshold=arguments.threshold
+    )
     if arguments.runs:
         prepare_to_open(arguments.runs)
         world = start_world()
@@ -125,7 +127,7 @@ def main(words: Sequence[str] | None = None) -> None:
 
 
 def _score_models(
-    arguments: argparse.Namespace, overrides: Settings, extras: "Extras", world: "World"
+    arguments: argparse.Namespace, overrides: Settings, extras: "OptionalOutputs", world: "World"
 ) -> None:
     from hvd_detect.evaluation.scoring import Scoring, score_all
     from hvd_detect.evaluation.tables import comparison
@@ -151,7 +153,7 @@ def _score_models(
 
 
 def _watch_run(
-    arguments: argparse.Namespace, overrides: Settings, extras: "Extras", world: "World"
+    arguments: argparse.Namespace, overrides: Settings, extras: "OptionalOutputs", world: "World"
 ) -> None:
     from hvd_detect.evaluation.watching import watch
     from hvd_detect.serving.exported import Exported
@@ -163,7 +165,9 @@ def _watch_run(
     watch(run, arguments.data, overrides, extras, arguments.patience, world, show)
 
 
-def _score_results(arguments: argparse.Namespace, overrides: Settings, extras: "Extras") -> None:
+def _score_results(
+    arguments: argparse.Namespace, overrides: Settings, extras: "OptionalOutputs"
+) -> None:
     from hvd_detect.evaluation.metrics.coco import COCO_LIMIT
     from hvd_detect.evaluation.results_file import score_results
     from hvd_detect.evaluation.tables import score_table

@@ -11,7 +11,7 @@ from hvd_detect import api
 from hvd_detect.cli.opening import open_model
 from hvd_detect.diagnostics.data_report import write_report
 from hvd_detect.errors import InputError
-from hvd_detect.evaluation.extras import NO_EXTRAS
+from hvd_detect.evaluation.optional_outputs import NO_OPTIONAL_OUTPUTS
 from hvd_detect.evaluation.scoring import Scoring, score_all
 from hvd_detect.runs.checkpoints import describe
 from hvd_detect.runs.stored_model import StoredModel
@@ -96,7 +96,9 @@ def test_an_export_holds_no_path_and_asks_for_data(format, name, private, tmp_pa
 def test_both_reports_hold_no_path(private, world, tmp_path):
     runs, page = [private / "first", private / "run"], tmp_path / "errors.html"
     with eagerly():
-        list(score_all(Scoring(runs, None, False, {}, NO_EXTRAS, page), open_model, world))
+        list(
+            score_all(Scoring(runs, None, False, {}, NO_OPTIONAL_OUTPUTS, page), open_model, world)
+        )
     faulty = shutil.copytree(private / "data", private / "faulty")
     (faulty / "3.png").unlink()
     write_report(look(faulty), tmp_path / "data.html")

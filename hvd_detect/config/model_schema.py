@@ -8,7 +8,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, Literal
 
 from hvd_detect.config import model_specs
-from hvd_detect.config.fields import Auto, extensible, fraction, open_section, setting
+from hvd_detect.config.values import Auto, extensible, fraction, open_section, setting
 
 # What a model learns from: boxes, masks or keypoints with their boxes, or a class for each image.
 Targets = Literal["boxes", "masks", "keypoints", "classes"]

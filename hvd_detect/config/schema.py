@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from hvd_detect.config.fields import (
+from hvd_detect.config.model_schema import ModelConfig
+from hvd_detect.config.values import (
     MODULE_AND_NAME,
     Auto,
     extensible,
@@ -11,7 +12,6 @@ from hvd_detect.config.fields import (
     open_section,
     setting,
 )
-from hvd_detect.config.model_schema import ModelConfig
 
 Precision = Literal["float32", "bfloat16", "float16"]
 

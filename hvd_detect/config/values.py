@@ -1,8 +1,9 @@
-"""Turns text into a setting's value. The setting's type decides, not YAML's guess."""
+"""Declares a setting, and turns text into its value. Its type decides, not YAML's guess."""
 
 import math
 import re
 from collections.abc import Mapping
+from dataclasses import field
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -14,9 +15,37 @@ from hvd_detect.system.limits import MOST_NESTING
 # A value as it is typed: one word, or a list of words.
 Text = str | list[str]
 
+MODULE_AND_NAME = r"[\w.]+:\w+"
+
+Auto = Literal["auto"]
+
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NOTHING = ("", "~", "null", "none")
 _NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+
+
+def setting(default: Any, meaning: str, *, od_api: bool = False, **limits: float | str) -> Any:
+    """Declares a setting, whose help text is `meaning`.
+
+    `od_api` marks one that exists only to imitate the Object Detection API.
+    `limits` are `least`, `most`, `above` and `pattern`. In a list, they hold for each item.
+    """
+    return field(default=default, metadata={"meaning": meaning, "od_api": od_api, **limits})
+
+
+def fraction(default: Any, meaning: str, *, od_api: bool = False) -> Any:
+    """Declares a setting from 0 to 1."""
+    return setting(default, meaning, od_api=od_api, least=0, most=1)
+
+
+def extensible(default: Any, meaning: str) -> Any:
+    """Declares a setting that may name the user's own code, as module:name."""
+    return setting(default, meaning, pattern=MODULE_AND_NAME)
+
+
+def open_section(meaning: str, **limits: float) -> Any:
+    """Declares a section whose keys the user chooses."""
+    return field(default_factory=dict, metadata={"meaning": meaning, **limits})
 
 
 def parse(text: Text, kind: Any, limits: Mapping[str, Any]) -> Any:

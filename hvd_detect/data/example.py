@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hvd_detect.data.files.record_files import Record
-from hvd_detect.data.outline_store import OutlineStore
-from hvd_detect.data.outlines import Outline
+from hvd_detect.data.outlines import Outline, OutlineStore
 from hvd_detect.data.problems import Problem
 
 # A file's path, a record, or the encoded image itself.

@@ -7,7 +7,7 @@ import numpy as np
 from hvd_detect.data.classes import all_classes, with_classes
 from hvd_detect.data.example import Examples, Objects, Skeleton, Split
 from hvd_detect.data.keypoints import with_same_keypoints
-from hvd_detect.data.outline_store import OutlineStore
+from hvd_detect.data.outlines import OutlineStore
 from hvd_detect.errors import InputError
 
 

@@ -14,7 +14,7 @@ from PIL.Image import Image
 from hvd_detect.data.checks.survey import Survey
 from hvd_detect.data.example import Split
 from hvd_detect.data.images import load_picture
-from hvd_detect.data.loading.crowded import thinned
+from hvd_detect.data.loading.crowded import limit_objects
 from hvd_detect.data.outlines import to_rle
 from hvd_detect.data.problems import DataError
 from hvd_detect.errors import InputError
@@ -89,7 +89,7 @@ def _figures(split: Split, classes: list[str]) -> list[dict[str, Any]]:
     shared_labels = np.array([label_of[name] for name in split.classes], int)
     figures = []
     for index in _choose_images(split):
-        example = thinned(split.examples[index], _MOST_OBJECTS_DRAWN, seed=0)
+        example = limit_objects(split.examples[index], _MOST_OBJECTS_DRAWN, seed=0)
         try:
             image = load_picture(example)
             outlines = example.outlines()

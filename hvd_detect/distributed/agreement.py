@@ -11,7 +11,7 @@ from hvd_detect.distributed.stalls import name_ranks
 from hvd_detect.distributed.world import World
 from hvd_detect.errors import InputError
 from hvd_detect.system import console
-from hvd_detect.system.fingerprint import code_fingerprint
+from hvd_detect.system.cache import code_fingerprint
 
 _MOST_DIFFERENCES_SHOWN = 5
 

@@ -13,8 +13,8 @@ from hvd_detect.data.formats.reading import ReadOptions
 from hvd_detect.data.keypoints import sigmas_of
 from hvd_detect.data.problems import stop_at_errors, warn_briefly
 from hvd_detect.errors import InputError
-from hvd_detect.evaluation.extras import NO_EXTRAS, Extras, Scored
 from hvd_detect.evaluation.metrics.coco import COCO_LIMIT
+from hvd_detect.evaluation.optional_outputs import NO_OPTIONAL_OUTPUTS, OptionalOutputs, Scored
 from hvd_detect.evaluation.predictions import read_results
 from hvd_detect.evaluation.scores import detector_scores
 from hvd_detect.evaluation.tables import limit_warning
@@ -25,7 +25,7 @@ def score_results(
     results: Path,
     data: str,
     limit: int | None = None,
-    extras: Extras = NO_EXTRAS,
+    extras: OptionalOutputs = NO_OPTIONAL_OUTPUTS,
     settings: Settings | None = None,
 ) -> dict[str, Any]:
     """Scores a results file on that data.

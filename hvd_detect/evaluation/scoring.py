@@ -12,7 +12,7 @@ from hvd_detect.data.example import Split
 from hvd_detect.data.file_keys import content_checksum
 from hvd_detect.distributed.agreement import require_same_software
 from hvd_detect.distributed.world import World
-from hvd_detect.evaluation.extras import NO_EXTRAS, Extras, Scored
+from hvd_detect.evaluation.optional_outputs import NO_OPTIONAL_OUTPUTS, OptionalOutputs, Scored
 from hvd_detect.evaluation.scores import score_model, warn_of_limits
 from hvd_detect.inference.opened_model import CheckpointModel, OpenedModel, Opener
 from hvd_detect.inference.predictor import ModelPredictor
@@ -28,7 +28,7 @@ class Scoring(NamedTuple):
     data: str | None  # in place of each model's own validation data
     best: bool
     overrides: Settings
-    extras: Extras
+    extras: OptionalOutputs
     report: Path | None
 
 
@@ -60,7 +60,7 @@ def score_opened(
     data: str | None,
     overrides: Settings,
     world: World,
-    extras: Extras = NO_EXTRAS,
+    extras: OptionalOutputs = NO_OPTIONAL_OUTPUTS,
 ) -> Record | None:
     """Scores one model. Rank 0 gets a `val` record, and the other ranks get None."""
     record = Scorer(model, data, overrides, world).score(extras)
@@ -89,7 +89,7 @@ class Scorer:
         later.stored.restore_on_all_ranks(self._predictor.model, self._world)
         self._state = replace(later.state, config=self._state.config)
 
-    def score(self, extras: Extras) -> Record | None:
+    def score(self, extras: OptionalOutputs) -> Record | None:
         """Returns a `val` record on rank 0, and None on the other ranks."""
         state = self._state
         split, predictions = self._predictor.predict_split(self._split, self._world)

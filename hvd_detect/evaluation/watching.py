@@ -10,7 +10,7 @@ from typing import Any
 from hvd_detect.config.loading import Settings
 from hvd_detect.distributed.world import World
 from hvd_detect.errors import RunError
-from hvd_detect.evaluation.extras import Extras
+from hvd_detect.evaluation.optional_outputs import OptionalOutputs
 from hvd_detect.evaluation.scoring import Scorer
 from hvd_detect.inference.opened_model import open_checkpoint
 from hvd_detect.runs import checkpoints
@@ -26,7 +26,7 @@ def watch(
     run: Path,
     data: str | None,
     overrides: Settings,
-    extras: Extras,
+    extras: OptionalOutputs,
     patience: float,
     world: World,
     show: Callable[[dict[str, Any]], None],

@@ -88,7 +88,7 @@ def assign(
     return assignment
 
 
-def lie_in(centres: tf.Tensor, boxes: tf.Tensor, chosen: tf.Tensor) -> tf.Tensor:
+def cells_in_boxes(centres: tf.Tensor, boxes: tf.Tensor, chosen: tf.Tensor) -> tf.Tensor:
     """Tells whether each cell's centre lies in any of the chosen boxes.
 
     centres: [cells, 2]; boxes: [images, slots, 4]; chosen: [images, slots] -> bool [images, cells]

@@ -9,7 +9,7 @@ import numpy as np
 from hvd_detect.data.example import Example
 from hvd_detect.data.loading.batching import Loaded, load_batches
 from hvd_detect.data.loading.canvas import Canvases, Size
-from hvd_detect.data.loading.crowded import thinned
+from hvd_detect.data.loading.crowded import limit_objects
 from hvd_detect.data.loading.fetching import LoadRequest
 from hvd_detect.data.loading.stream import Stream, repeat_factors
 from hvd_detect.data.transforms.chain import Transforms
@@ -86,7 +86,7 @@ class Feed:
             for draw, used in zip(draws, is_used[:, offset], strict=True):
                 index = draw.indices[offset]
                 seed = draw.seeds[offset]
-                example = thinned(self._examples[index], _MOST_OBJECTS, seed)
+                example = limit_objects(self._examples[index], _MOST_OBJECTS, seed)
                 frame = _within(self._canvases.fitted[index], canvas if used else (1, 1))
                 requests.append(
                     LoadRequest(example, frame, canvas, box_slots, seed, position + offset, used)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hvd_detect.config.fields import Auto
+from hvd_detect.config.values import Auto
 from hvd_detect.data.loading.unreadable import Unreadable
 from hvd_detect.distributed.placement import describe
 from hvd_detect.distributed.preemption import stop_cause, stops_held

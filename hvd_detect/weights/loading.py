@@ -14,14 +14,13 @@ from hvd_detect.models.model import Model, require_layers
 from hvd_detect.nn.quantisation import QUANTISATION_STATE
 from hvd_detect.nn.scope import Variables, assign
 from hvd_detect.runs import checkpoints
-from hvd_detect.runs.stored_model import StoredModel
-from hvd_detect.runs.weights import find_misfit
+from hvd_detect.runs.stored_model import StoredModel, find_misfit
 from hvd_detect.system import console
 from hvd_detect.weights.classes import carry_classes_over
 from hvd_detect.weights.keras import import_keras
 from hvd_detect.weights.pretrained.catalogue import PREFIX
 from hvd_detect.weights.pretrained.opening import is_copy, open_for_backbone
-from hvd_detect.weights.pretrained.published import PretrainedSource
+from hvd_detect.weights.pretrained.source import PretrainedSource
 from hvd_detect.weights.pytorch import fitted_backbone, import_dinov2, import_resnet
 from hvd_detect.weights.tensorflow.importing import import_zoo
 from hvd_detect.weights.weights import Weights

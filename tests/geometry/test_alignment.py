@@ -4,7 +4,7 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hvd_detect.geometry.alignment import assign, lie_in
+from hvd_detect.geometry.alignment import assign, cells_in_boxes
 
 CENTRES = np.array([(x, y) for y in range(0, 64, 8) for x in range(0, 64, 8)], np.float32) + 0.5
 POSITIVES, POWERS, LEAST_SIDE, SLOTS = 5, (0.5, 4.0), 8.0, 20
@@ -64,5 +64,5 @@ def test_an_object_between_the_cells_still_has_a_positive():
 
 def test_only_the_chosen_boxes_hold_cells():
     boxes = tf.constant([[[0.0, 0, 10, 10], [20, 20, 60, 60]]])
-    inside = lie_in(tf.constant(CENTRES), boxes, tf.constant([[True, False]]))
+    inside = cells_in_boxes(tf.constant(CENTRES), boxes, tf.constant([[True, False]]))
     assert np.flatnonzero(inside).tolist() == [0, 1, 8, 9]

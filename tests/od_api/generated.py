@@ -103,6 +103,6 @@ def value_of(case, name, shape):
     return noise * np.float32(np.sqrt(3 * gain / inputs))
 
 
-def thinned(array, most=3000):
+def limit_objects(array, most=3000):
     flat = np.ravel(array)
     return flat[np.random.RandomState(0).permutation(len(flat))[:most]]

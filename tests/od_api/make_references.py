@@ -25,7 +25,7 @@ from tests.od_api.generated import (
     REGIONS,
     edits,
     image,
-    thinned,
+    limit_objects,
     value_of,
 )
 
@@ -183,7 +183,10 @@ def main(models, published, *names):
                 if is_first
                 else of_tensorflow_2(CASES[name], scratch)
             )
-        kept = {key: x[0, :10] if "detection_" in key else thinned(x) for key, x in outputs.items()}
+        kept = {
+            key: x[0, :10] if "detection_" in key else limit_objects(x)
+            for key, x in outputs.items()
+        }
         np.savez_compressed(REFERENCES / name, shapes=json.dumps(shapes).encode(), **kept)
         print(name, len(shapes), {key: (x.shape, f"{x.std():.2g}") for key, x in outputs.items()})
 

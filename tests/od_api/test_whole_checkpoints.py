@@ -24,7 +24,7 @@ from tests.od_api.generated import (
     REGIONS,
     edits,
     image,
-    thinned,
+    limit_objects,
     value_of,
 )
 from tests.od_api.pipelines import load
@@ -131,7 +131,7 @@ def test_nothing_is_left_over_and_the_raw_outputs_are_the_originals(name, tmp_pa
         found = of_two_stages(model, case.pixels)
     errors = {}
     for key in found.keys() - ({"anchors"} if case.case.graph else set()):
-        ours = np.asarray(found[key]) if "detection_" in key else thinned(found[key])
+        ours = np.asarray(found[key]) if "detection_" in key else limit_objects(found[key])
         errors[key] = float(np.nanmax(abs(ours - expected[key])))
         assert expected[key].std() > 1e-4, key
     print(errors)

@@ -18,7 +18,7 @@ from hvd_detect.weights.pretrained.catalogue import fetch, original_of
 from hvd_detect.weights.pretrained.coco import COCO
 from hvd_detect.weights.pretrained.opening import open_published
 from hvd_detect.weights.pretrained.portrait import ImporterError, check_once
-from hvd_detect.weights.pretrained.published import PretrainedSource
+from hvd_detect.weights.pretrained.source import PretrainedSource
 from tests.launching import JOBS, launcher, run, tiny_config
 from tests.od_api.shared_files import OD_API, needs_od_api, write_zoo_checkpoint
 from tests.pretrained.generated import write_model

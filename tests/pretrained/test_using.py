@@ -16,8 +16,8 @@ from hvd_detect.cli.entry import request_for
 from hvd_detect.cli.opening import open_model
 from hvd_detect.config.loading import read_settings
 from hvd_detect.errors import InputError
-from hvd_detect.evaluation.metrics.matching import overlaps
 from hvd_detect.evaluation.scoring import score_opened
+from hvd_detect.inference.prediction import overlaps
 from hvd_detect.models.model import build_model
 from hvd_detect.models.registry import resolve_model
 from hvd_detect.od_api.zoo_model import read_architecture
@@ -30,7 +30,7 @@ from hvd_detect.weights.loading import load_first_weights
 from hvd_detect.weights.pretrained.catalogue import CATALOGUE
 from hvd_detect.weights.pretrained.coco import COCO
 from hvd_detect.weights.pretrained.opening import open_published
-from hvd_detect.weights.pretrained.published import ConvertedModel, PretrainedSource
+from hvd_detect.weights.pretrained.source import ConvertedModel, PretrainedSource
 from tests.launching import JOBS, launcher, records, run, tiny_config
 from tests.od_api.shared_files import OD_API, needs_od_api, write_zoo_checkpoint
 from tests.pretrained.generated import write_model

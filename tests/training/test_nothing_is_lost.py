@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 
 from hvd_detect.config.schema import DataConfig
 from hvd_detect.data.dataset import DataState, load_dataset, load_for_scoring
-from hvd_detect.data.loading.crowded import thinned
+from hvd_detect.data.loading.crowded import limit_objects
 from hvd_detect.diagnostics.data_report import refuse_other_page, write_report
 from hvd_detect.errors import InputError, RunError
-from hvd_detect.evaluation.extras import Extras
+from hvd_detect.evaluation.optional_outputs import OptionalOutputs
 from hvd_detect.evaluation.results_file import score_results
 from hvd_detect.inference.predicting import Job, predict_all
 from hvd_detect.runs import checkpoints
@@ -67,13 +67,13 @@ def test_no_other_command_replaces_a_users_file(finished, tmp_path):
     data = write_coco(tmp_path / "data", [(48, 64)] * 3)
     results = write_json(tmp_path / "results.json", [])
     for _ in range(2):
-        score_results(results, str(data), 100, Extras(plots=tmp_path))
+        score_results(results, str(data), 100, OptionalOutputs(plots=tmp_path))
         refuse_other_page(tmp_path / "page.html")
         write_report(look(data), tmp_path / "page.html")
     for name in ("confusion.png", "page.html", "m.onnx.label_map.pbtxt", "run/pictures/val-1.jpg"):
         written(tmp_path / name, "mine")
     for command in (
-        lambda: score_results(results, str(data), 100, Extras(plots=tmp_path)),
+        lambda: score_results(results, str(data), 100, OptionalOutputs(plots=tmp_path)),
         lambda: refuse_other_page(tmp_path / "page.html"),
         lambda: export(StoredModel.of(finished), Exported("onnx", tmp_path / "m.onnx"), None),
         lambda: stored_config(tmp_path / "run"),
@@ -201,7 +201,7 @@ def test_names_that_are_not_utf_8_train_score_resume_and_diverge_in_words(world,
 def test_a_crowded_image_keeps_some_objects_and_ignores_the_others(most, seed):
     corners = np.random.default_rng(seed).uniform(0, 90, (30, 2))
     example = make_split("a.png", (99, 99), [{"box": [*x, *(x + 9)]} for x in corners]).examples[0]
-    found = thinned(example, most, seed)
+    found = limit_objects(example, most, seed)
     assert min(most - 1, 30) <= len(found.labels) <= most
     for box in example.boxes:
         is_kept = (found.boxes == box).all(axis=1) & ~found.crowd

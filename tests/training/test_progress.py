@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from hvd_detect.config.schema import Config
 from hvd_detect.errors import InputError
-from hvd_detect.evaluation.extras import NO_EXTRAS
+from hvd_detect.evaluation.optional_outputs import NO_OPTIONAL_OUTPUTS
 from hvd_detect.evaluation.watching import watch
 from hvd_detect.runs.folder import stops_early
 from hvd_detect.training.job import train
@@ -74,7 +74,7 @@ def test_a_line_has_the_mean_loss_and_a_stopped_run_stays_stopped(dataset, world
     printed = capsys.readouterr().out
     assert "step 6: stopped early" in printed and "train.patience=none in a new --output" in printed
     assert run("each") == each and len(each) == 6
-    watch(tmp_path / "each", None, {}, NO_EXTRAS, 60, world, (watched := []).append)
+    watch(tmp_path / "each", None, {}, NO_OPTIONAL_OUTPUTS, 60, world, (watched := []).append)
     assert [line["step"] for line in watched] == [6]
 
     shutil.copytree(tmp_path / "each", tmp_path / "some")

@@ -4,6 +4,7 @@ import numpy as np
 
 from hvd_detect.runs.folder import Record
 from hvd_detect.runs.summaries import Summaries
+from hvd_detect.system.output_files import write_durably
 from hvd_detect.training.logging.loggers import Logger, RunInfo
 
 # Their tag for each of our loss terms, by the model's family.

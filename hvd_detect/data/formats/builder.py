@@ -14,7 +14,7 @@ from hvd_detect.data.files.record_files import Record
 from hvd_detect.data.files.text_files import as_unicode
 from hvd_detect.data.formats.repairs import TOO_MANY_BOXES, GivenObjects, Locator, Repairs
 from hvd_detect.data.images import header_size, upright_size
-from hvd_detect.data.outline_store import NO_OUTLINE, Key, OutlineStore
+from hvd_detect.data.outlines import NO_OUTLINE, Key, OutlineStore
 from hvd_detect.data.problems import DataError, Problem
 from hvd_detect.system.limits import MOST_BOXES, MOST_ERRORS, MOST_KEYPOINTS, MOST_PIXELS
 

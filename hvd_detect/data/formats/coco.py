@@ -34,8 +34,7 @@ from hvd_detect.data.formats.drawn_shapes import Size, rotated, rotation_notice
 from hvd_detect.data.formats.reading import USUAL, ReadOptions
 from hvd_detect.data.images import upright_size
 from hvd_detect.data.keypoints import numbered
-from hvd_detect.data.outline_store import NO_OUTLINE, Key
-from hvd_detect.data.outlines import read_outline
+from hvd_detect.data.outlines import NO_OUTLINE, Key, read_outline
 from hvd_detect.data.problems import DataError
 from hvd_detect.system.limits import MOST_KEYPOINTS
 
@@ -86,7 +85,9 @@ def read_coco(path: Path, reading: ReadOptions = USUAL) -> Split:
 
     def store_polygons(entry: dict[str, Any]) -> dict[str, Any]:
         """Packs polygons as the parser goes, since COCO's would take 2 GB as Python floats."""
-        if "segmentation" in entry and (key := builder.outlines.add_sound(entry["segmentation"])):
+        if "segmentation" in entry and (
+            key := builder.outlines.add_if_valid(entry["segmentation"])
+        ):
             entry["segmentation"] = key
         return entry
 

@@ -16,8 +16,7 @@ from typing import IO
 from hvd_detect.data.example import Split
 from hvd_detect.data.files.record_files import Record, file_stamp
 from hvd_detect.system import console
-from hvd_detect.system.cache import cache_folder
-from hvd_detect.system.fingerprint import code_fingerprint
+from hvd_detect.system.cache import cache_folder, code_fingerprint
 from hvd_detect.system.output_files import drafting
 
 _WORTH_KEEPING = 2000  # images

@@ -34,7 +34,7 @@ from hvd_detect.data.formats.label_map import (
 from hvd_detect.data.formats.reading import USUAL, ReadOptions
 from hvd_detect.data.images import stored_size
 from hvd_detect.data.keypoints import numbered
-from hvd_detect.data.outline_store import NO_OUTLINE, count_masks, in_record
+from hvd_detect.data.outlines import NO_OUTLINE, count_masks, in_record
 from hvd_detect.data.problems import Problem, at_place
 from hvd_detect.errors import suggestion
 from hvd_detect.system.limits import MOST_FRACTION

@@ -5,8 +5,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from hvd_detect.data.outline_store import NO_OUTLINE, OutlineStore
-from hvd_detect.data.outlines import TOO_LONG
+from hvd_detect.data.outlines import NO_OUTLINE, TOO_LONG, OutlineStore
 from hvd_detect.data.problems import Problem
 from hvd_detect.system.limits import MOST_BOXES, MOST_OUTLINE, MOST_REACH
 

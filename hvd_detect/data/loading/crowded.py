@@ -7,7 +7,7 @@ import numpy as np
 from hvd_detect.data.example import Example
 
 
-def thinned(example: Example, most: int, seed: int) -> Example:
+def limit_objects(example: Example, most: int, seed: int) -> Example:
     """Cuts an example down to at most `most` objects.
 
     The objects in a random vertical strip are kept. Those to the left of it become one crowd box,

@@ -15,7 +15,7 @@ from hvd_detect.config.keys import flatten
 from hvd_detect.errors import InputError
 from hvd_detect.evaluation import tables
 from hvd_detect.evaluation.advice import WORDS
-from hvd_detect.evaluation.extras import Scored
+from hvd_detect.evaluation.optional_outputs import Scored
 from hvd_detect.evaluation.report import gallery, plots
 from hvd_detect.runs.folder import Record
 from hvd_detect.system.output_files import MARK, drafting, refuse_to_replace

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
-from hvd_detect.config.fields import setting
 from hvd_detect.config.model_schema import ModelConfig, NormKind
+from hvd_detect.config.values import setting
 from hvd_detect.models.backbones.specs import BackboneUse, backbone_of
 from hvd_detect.models.spec import ModelSpec, builder, keys_of, resolve_norm, unread_without_nms
 

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from hvd_detect.geometry.alignment import lie_in
+from hvd_detect.geometry.alignment import cells_in_boxes
 from hvd_detect.geometry.shapes import reshaped
 from hvd_detect.models.backbones.backbone import cells_inside
 from hvd_detect.models.centernet.config import CenterNetConfig
@@ -84,7 +84,7 @@ def counted_cells(
     """Which cells of the map `x` lie in their image, and in no ignored box: [images, cells]."""
     centres = (cell_places(*x.shape[1:3]) + 0.5) * STRIDE
     is_inside = reshaped(cells_inside(x, sizes, LEVEL), [-1])
-    return is_inside & ~lie_in(centres, boxes, is_ignored)
+    return is_inside & ~cells_in_boxes(centres, boxes, is_ignored)
 
 
 def heat_loss(

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from hvd_detect.config.fields import fraction, setting
 from hvd_detect.config.model_schema import ModelConfig, NormKind
 from hvd_detect.config.schema import Config
+from hvd_detect.config.values import fraction, setting
 from hvd_detect.errors import InputError
 from hvd_detect.models.detr.recipes import detr_recipe, dfine_recipe
 from hvd_detect.models.spec import (

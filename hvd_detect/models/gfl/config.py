@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
-from hvd_detect.config.fields import extensible, setting
 from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.config.schema import Config
+from hvd_detect.config.values import extensible, setting
 from hvd_detect.errors import InputError
 from hvd_detect.models.spec import (
     NOT_LITERT,

@@ -13,7 +13,7 @@ import tensorflow as tf
 from hvd_detect.config.model_schema import ModelConfig
 from hvd_detect.data.batch import Batch
 from hvd_detect.geometry import boxes as box_ops
-from hvd_detect.geometry.alignment import assign, lie_in
+from hvd_detect.geometry.alignment import assign, cells_in_boxes
 from hvd_detect.geometry.anchors import cell_centres
 from hvd_detect.geometry.shapes import reshaped
 from hvd_detect.models.detections import Detections, select_detections
@@ -117,7 +117,7 @@ class Gfl(Model):
         )
         targets = tf.gather(batch.boxes, slots, batch_dims=1)
         labels = tf.one_hot(tf.gather(batch.labels, slots, batch_dims=1), self.classes)
-        is_in_crowd = lie_in(cells.centres, batch.boxes, batch.is_ignored)
+        is_in_crowd = cells_in_boxes(cells.centres, batch.boxes, batch.is_ignored)
         counted = (quality > 0) | ~is_in_crowd
         total = self._normaliser(tf.reduce_sum(quality, 1), context)
 

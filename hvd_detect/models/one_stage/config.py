@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from hvd_detect.config.fields import extensible, fraction, setting
 from hvd_detect.config.model_schema import BoxLoss, MatchBest
+from hvd_detect.config.values import extensible, fraction, setting
 
 
 @dataclass(frozen=True)

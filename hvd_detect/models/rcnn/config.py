@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
-from hvd_detect.config.fields import Auto, extensible, fraction, setting
 from hvd_detect.config.model_schema import BoxLoss, MatchBest, ModelConfig, Pooling
 from hvd_detect.config.schema import Config
+from hvd_detect.config.values import Auto, extensible, fraction, setting
 from hvd_detect.errors import InputError
 from hvd_detect.models.backbones.specs import BackboneUse, backbone_of
 from hvd_detect.models.spec import (

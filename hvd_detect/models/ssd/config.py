@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from hvd_detect.config.fields import Auto, extensible, fraction, setting
 from hvd_detect.config.model_schema import BoxLoss, ModelConfig, NormKind
 from hvd_detect.config.schema import Config
 from hvd_detect.config.validation import rises
+from hvd_detect.config.values import Auto, extensible, fraction, setting
 from hvd_detect.errors import InputError
 from hvd_detect.models.backbones.specs import BackboneUse, backbone_of
 from hvd_detect.models.one_stage.config import OneStageConfig

@@ -21,7 +21,7 @@ from hvd_detect.distributed.failure import before_ending
 from hvd_detect.errors import InputError
 from hvd_detect.evaluation.scores import score_model, warn_of_limits
 from hvd_detect.evaluation.tables import headline, score_table
-from hvd_detect.evaluation.thresholds import USUAL_THRESHOLD
+from hvd_detect.evaluation.thresholds import threshold_of
 from hvd_detect.inference.drawing import sample_pictures
 from hvd_detect.inference.prediction import Prediction
 from hvd_detect.models.registry import spec_of
@@ -166,8 +166,7 @@ class Recorder:
             scores = score_model(self._plan.state_at(done), split, predictions, not is_awaited)
             record = {"kind": "val", "step": done.step, "images": done.position}
             record |= {"val_checksum": self._val_checksum, **scores}
-            threshold = scores.get("threshold", USUAL_THRESHOLD)
-            return _Scored(record, sample_pictures(split, predictions, threshold))
+            return _Scored(record, sample_pictures(split, predictions, threshold_of(scores)))
 
         self._log_scores(self._scorer.result())
         if is_awaited:

@@ -17,7 +17,7 @@ from hvd_detect.training.planning.recipe import Choice
 from hvd_detect.weights.downloads import UnavailableError
 from hvd_detect.weights.pretrained.catalogue import PREFIX
 from hvd_detect.weights.pretrained.opening import is_published, is_zoo, open_published
-from hvd_detect.weights.pretrained.published import PretrainedSource
+from hvd_detect.weights.pretrained.source import PretrainedSource
 
 RECIPE = {"train.recipe": "fine_tune"}
 # What `--config auto` starts from, by the least number of images that each is for.

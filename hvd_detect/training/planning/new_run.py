@@ -23,7 +23,7 @@ from hvd_detect.training.planning.resolving import (
     validated,
     with_absolute_paths,
 )
-from hvd_detect.weights.pretrained.published import PretrainedSource
+from hvd_detect.weights.pretrained.source import PretrainedSource
 
 
 class Settled(NamedTuple):

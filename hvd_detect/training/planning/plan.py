@@ -29,7 +29,7 @@ from hvd_detect.training.planning.request import Request
 from hvd_detect.training.planning.resolving import resolve, validated
 from hvd_detect.training.schedule import evaluation_interval, last_step
 from hvd_detect.weights.pretrained.opening import check_zoo_checkpoint
-from hvd_detect.weights.pretrained.published import PretrainedSource
+from hvd_detect.weights.pretrained.source import PretrainedSource
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from hvd_detect.models.registry import resolve_model, spec_of
 from hvd_detect.runs import checkpoints
 from hvd_detect.runs.checkpoints import State
 from hvd_detect.training.logging.trackers.logger import TRACKERS, require_usable
-from hvd_detect.weights.pretrained.published import PretrainedSource
+from hvd_detect.weights.pretrained.source import PretrainedSource
 
 # These are no paths, whatever lies in the working folder.
 _WEIGHTS_WORDS = ("none", "auto", "imagenet")

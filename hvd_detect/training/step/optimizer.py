@@ -7,7 +7,7 @@ import tensorflow as tf
 from hvd_detect.config.schema import OptimizerConfig
 from hvd_detect.models.model import Model, build_model
 from hvd_detect.nn.scope import Role, VariableStore
-from hvd_detect.runs.weights import AVERAGE
+from hvd_detect.runs.stored_model import AVERAGE
 from hvd_detect.training.step.muon import orthogonalised
 
 _FIRST_LOSS_SCALE = 2.0**12

@@ -28,7 +28,7 @@ from hvd_detect.models.registry import ghost_group_size, has_norm
 from hvd_detect.runs import checkpoints
 from hvd_detect.runs.checkpoints import Progress
 from hvd_detect.runs.rewinding import way_back
-from hvd_detect.runs.weights import restore, split_weights
+from hvd_detect.runs.stored_model import restore, split_weights
 from hvd_detect.system import console
 from hvd_detect.training.feed import Feed
 from hvd_detect.training.planning.plan import Plan

@@ -11,7 +11,7 @@ from hvd_detect.weights.downloads import ARCHIVES, unpacked
 from hvd_detect.weights.pretrained.catalogue import PREFIX, fetch, original_of
 from hvd_detect.weights.pretrained.coco import COCO, PEOPLE
 from hvd_detect.weights.pretrained.portrait import OUR_FAULT, ImporterError, check_once
-from hvd_detect.weights.pretrained.published import ConvertedModel, PretrainedSource
+from hvd_detect.weights.pretrained.source import ConvertedModel, PretrainedSource
 from hvd_detect.weights.pretrained.torchvision import convert_torchvision
 from hvd_detect.weights.pretrained.transformers import WEIGHTS_FILES, convert_transformers
 from hvd_detect.weights.pretrained.zoo import PIPELINE, convert_zoo

@@ -14,11 +14,10 @@ from hvd_detect.errors import InputError, RunError
 from hvd_detect.geometry.boxes import iou
 from hvd_detect.models.detections import Detections
 from hvd_detect.system import console
-from hvd_detect.system.cache import cache_folder
-from hvd_detect.system.fingerprint import code_fingerprint
+from hvd_detect.system.cache import cache_folder, code_fingerprint
 from hvd_detect.weights.pretrained.catalogue import CATALOGUE, PREFIX, PortraitAnswer
 from hvd_detect.weights.pretrained.coco import COCO
-from hvd_detect.weights.pretrained.published import PretrainedSource
+from hvd_detect.weights.pretrained.source import PretrainedSource
 from hvd_detect.weights.weights import Arrays
 
 OUR_FAULT = (

@@ -6,7 +6,7 @@ import numpy as np
 
 from hvd_detect.errors import InputError
 from hvd_detect.weights.pretrained.coco import COCO, LAST_ID
-from hvd_detect.weights.pretrained.published import ConvertedModel
+from hvd_detect.weights.pretrained.source import ConvertedModel
 from hvd_detect.weights.pytorch import (
     RESNET_RULES,
     Rules,

@@ -8,7 +8,7 @@ from hvd_detect.data.keypoints import COCO_SIGMAS
 from hvd_detect.errors import InputError
 from hvd_detect.models.model import build_model
 from hvd_detect.weights.pretrained.coco import COCO, LAST_ID, PEOPLE
-from hvd_detect.weights.pretrained.published import ConvertedModel, PretrainedSource
+from hvd_detect.weights.pretrained.source import ConvertedModel, PretrainedSource
 from hvd_detect.weights.tensorflow.importing import import_zoo
 
 if TYPE_CHECKING:

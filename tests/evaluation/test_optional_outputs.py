@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from hvd_detect.errors import RunError
-from hvd_detect.evaluation.extras import NO_EXTRAS, Extras, Scored
+from hvd_detect.evaluation.optional_outputs import NO_OPTIONAL_OUTPUTS, OptionalOutputs, Scored
 from hvd_detect.evaluation.report.plots import confusion
 from hvd_detect.evaluation.watching import watch
 from hvd_detect.inference.prediction import Prediction
@@ -27,10 +27,12 @@ def found(*boxes, labels=None):
 
 def test_vocs_map_by_hand(tmp_path):
     # A hit, an excused one, a repeat, a miss and a hit: precision 1 at 1/3, and 1/2 at 2/3.
-    scores = Extras(True, tmp_path).produce(Scored(SPLIT, found(A, HARD, A, NOTHING, B), {}))
+    scores = OptionalOutputs(True, tmp_path).produce(
+        Scored(SPLIT, found(A, HARD, A, NOTHING, B), {})
+    )
     assert scores == pytest.approx({"voc/mAP": (1 + 0.5) / 3, "voc/mAP07": (4 + 3 * 0.5) / 11})
     assert [Image.open(path).width > 400 for path in tmp_path.iterdir()] == [True, True]
-    assert Extras(True, tmp_path).produce(Scored(SPLIT, found(), {})) == {
+    assert OptionalOutputs(True, tmp_path).produce(Scored(SPLIT, found(), {})) == {
         "voc/mAP": 0,
         "voc/mAP07": 0,
     }
@@ -47,14 +49,14 @@ def test_watch_scores_checkpoints_as_they_come_and_ends_with_the_run(copy, tmp_p
     last, shown = copy / "checkpoints" / "step-00000150", []
     later = shutil.move(last, tmp_path / "later")
     with pytest.raises(RunError, match="no new checkpoint"):
-        watch(tmp_path / "absent", None, {}, NO_EXTRAS, 0, world, shown.append)
+        watch(tmp_path / "absent", None, {}, NO_OPTIONAL_OUTPUTS, 0, world, shown.append)
 
     def show(record):
         if not shown:
             threading.Timer(0.5, shutil.move, [later, last]).start()
         shown.append(record)
 
-    watch(copy, None, {}, NO_EXTRAS, 60, world, show)
+    watch(copy, None, {}, NO_OPTIONAL_OUTPUTS, 60, world, show)
     assert [record["step"] for record in shown] == [125, 150]
     assert shown[-1]["segm/AP"] == records(copy, "val")[-1]["segm/AP"]
     assert read_records(copy, "watch.jsonl") == shown

@@ -21,7 +21,7 @@ class Scored(NamedTuple):
     config: Config | None = None  # a results file has none
 
 
-class Extras(NamedTuple):
+class OptionalOutputs(NamedTuple):
     """The optional outputs that the user has asked for."""
 
     voc: bool = False
@@ -45,4 +45,4 @@ class Extras(NamedTuple):
         return scored.scores
 
 
-NO_EXTRAS = Extras()
+NO_OPTIONAL_OUTPUTS = OptionalOutputs()
