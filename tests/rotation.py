@@ -24,7 +24,7 @@ COVERS = {
     "tests/distributed/": ["hvd_detect/horovod_build/", "hvd_detect/diagnostics/doctor_checks.py"],
     "tests/extending/": ["examples/", "hvd_detect/api.py", "hvd_detect/extend.py"],
     "tests/gpu/": ["hvd_detect/models/", "hvd_detect/nn/", "hvd_detect/training/"],
-    "tests/od_api/": ["hvd_detect/weights/tensorflow/"],
+    "tests/od_api/": ["hvd_detect/cli/old_jobs/", "hvd_detect/weights/tensorflow/"],
     "tests/models/": ["hvd_detect/geometry/", "hvd_detect/nn/"],
     "tests/pretrained/": ["hvd_detect/weights/"],
     "tests/released/": [
@@ -33,6 +33,7 @@ COVERS = {
         "hvd_detect/models/",
         "hvd_detect/runs/",
     ],
+    "tests/serving/": ["hvd_detect/cli/", "hvd_detect/inference/"],
     "tests/training/": ["hvd_detect/runs/"],
     "tests/training/test_features_on_any_ranks.py": [
         "hvd_detect/data/loading/",

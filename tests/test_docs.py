@@ -59,6 +59,14 @@ def table_of_keys():
     )
 
 
+def test_the_files_that_the_architecture_names_exist():
+    text = (ROOT / "docs" / "architecture.md").read_text()
+    files = [path.as_posix() for top in ("hvd_detect", "tests") for path in (ROOT / top).rglob("*")]
+    named = set(re.findall(r"`([\w/]+\.py)`", text))
+    assert len(named) > 30
+    assert [name for name in named if not any(x.endswith(f"/{name}") for x in files)] == []
+
+
 def test_the_manual_lists_every_key_and_every_shipped_config():
     assert table_of_keys() in PAGES
     assert [name for name in shipped_names() if f"`{name}`" not in PAGES] == []
