@@ -71,17 +71,20 @@ def main() -> None:
             return evaluate.main(evaluation_arguments(flags, data, overrides))
         check_launch(flags, sys.argv[1:])
     request = request_for(**arguments)
-    listen()
+    listen()  # for a stop signal, such as a scheduler's SIGTERM
     world = start_world_for(request.settings, request.profile)
     from hvd_detect.training.job import train  # imports TensorFlow
 
     train(fit_to_ranks(request, world), world)
-    # Its results are in its folder.
+    # The run's results are in its folder, so a failure to print does not fail the command.
     console.forget_lost_output()
 
 
 def _rewind(step: int, arguments: dict[str, Any]) -> None:
-    """Trains nothing: in a command that is requeued, it would undo each job's work."""
+    """Sets aside the checkpoints after `step`.
+
+    It does not go on to train, since a requeued command would then undo each earlier job's work.
+    """
     if arguments.pop("dry_run", None) is not None:
         parser().error("--rewind does not go with --dry-run.")
     if read_launch().rank == 0:
@@ -97,7 +100,8 @@ def _dry_run(ranks: int, arguments: dict[str, Any]) -> None:
         raise InputError(f"--dry-run takes a number of ranks from 1, not {ranks}.")
     if read_launch().rank:
         return
-    request, world = request_for(**arguments), imagined_world(ranks)
+    request = request_for(**arguments)
+    world = imagined_world(ranks)
     from hvd_detect.diagnostics.dry_run import describe_run  # imports TensorFlow
 
     console.say(describe_run(fit_to_ranks(request, world), world))

@@ -60,7 +60,9 @@ class GpuSoftware:
                 "That cuDNN has dropped it. Run: pip install "
                 f"nvidia-cudnn-cu12=={_LAST_CUDNN_BEFORE_TURING}"
             )
-        if self.ptxas and (self.ptxas < (12, 0) or (is_before_turing and self.ptxas >= (13, 0))):
+        ptxas_is_too_old = self.ptxas is not None and self.ptxas < (12, 0)
+        ptxas_is_too_new = self.ptxas is not None and self.ptxas >= (13, 0) and is_before_turing
+        if ptxas_is_too_old or ptxas_is_too_new:
             faults.append(
                 "That ptxas cannot compile for it. Run: pip install nvidia-cuda-nvcc-cu12\n"
                 "and leave --xla_gpu_cuda_data_dir out of XLA_FLAGS."

@@ -23,7 +23,7 @@ class _FinishedGradients(tf.compat.v1.train.Optimizer):
 
 
 class GradientSum:
-    """Sums so many buckets over the ranks, and then a vector of totals, such as the loss.
+    """Sums `count` buckets over the ranks, and then a vector of totals, such as the loss.
 
     In a graph, each bucket is sent as soon as it is ready. The graph must return the buckets too,
     since a GPU may still be sending one when TensorFlow would reuse its memory. A GPU waits
@@ -39,20 +39,25 @@ class GradientSum:
     def __call__(
         self, buckets: list[tf.Tensor], totals: tf.Tensor, after: Sequence[tf.Tensor] = ()
     ) -> tuple[list[tf.Tensor], tf.Tensor]:
-        """Whatever reads a bucket's sum must follow the totals' sum.
+        """Returns the sums of the buckets, and the sum of the totals.
 
-        Buckets that are held until `after` go one by one. Horovod would take them in any order,
-        and keep to that in later steps.
+        An op that reads a bucket's sum must also depend on the totals' sum.
+
+        If `after` has tensors, the buckets wait for them and are then sent one by one. Released
+        together, they would reach Horovod in any order, and it would keep to that in later steps.
         """
         sums: list[tf.Tensor] = []
         for number, bucket in enumerate(buckets):
-            # Horovod names a tensor by its place in the list.
-            tensors, variables = [*[None] * number, bucket], self._variables[: number + 1]
+            # Horovod names a tensor by its place in the list, so Nones fill the earlier places.
+            tensors = [*[None] * number, bucket]
+            variables = self._variables[: number + 1]
             # In our build of Horovod, a GPU does not wait for an all-reduce named "unawaited".
             kind = "awaited" if number == len(buckets) - 1 else "unawaited"
             scope = tf.name_scope(f"bucket_{number}/{kind}")
-            with scope, tf.control_dependencies(after and [*after, *sums]):
-                sums.append(self._optimizer.compute_gradients(tensors, variables)[-1][0])
+            waits_for = [*after, *sums] if after else []
+            with scope, tf.control_dependencies(waits_for):
+                bucket_sum, _ = self._optimizer.compute_gradients(tensors, variables)[-1]
+            sums.append(bucket_sum)
         # NCCL has one stream, so to wait for the totals is to wait for what was queued before.
         # They need not follow the last bucket, and so travel in the same cycle of Horovod's.
         with tf.control_dependencies([*after, *sums[:-1]] if self._world.queues_sums else []):
@@ -64,6 +69,8 @@ def connect(world: World) -> None:
     if world.size > 1:
         add_up = GradientSum(world, 1)
         # Two tensors, since TensorFlow would merge two sums of one.
-        inputs = [tf.zeros(1)], tf.zeros(2)
+        bucket = tf.zeros(1)
+        totals = tf.zeros(2)
         with world.doing("the first all-reduce", "connecting"):
-            tf.function(add_up, autograph=False)(*inputs)[1].numpy()
+            _, summed_totals = tf.function(add_up, autograph=False)([bucket], totals)
+            summed_totals.numpy()  # waits for the device

@@ -47,8 +47,8 @@ def choose_gpu(local_rank: int, count: int, cuda_visible_devices: str | None) ->
 def share_cores(own_cores: int, launcher_cores: int, local_size: int, granted: int = 0) -> int:
     """Returns an equal part of the launcher's cores, but no more than the rank is bound to.
 
-    What a scheduler has `granted` to each task comes first, since under a wrapper such as Apptainer
-    the parent is no launcher, and has only this rank's cores.
+    If a scheduler has `granted` cores to each task, that number replaces the equal part. Under a
+    wrapper such as Apptainer, the parent process is no launcher, and has only this rank's cores.
     """
     if granted:
         return min(own_cores, granted)

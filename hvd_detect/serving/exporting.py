@@ -68,7 +68,7 @@ def export(
         # A model that cannot be quantised says so before any image is read.
         quantised = make_config({"model.quantisation.enabled": True}, state.config)
         spec_of(quantised.model).validate(quantised)
-    # A missing library shows at once, too.
+    # This imports the format's library, so that a missing one also shows before any image is read.
     module = target.module
 
     input_size = None
@@ -76,10 +76,10 @@ def export(
         input_size = static.size
     elif target.format == "litert":
         input_size = usual_canvas_of(state)
-    measured = trained.threshold
-    threshold = USUAL_THRESHOLD if measured is None else measured
-    learnt_ranges = state.config.model.quantisation.enabled
-    needs_calibration = int8 and not learnt_ranges
+    measured_threshold = trained.threshold
+    threshold = USUAL_THRESHOLD if measured_threshold is None else measured_threshold
+    has_learnt_ranges = state.config.model.quantisation.enabled
+    needs_calibration = int8 and not has_learnt_ranges
 
     # The graph must not depend on this machine's devices.
     with tf.device("CPU") if tf.config.get_visible_devices("GPU") else nullcontext():
@@ -90,7 +90,7 @@ def export(
         if needs_calibration:
             written = calibrated(original, state, samples.pixels(_IMAGES_CALIBRATED))
             console.say(f"8-bit ranges measured on {samples.describe(_IMAGES_CALIBRATED)}")
-        elif learnt_ranges:
+        elif has_learnt_ranges:
             console.say("8-bit ranges are those that the run learnt")
         if static and not static.nms and state.targets in ("masks", "keypoints"):
             console.warn(
@@ -103,7 +103,7 @@ def export(
             if static:
                 self_check.check_static(draft, original, state, samples, static)
             else:
-                self_check.check(draft, original, state, samples, rounded=int8 or learnt_ranges)
+                self_check.check(draft, original, state, samples, rounded=int8 or has_learnt_ranges)
 
     rows = [("model", str(target.path)), ("labels", str(target.labels))]
     if input_size:
@@ -111,7 +111,7 @@ def export(
         batches = f", in batches of {static.batch or 'any size'}" if static else ""
         rows.append(("input", f"uint8 RGB, {width} wide and {height} high{batches}"))
     if state.targets != "classes":
-        reason = ", since none was measured" if measured is None else ""
+        reason = ", since none was measured" if measured_threshold is None else ""
         rows.append(("threshold", f"{threshold:g}{reason}"))
     console.say("\n" + console.table(rows, text_columns=2))
 

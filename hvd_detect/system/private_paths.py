@@ -8,8 +8,10 @@ from pathlib import Path
 _WORD_START = r"""(?<![^\s"'(\[,=])"""
 # A root, a home folder, a parent folder, a Windows drive or a URL's scheme.
 _PATH_START = _WORD_START + r"(?:[/\\]+|~\w*/|\.\./|[A-Za-z]:[/\\]+|\w+://)"
-# A folder's name may hold spaces, so only the start of another path shows that it is none.
-_FOLDER = rf"(?!\s)(?:(?!{_PATH_START})[^/\\\n])+(?!{_PATH_START})[/\\]+"
+# A folder's name may hold spaces, so it runs to the next slash, unless another path starts first.
+_NO_NEW_PATH = rf"(?!{_PATH_START})"
+_FOLDER_NAME = rf"(?!\s)(?:{_NO_NEW_PATH}[^/\\\n])+"
+_FOLDER = rf"{_FOLDER_NAME}{_NO_NEW_PATH}[/\\]+"
 _FOLDERS_OF_PATH = re.compile(rf"{_PATH_START}(?:{_FOLDER})*(?=\S)")
 
 

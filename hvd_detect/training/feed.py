@@ -68,13 +68,12 @@ class Feed:
         """Lists this rank's images of that step, each followed by those that transforms add."""
         draws = self._draw(position)
         images = draws[0]
+        used_by_image = [
+            self._transforms.needed(seed, place)
+            for place, seed in enumerate(images.seeds.tolist(), position)
+        ]
         # [draws, global batch]: whether the transforms use that example.
-        is_used = np.transpose(
-            [
-                self._transforms.needed(seed, place)
-                for place, seed in enumerate(images.seeds.tolist(), position)
-            ]
-        )
+        is_used = np.transpose(used_by_image)
         # Shapes come from the whole step, never from this rank's slice.
         canvas = self._canvases.for_step(images.indices)
         box_slots = self._box_slots(draws, is_used)
@@ -82,7 +81,8 @@ class Feed:
         requests = []
         for row in range(rows):
             # Rows beyond the local batch repeat its last image, and an idle rank takes another's.
-            offset = max(self._first_offset + min(row, self._local_batch - 1), 0)
+            own_row = min(row, self._local_batch - 1)  # -1 on an idle rank
+            offset = max(self._first_offset + own_row, 0)
             for draw, used in zip(draws, is_used[:, offset], strict=True):
                 index = draw.indices[offset]
                 seed = draw.seeds[offset]
@@ -123,6 +123,6 @@ def warn_of_crowded_images(plan: Plan) -> None:
 
 
 def _within(frame: np.ndarray, canvas: Size) -> list[int]:
-    """Shrinks the frame of a further example, which has no say in the canvas."""
+    """Shrinks a (height, width) to fit the canvas, which ignores the images that transforms add."""
     scale = min(1, *np.divide(canvas, frame))
     return np.maximum((frame * scale).round(), 1).astype(int).tolist()

@@ -38,14 +38,15 @@ def train(request: Request, world: World) -> None:
             except Exception as error:
                 if not world.survives(error):
                     raise
-                snapshot = (run and run.snapshot()) or snapshot
+                if run:
+                    snapshot = run.snapshot() or snapshot
                 advanced = snapshot is not None and snapshot.step > step_before
                 fruitless = 0 if advanced or world.lost_a_rank else fruitless + 1
                 if fruitless > _MOST_FRUITLESS:
                     raise RunError(
                         f"the collectives fail again after each regrouping: {error}"
                     ) from error
-                # Too few hosts may be left to regroup at all.
+                # Save before regrouping, since too few hosts may be left to regroup at all.
                 if snapshot and world.is_first_survivor:
                     lock.take()
                     _save(request, snapshot)
@@ -54,6 +55,7 @@ def train(request: Request, world: World) -> None:
 
 
 def _plan(request: Request, world: World, lock: RunLock, snapshot: Snapshot | None) -> Plan:
+    """Has rank 0 save the ranks' furthest snapshot, if any, and make the plan for all ranks."""
     check_ranks(request, world)
     steps = world.gather(snapshot.step if snapshot else -1)
     furthest = world.broadcast(snapshot, root=steps.index(max(steps)))
@@ -76,6 +78,7 @@ def _plan(request: Request, world: World, lock: RunLock, snapshot: Snapshot | No
 
 
 def _save(request: Request, snapshot: Snapshot) -> KeptBatch:
+    """Saves the snapshot if it is newer than every checkpoint. Returns the batch that it had."""
     if snapshot.step > max(checkpoints.saved_steps(request.output), default=0):
         save_checkpoint(request.output, snapshot.state, snapshot.weights, snapshot.optimizer)
     return snapshot.batch

@@ -92,12 +92,14 @@ class Run:
         config = self._config
         profile = Profile(self._plan, world, self._request.profile)
         with stops_held():
-            while (number := replica.done.step + 1) <= self._plan.last_step:
+            while replica.done.step < self._plan.last_step:
+                number = replica.done.step + 1
                 evaluating = self._predictor is not None and self._due(config.eval_every, number)
                 saving = evaluating or self._due(config.checkpoint_every, number)
                 checking = self._is_first(number) or self._due(config.check_every, number)
                 with profile.around(number):
-                    flags = self._review(replica.advance(self._wants_save()))
+                    finished_steps = replica.advance(self._wants_save())
+                    flags = self._review(finished_steps)
                     saving |= flags.save or flags.stop or flags.regroup
                     if saving or checking:
                         flags = self._review(replica.finish(), flags)
@@ -129,7 +131,8 @@ class Run:
             return False
         with self._world.doing("writing the log", "quick"):
             self._recorder.log_finished_scores()
-        is_overdue = 0 < self._config.checkpoint_seconds < time.monotonic() - self._saved_at
+        limit = self._config.checkpoint_seconds
+        is_overdue = limit > 0 and time.monotonic() - self._saved_at > limit
         return is_overdue or self._recorder.has_failed
 
     def _review(self, steps: list[Step], flags: ControlFlags = NO_FLAGS) -> ControlFlags:
@@ -183,7 +186,7 @@ class Run:
         return step == self._plan.start.step + 1
 
     def _due(self, every: int | Auto, step: int) -> bool:
-        """Whether what is done `every` so many steps, and at the end, follows this step."""
+        """Whether `step` is a multiple of `every`, or the last. An `every` of 0 means the last."""
         assert every != "auto", "the plan settles it"
         return step >= self._plan.last_step or (every > 0 and step % every == 0)
 
@@ -242,7 +245,7 @@ class Run:
         self._recorder.save(snapshot.state, snapshot.weights, snapshot.optimizer)
 
     def _finish_writing(self, with_scores: bool = False) -> None:
-        """Waits for rank 0's write. A stop on any rank must be held, or it would cut that short."""
+        """Waits for rank 0's write. Call it within `stops_held`, or a stop could cut that short."""
 
         def finish() -> None:
             assert self._recorder
@@ -253,6 +256,7 @@ class Run:
     def _evaluate(self) -> None:
         assert self._predictor and self._plan.dataset.val
         done = self._replica.done
+        # Early stopping and the final summary need the scores before the run can go on.
         is_awaited = bool(self._config.patience) or done.step >= self._plan.last_step
         with self._world.doing("scoring"):
             split, predictions = self._predictor.predict_split(self._plan.dataset.val, self._world)

@@ -44,7 +44,9 @@ class ErrorLog(Protocol):
 
     def note(self, error: DataError) -> None: ...
 
-    def until_hopeless(self, entries: Iterable[list[str]], file: Path) -> Iterator[list[str]]: ...
+    def until_hopeless(self, entries: Iterable[list[str]], file: Path) -> Iterator[list[str]]:
+        """Yields the entries, until so many have errors that reading on is pointless."""
+        ...
 
 
 class _Header(NamedTuple):
@@ -74,7 +76,8 @@ def read_rows(path: Path, columns: Columns, errors: ErrorLog) -> Iterator[tuple[
             cells = [cell.strip() for cell in written]
             if not any(cells) or _repeats_header(cells, names):
                 continue
-            if any(cells[len(names) :]):
+            surplus_cells = cells[len(names) :]
+            if any(surplus_cells):
                 fix = f'Quote any that holds a "{header.delimiter}".'
                 text = f"has more cells than the header. {fix}"
                 errors.note(DataError(path, f"line {line}", text))

@@ -17,10 +17,9 @@ from hvd_detect.evaluation.diagnosis import Diagnosis, Kind, diagnose
 from hvd_detect.inference.prediction import Prediction
 from hvd_detect.system.private_paths import without_folders
 
-# So many of the worst images are shown: overall, for each kind of error and each class, and in all.
-_WORST_OVERALL = 16
-_WORST_OF_EACH = 4
-_MOST_IMAGES = 120
+_WORST_OVERALL = 16  # images with the most errors of any kind
+_WORST_OF_EACH = 4  # further images, for each kind of error and for each class
+_MOST_IMAGES = 120  # of both sorts together
 _MOST_BOXES = 300  # of the truth, and of the detections, in one picture
 _MOST_SUSPECTS = 24
 _PICTURE_SIDE = 640
@@ -72,7 +71,7 @@ class _Errors(NamedTuple):
 
 
 def choose_pictures(split: Split, predictions: Sequence[Prediction], threshold: float) -> Gallery:
-    """Judges the detections from `threshold` on, or a classifier's best class."""
+    """Picks by the errors of detections that reach `threshold`, or of a classifier's top class."""
     if split.whole_images:
         shown = [each.where(np.arange(1)) for each in predictions]
     else:
@@ -140,8 +139,8 @@ def _picture(split: Split, shown: Prediction, diagnosis: Diagnosis, image: int) 
     found = diagnosis.found
 
     kind_of_object = {}
-    own = np.flatnonzero(objects.image == image).tolist()
-    for row, is_ignored in zip(own, example.ignored, strict=True):
+    object_rows = np.flatnonzero(objects.image == image).tolist()
+    for row, is_ignored in zip(object_rows, example.ignored, strict=True):
         if is_ignored:
             kind_of_object[row] = _IGNORED
         elif diagnosis.is_missed[row]:
@@ -165,14 +164,15 @@ def _picture(split: Split, shown: Prediction, diagnosis: Diagnosis, image: int) 
 
     truth = [
         Box(objects.boxes[row].tolist(), label, kind_of_object[row], labels=(label,))
-        for row, label in zip(own, example.labels.tolist(), strict=True)
+        for row, label in zip(object_rows, example.labels.tolist(), strict=True)
     ]
     errors = Counter(box.kind for box in detections if box.kind not in (Kind.CORRECT.key, _IGNORED))
     errors.update(box.kind for box in truth if box.kind == Kind.MISSED.key)
 
     def in_drawing_order(boxes: list[Box]) -> list[Box]:
         # The errors are drawn last, on top, and are the last to be left out.
-        return sorted(boxes, key=lambda box: (box.kind in errors, box.score or 0))[-_MOST_BOXES:]
+        errors_last = sorted(boxes, key=lambda box: (box.kind in errors, box.score or 0))
+        return errors_last[-_MOST_BOXES:]
 
     return Picture(
         name=_name(example),

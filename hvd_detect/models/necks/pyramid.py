@@ -39,7 +39,7 @@ class Pyramid:
             lateral_scope = scope.child(f"lateral{level}")
             channels = inputs[level], width
             self._lateral[level] = Conv(lateral_scope, channels, size=1, initial=by_fan_in(1))
-        self._sum = {level: Quantiser(scope.child(f"sum{level}")) for level in levels[:-1]}
+        self._quantise_sum = {level: Quantiser(scope.child(f"sum{level}")) for level in levels[:-1]}
         self._chained = config.chained
 
         def output(level: int, stride: int) -> Layer:
@@ -55,13 +55,14 @@ class Pyramid:
     def __call__(self, features: Mapping[int, tf.Tensor]) -> dict[int, tf.Tensor]:
         """The pyramid's maps by level, the finest first: [images, rows, columns, channels]."""
         maps = {}
-        merged = None
+        from_above = None  # the map that the next finer level upsamples and adds
         for level in reversed(self._lateral):
-            lateral = self._lateral[level](features[level])
-            if merged is not None:
-                lateral = self._sum[level](lateral + doubled(merged, lateral.shape))
-            maps[level] = self._output[level](lateral) if level in self._output else lateral
-            merged = maps[level] if self._chained else lateral
+            merged = self._lateral[level](features[level])
+            if from_above is not None:
+                upsampled = doubled(from_above, merged.shape)
+                merged = self._quantise_sum[level](merged + upsampled)
+            maps[level] = self._output[level](merged) if level in self._output else merged
+            from_above = maps[level] if self._chained else merged
         for level, conv in self._top.items():
             below = maps[level - 1]
             if conv is None:
@@ -80,7 +81,9 @@ def doubled(x: tf.Tensor, shape: tf.TensorShape) -> tf.Tensor:
     padded backbone halves an odd side upwards, and an unpadded one downwards.
     """
     _, rows, columns, _ = shape
-    x = tf.nn.depth_to_space(tf.concat([x] * 4, axis=-1), 2)[:, :rows, :columns]
+    # Four copies of a cell's channels become a block of 2x2 cells.
+    x = tf.nn.depth_to_space(tf.concat([x] * 4, axis=-1), 2)
+    x = x[:, :rows, :columns]
     if x.shape[1] < rows:
         x = tf.concat([x, x[:, -1:]], 1)
     if x.shape[2] < columns:

@@ -89,6 +89,7 @@ class OneStage(Model):
         )
         boxes = tf.gather(batch.boxes, matches.slot, batch_dims=1)
         labels = tf.gather(batch.labels, matches.slot, batch_dims=1)
+        # A label of -1 gives all zeros: [images, anchors, classes].
         targets = tf.one_hot(tf.where(matches.is_positive, labels, -1), self.classes)
         if head.score_by_iou:
             predicted = box_ops.decode(tf.stop_gradient(deltas), anchors, head.box_scales)
@@ -97,13 +98,13 @@ class OneStage(Model):
         box_losses = box_loss(
             head.box_loss, deltas, anchors, boxes, head.box_scales, head.box_delta
         )
-        positives = self._normaliser(count(matches.is_positive), context)
+        mean_positives = self._normaliser(count(matches.is_positive), context)
         counted = self._counted(matches, tf.stop_gradient(class_losses))
         class_loss = sum_where(counted, class_losses)
         regression_loss = sum_where(counted & matches.is_positive, box_losses)
         return {
-            "class": head.class_weight * class_loss / positives,
-            "box": head.box_weight * regression_loss / positives,
+            "class": head.class_weight * class_loss / mean_positives,
+            "box": head.box_weight * regression_loss / mean_positives,
         }
 
     def _class_losses(self, logits: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:

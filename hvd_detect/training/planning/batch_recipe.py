@@ -64,6 +64,7 @@ class StepLaw(NamedTuple):
 
     @property
     def _needed_steps(self) -> float:
+        """The steps at the tuned batch, without those that a long run has to spare."""
         return min(self.tuned_steps, _AMPLE_STEPS)
 
 
@@ -78,7 +79,8 @@ def choose(config: Config, images: int, ranks: int, given: Set[str]) -> list[Cho
     choices = []
     if given.isdisjoint(_BATCH):
         choices += _choose_batch(config, law, ranks)
-    batch = sum(divide_batch(make_config(settings_of(choices), config).train, ranks))
+    with_chosen_batch = make_config(settings_of(choices), config)
+    batch = sum(divide_batch(with_chosen_batch.train, ranks))
     if batch <= _TUNED_BATCH:
         return choices
     choices += _choose_length(config, law, batch, images)

@@ -64,6 +64,7 @@ def settle_recipe(
     check_extensions(config)
 
     def read_train() -> Split:
+        """Returns the training split. The data is read on the first call, and kept in `data`."""
         nonlocal data
         if dataset:
             return dataset.train
@@ -98,8 +99,11 @@ def fit_to_length(config: Config, dataset: Dataset, steps: int, request: Request
     """Warns of a new run with too few steps, and keeps its warm-up from filling it."""
     images = len(dataset.train.examples)
     file = request.file
-    shipped = file._replace(own={}).settings if isinstance(file, ConfigFile) else {}
-    if warning := batch_recipe.too_few_steps(config, images, steps, shipped.get("train.epochs")):
+    tuned_epochs = None
+    if isinstance(file, ConfigFile):
+        shipped_config = file._replace(own={})  # without the user's own settings
+        tuned_epochs = shipped_config.settings.get("train.epochs")
+    if warning := batch_recipe.too_few_steps(config, images, steps, tuned_epochs):
         console.warn(warning)
     asked = config.optimizer.warmup_steps
     fair = batch_recipe.fair_warm_up(config, steps)

@@ -130,14 +130,16 @@ def _plan_new_run(
     )
     if asked.model.init_from and not published:
         check_zoo_checkpoint(asked.model.init_from)
-    config = resolve(asked, placements, None, published)
+    config = resolve(asked, placements, old=None, published=published)
     division = divide_step(config, len(placements), kept, _is_elastic(kept))
 
     targets = spec_of(config.model).targets
     keypoints = config.model.keypoints.names
     if data and not dataset:
         dataset = data.for_targets(targets, keypoints)
-    dataset = dataset or load_dataset(config.data, targets, bool(kept), None, keypoints)
+    dataset = dataset or load_dataset(
+        config.data, targets, resuming=bool(kept), keypoints=keypoints
+    )
 
     plan = _plan_from(Progress(), config, division, dataset, request.output)
     return replace(
@@ -166,7 +168,9 @@ def _plan_resumed_run(
 
     targets = spec_of(config.model).targets
     keypoints = config.model.keypoints.names
-    dataset = dataset or load_dataset(config.data, targets, True, old.data_state, keypoints)
+    dataset = dataset or load_dataset(
+        config.data, targets, resuming=True, past=old.data_state, keypoints=keypoints
+    )
 
     plan = _plan_from(old.progress, config, division, dataset, request.output)
     resuming.refuse_other_classes(old.classes, dataset.train.classes, request.output)

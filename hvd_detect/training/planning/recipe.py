@@ -32,7 +32,7 @@ _USUAL_EPOCHS = 18
 _USUAL_SIZE = 320
 _LEAST_EPOCHS = 8
 _MOST_EPOCHS = 300
-_LEAST_IMAGES = 2400
+_LEAST_IMAGES = 2400  # that a run sees, over all of its epochs
 _OUTLINES_SAMPLED = 50  # images
 
 
@@ -131,13 +131,15 @@ def describe(choices: Sequence[Choice], origin: str) -> str:
 
 def _choose_type(train: Split) -> Choice:
     fills = []  # the fraction of its box that each object's mask covers
-    for index in range(0, len(train.examples), 1 + len(train.examples) // _OUTLINES_SAMPLED):
+    stride = 1 + len(train.examples) // _OUTLINES_SAMPLED
+    for index in range(0, len(train.examples), stride):
         example = train.examples[index].whole
         pairs = list(zip(example.outlines(), example.boxes, strict=True))[:20]
         for outline, box in pairs:
             fills.append(box_bitmap(outline, box).mean() / 255 if outline else 1.0)
-    # Some tools write each box as a polygon too.
-    has_masks = len(fills) > 0 and bool(np.mean(np.less(fills, 0.97)) > 0.1)
+    # Some tools write each box as a polygon too, so a mask that fills its box does not count.
+    is_true_mask = np.less(fills, 0.97)
+    has_masks = len(fills) > 0 and bool(np.mean(is_true_mask) > 0.1)
     for_boxes, for_masks = RECOMMENDED
     if has_masks:
         return Choice({"model.type": for_masks}, "the objects have masks")
@@ -157,6 +159,7 @@ def _choose_stretch(train: Split, config: Config) -> Choice:
 
 
 def _choose_size(train: Split, config: Config) -> Choice:
+    # A small object's side as a fraction of data.size, measured at an arbitrary size.
     small = measure(train, make_config({"data.size": 1000}, config)).small / 1000
     # Enlarging adds no detail, but it does give a small object more cells.
     usual_side = np.median(train.examples.sizes.max(axis=1))
@@ -183,7 +186,8 @@ def _choose_levels(sides: Sides, has_anchors: bool) -> Choice:
 
 def _choose_anchors(sides: Sides, config: Config) -> Choice:
     stride = 2**config.model.pyramid.min_level
-    size = round(2 * np.clip(sides.smallest / stride, 1.5, 4)) / 2
+    in_strides = np.clip(sides.smallest / stride, 1.5, 4)
+    size = round(2 * in_strides) / 2  # to the nearest half
     return Choice(
         {"model.anchors.size": size}, f"the smallest anchors then have {size * stride:.0f} px"
     )
@@ -230,8 +234,10 @@ def choose_mosaic(epochs: float) -> Choice:
 
 
 def choose_repeats(train: Split) -> Choice:
-    images = np.bincount(classes_of_images(train.examples)[1])
-    rarest, commonest = images[images > 0].min(), images.max()
+    _, labels = classes_of_images(train.examples)
+    images_per_class = np.bincount(labels)
+    rarest = images_per_class[images_per_class > 0].min()
+    commonest = images_per_class.max()
     if 2 * rarest >= commonest:
         return Choice({"data.repeat_below": 0.0}, "no class is rare")
     threshold = float(f"{commonest / 2 / len(train.examples):.2g}")
@@ -256,8 +262,10 @@ def measure(train: Split, config: Config) -> Sides:
     sizes = train.examples.sizes
     objects = train.examples.objects
     objects = objects.where(~objects.ignored)
-    zooms = (np.array([fitted_size(x, config.data) for x in sizes.tolist()]) / sizes).prod(axis=1)
-    areas = (objects.boxes[:, 2:] - objects.boxes[:, :2]).prod(axis=1) * zooms[objects.image]
+    resized = np.array([fitted_size(size, config.data) for size in sizes.tolist()])
+    area_factors = (resized / sizes).prod(axis=1)  # [images]
+    box_sizes = objects.boxes[:, 2:] - objects.boxes[:, :2]
+    areas = box_sizes.prod(axis=1) * area_factors[objects.image]
     weights = 1 / np.bincount(objects.labels)[objects.labels]
     found = np.percentile(np.sqrt(areas), [5, 25, 50, 95], weights=weights, method="inverted_cdf")
     return Sides(*found.tolist())

@@ -50,8 +50,8 @@ class Buckets:
         # For each bucket, the indices of its gradients.
         self.members = divide(self._sizes, slow, cuts)
         self.is_float16 = precision == "float16" and ranks > 1
-        # For each gradient, a slowly falling maximum of its norms' sum over the ranks. That sum
-        # bounds every value of every partial sum, and all ranks know it.
+        # Each rank takes the norm of each gradient, and the all-reduce sums those norms. No value
+        # inside the all-reduce can exceed that sum. This is its slowly falling maximum: [weights].
         self._recent_norms = tf.Variable(tf.zeros(len(weights)), trainable=False)
 
     @property
@@ -84,7 +84,9 @@ class Buckets:
         if self.is_float16:
             factors = tf.unstack(1 / self._scales())
             flat = {i: tf.cast(each, tf.float32) * factors[i] for i, each in flat.items()}
-            norms = tf.gather(norms, np.argsort(np.concatenate(self.members)))
+            # The norms arrive in the buckets' order, and are kept in the weights' order.
+            to_weight_order = np.argsort(np.concatenate(self.members))
+            norms = tf.gather(norms, to_weight_order)
             recent = tf.maximum(norms, _NORM_DECAY * self._recent_norms)
             self._recent_norms.assign(
                 tf.where(tf.math.is_finite(norms), recent, self._recent_norms)
@@ -119,8 +121,8 @@ def _norms(gradients: Sequence[tf.Tensor]) -> tf.Tensor:
 def divide(sizes: Sequence[int], slow: Sequence[bool], cuts: Sequence[float]) -> list[list[int]]:
     """Returns the indices in each bucket. The last weights come first, as in the backward pass.
 
-    No other gradient depends on a kernel's. So the `slow` ones wait until the network has work, and
-    come just before the last cut.
+    No other gradient depends on a kernel's, so it can be computed late. The `slow` ones come just
+    before the last cut, to be computed while earlier buckets are being sent.
     """
     total = max(sum(sizes), 1)
     backwards = range(len(sizes) - 1, -1, -1)

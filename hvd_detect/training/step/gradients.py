@@ -46,7 +46,8 @@ class Gradients:
         self._local_batch = plan.local_batches[world.rank]
         self._global_batch = plan.global_batch
         self._passes, self._pass_size = plan.passes(self._local_batch)
-        # Frozen norms are half of a ResNet's variables, and each costs time at each launch.
+        # Under XLA, frozen norms become constants. They are half of a ResNet's variables, and each
+        # variable costs time at each launch.
         self._fixes_norms = bool(plan.config.train.xla)
         self.rows = self._passes * self._pass_size
 
@@ -118,8 +119,9 @@ class Gradients:
         return total._replace(terms=terms)
 
     def _sum_over_ranks(self, tensor: tf.Tensor, name: str) -> tf.Tensor:
-        # An idle rank has only a filler.
-        return differentiable_sum(self._world, tensor * min(self._local_batch, 1), name)
+        # An idle rank has only a filler image, which must add nothing to the sum.
+        weight = 1 if self._local_batch else 0
+        return differentiable_sum(self._world, tensor * weight, name)
 
 
 def differentiable_sum(world: World, tensor: tf.Tensor, name: str) -> tf.Tensor:

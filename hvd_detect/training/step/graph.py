@@ -24,7 +24,9 @@ from hvd_detect.training.step.stages import Staged, hold_back_products
 
 # The packed `StepControls`, and then the fields that the batch has.
 Inputs = tuple[tf.Tensor, ...]
-# For each bucket, its values and whatever else the pass has finished by then.
+# For each bucket, what the pass has finished by the time that bucket is full. Every group has
+# "bucket", and "norms" if that is float16. The first also has "early_totals" and "image_losses",
+# and the last has "totals".
 _Groups = list[dict[str, tf.Tensor]]
 
 
@@ -87,7 +89,8 @@ class StepGraph:
         def whole_pass(controls: tf.Tensor, *fields: tf.Tensor) -> _Groups:
             return self._run_pass(Batch.of_present(*fields), controls)
 
-        DirectCall(whole_pass)(*inputs)[-1]["totals"].numpy()
+        groups = DirectCall(whole_pass)(*inputs)
+        groups[-1]["totals"].numpy()  # waits for the device
 
     def unpack_metrics(self, packed: np.ndarray) -> StepMetrics:
         normalisers = len(self._model.store.normalisers)
@@ -103,7 +106,8 @@ class StepGraph:
         if timed:
             times.append(_clock_after([*buckets, totals]))
 
-        # A GPU's clock would include any wait for an earlier bucket, and so for other ranks.
+        # In a timed step on a GPU, no bucket is sent until the first clock has been read.
+        # Otherwise that clock would include the wait for an all-reduce, and so for other ranks.
         held_until = times[:1] if world.placement.gpu else []
         sums, totals = self._all_reduce(buckets, totals, held_until)
         if timed:
@@ -143,7 +147,7 @@ class StepGraph:
         if self._buckets.is_float16:
             for group, bucket in zip(groups, local.buckets, strict=True):
                 group["norms"] = bucket.norms
-        # The forward pass gives these, so the first group frees its tensors by packing them.
+        # These come from the forward pass. Packing them in the first group frees its tensors early.
         early_totals = Totals(
             loss_terms=tf.stack(list(local.terms.values())),
             flags=controls.flags,
@@ -189,6 +193,7 @@ class StepGraph:
             averages = [*model.moving_variables, *self._ema.variables.values()]
             only_if(allowed, update_averages, averages, self._xla)
 
+        # These norms were taken before the all-reduce, and `norm` after it.
         was_finite = tf.math.is_finite(tf.reduce_sum(totals.gradient_norms))
         updates = split_updates(moving, totals.moving_updates)
         return StepMetrics.pack(

@@ -58,7 +58,7 @@ class Optimizer:
     def apply(
         self, gradients: list[tf.Tensor], rate: tf.Tensor, allowed: tf.Tensor, xla: bool = False
     ) -> tf.Tensor:
-        """Updates the weights, and returns the gradients' norm. If not finite, nothing changes."""
+        """Updates the weights if `allowed` and the gradients' norm is finite. Returns that norm."""
         scale = self.loss_scale()
         factor = 1 / scale
         norm = tf.linalg.global_norm(gradients) * factor
@@ -76,6 +76,7 @@ class Optimizer:
             self._update_by_muon(for_muon, rate)
 
         finite = tf.math.is_finite(norm)
+        # A slot is named "WEIGHT/SLOT". The counters and the loss scale have no slash.
         slots = [variable for name, variable in self.variables.items() if "/" in name]
         only_if(finite & allowed, update, [*self.weights, *slots, self._updates], xla)
         if self._scale_loss:
@@ -104,7 +105,9 @@ class Optimizer:
         if role.decayed:
             decay = _of_group(config.weight_decays, name, role, config.weight_decay)
         factor = _of_group(config.rate_factors, name, role, 1.0)
-        return rate if factor == 1 else rate * factor, decay
+        if factor == 1:
+            return rate, decay
+        return rate * factor, decay
 
     def _update_by_muon(self, gradients: Mapping[str, tf.Tensor], rate: tf.Tensor) -> None:
         momentum = self._config.momentum

@@ -43,7 +43,8 @@ from hvd_detect.weights.loading import load_first_weights
 _MOST_IMAGES_NAMED = 64
 # A copy to a GPU waits for all work that is queued there, which can be two steps.
 _STEPS_PREPARED = 2
-# A normaliser that has counted nothing by then starts by itself, a step after its first count.
+# For so many steps, a rehearsal starts (primes) each moving normaliser that is still zero.
+# After that, one starts by itself, a step after its first count.
 _PRIMING_STEPS = 10
 # To time a step on a GPU costs a wait, so only the first steps are timed, and then one in so many.
 FIRST_TIMED = 10
@@ -114,7 +115,7 @@ class Replica:
         self.weights = self.model.variables | self.ema.variables
         self.variables = self.weights | self.optimizer.variables
 
-        # How many steps a control flag takes from its raising to its step.
+        # How many steps the host prepares ahead, and so how late a control flag takes effect.
         self.flag_delay = _STEPS_PREPARED if runs_ahead(world) else 0
         self._copier = ThreadPoolExecutor(_STEPS_PREPARED + 3, "copier")
         self._to_gpu = DirectCall(_to_gpu)
@@ -177,7 +178,7 @@ class Replica:
         number = self.done.step + 1
         is_first = number == self._first_step
         timed = self._is_timed(number)
-        finished = self._read(leaving=0) if timed else []
+        finished = self._collect(leaving=0) if timed else []
 
         # Before the first update there is nothing to save, and compiling can take minutes.
         with stops_held(not is_first):
@@ -206,20 +207,20 @@ class Replica:
         packed_metrics = pending.metrics
         queued = _Queued(
             done=self.done,
-            metrics=self._copy(lambda: np.asarray(self._to_host(packed_metrics)[0])),
+            metrics=self._in_background(lambda: np.asarray(self._to_host(packed_metrics)[0])),
             prepared=prepared,
             all_reduce_seconds=all_reduce_seconds,
             update_seconds=update_seconds,
             compiled=compiles,
         )
         self._queued.append(queued)
-        finished += self._read(leaving=1 if self.flag_delay else 0)
+        finished += self._collect(leaving=1 if self.flag_delay else 0)
         return self._with_host_times(finished, started)
 
     def finish(self) -> list[Step]:
         """Waits for the steps that are under way, and returns them."""
         started = time.perf_counter()
-        return self._with_host_times(self._read(leaving=0), started)
+        return self._with_host_times(self._collect(leaving=0), started)
 
     def _is_timed(self, number: int) -> bool:
         is_due = number < self._first_step + FIRST_TIMED or number % _TIMED_EVERY == 0
@@ -268,7 +269,8 @@ class Replica:
 
     def _prepare_ahead(self, wants_save: bool) -> None:
         """Prepares the next step and, if the host runs ahead, those after it."""
-        while (ahead := len(self._prepared)) <= self.flag_delay:
+        while len(self._prepared) <= self.flag_delay:
+            ahead = len(self._prepared)
             position = self.done.position + ahead * self.plan.global_batch
             done = Progress(self.done.step + ahead, position)
             if done.step >= self.plan.last_step:
@@ -307,14 +309,15 @@ class Replica:
             flags=flags,
             rank_seconds=rank_seconds,
         )
-        return _Prepared(self._copy(self._to_device, batch, controls.pack()), controls, unread)
+        inputs = self._in_background(self._to_device, batch, controls.pack())
+        return _Prepared(inputs, controls, unread)
 
     def _to_device(self, batch: Batch, controls: np.ndarray) -> Inputs:
         with tf.device("CPU"):
             inputs = (tf.constant(controls), *(field for field in batch if field is not None))
         return self._to_gpu(*inputs) if self._on_gpu else inputs
 
-    def _copy(self, work: Callable[..., Any], *arguments: object) -> Future[Any]:
+    def _in_background(self, work: Callable[..., Any], *arguments: object) -> Future[Any]:
         """Does the work on another thread, if the host runs ahead."""
         if self.flag_delay:
             return self._copier.submit(work, *arguments)
@@ -373,10 +376,11 @@ class Replica:
             for name, count in zip(names, rehearsal().normaliser_counts, strict=True):
                 if name in self._unprimed and 0 < count < math.inf:
                     moving[name].assign(count)
+        # Priming has compiled the step, but has also changed the norms that float16 buckets need.
         if is_first and (self.buckets.is_float16 or not self._unprimed):
             rehearsal()
 
-    def _read(self, leaving: int) -> list[Step]:
+    def _collect(self, leaving: int) -> list[Step]:
         """Waits for the queued steps, but for the last `leaving`, and returns them."""
         steps = []
         while len(self._queued) > leaving:
@@ -399,6 +403,7 @@ class Replica:
         return steps
 
     def _stop_unless_finite(self, metrics: StepMetrics, done: Progress) -> None:
+        """Raises if the loss or the gradient is not finite, but for an overflow of float16."""
         if math.isfinite(metrics.loss):
             if math.isfinite(metrics.gradient_norm):
                 return

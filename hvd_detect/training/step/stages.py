@@ -48,16 +48,16 @@ class Staged:
 
     def __call__(self, *arguments: Any) -> Any:
         values = dict(zip(self._inputs, _tensors(arguments), strict=True))
-        handed: dict[str, tf.Tensor] = {}
+        outputs_by_name: dict[str, tf.Tensor] = {}
         for stage in self.stages:
-            with tf.control_dependencies(self._detour(list(handed.values()))):
+            with tf.control_dependencies(self._detour(list(outputs_by_name.values()))):
                 results = stage.run(*(values[x.name] for x in stage.takes))
             values |= zip(stage.gives, results, strict=True)
             # The detour starts from the same op as the all-reduce, so one thread runs both.
             for name in stage.gives:
-                if name in self._outputs and name not in handed:
-                    handed[name] = tf.ensure_shape(values[name], values[name].shape)
-        outputs = iter(handed[name] for name in self._outputs)
+                if name in self._outputs and name not in outputs_by_name:
+                    outputs_by_name[name] = tf.ensure_shape(values[name], values[name].shape)
+        outputs = iter(outputs_by_name[name] for name in self._outputs)
         return tf.nest.map_structure(lambda x: x if x is None else next(outputs), self._layout)
 
     def _detour(self, after: list[tf.Tensor]) -> list[tf.Tensor]:
@@ -85,14 +85,17 @@ class Staged:
         return found
 
     def _cut(self, groups: list[list[tf.Tensor]]) -> list[Stage]:
+        """Makes a stage for each group, of the ops that it needs and no earlier stage has run."""
         done = {self._graph.get_tensor_by_name(name).op for name in self._inputs}
         parts = []
         for group in groups:
             ops = _ancestors(group, done)
+            # What this stage takes from the arguments and from earlier stages.
             taken = {x.name: x for op in ops for x in _needed(op) if x.op in done}
             done |= ops - self._repeatable
             parts.append((ops, taken, group))
-        # The lists that a loop keeps for its gradient cannot leave an XLA program.
+        # The lists that a loop keeps for its gradient cannot leave an XLA program. If one would
+        # have to, the whole pass becomes one stage.
         if any(x.dtype == tf.variant for _, taken, _ in parts for x in taken.values()):
             return self._cut([[x for group in groups for x in group]])
         crossing = {name: x for _, taken, _ in parts for name, x in taken.items()}
@@ -105,6 +108,7 @@ class Staged:
         return stages
 
     def _stage(self, ops: set[tf.Operation], takes: list[tf.Tensor], gives: list[str]) -> Stage:
+        """Copies these ops into an XLA function of their own, with known shapes as constants."""
         whole = self._graph_def
         part = tf.compat.v1.GraphDef(library=whole.library, versions=whole.versions)
         nodes = []
@@ -138,7 +142,7 @@ class Staged:
 
 
 def hold_back_products(groups: Sequence[Any]) -> None:
-    """Has the backward pass finish each group of tensors before it multiplies for a later one."""
+    """Makes the convolutions and matmuls of each group wait until the group before is finished."""
     done: set[tf.Operation] = set()
     held = []
     for number, group in enumerate(groups):
@@ -146,7 +150,8 @@ def hold_back_products(groups: Sequence[Any]) -> None:
         done |= ops
         if not number:
             continue
-        # TensorFlow keeps ops with effects in the order of their making: that could close a circle.
+        # TensorFlow runs stateful ops in the order of their making. With our control inputs that
+        # could form a cycle, so none is added.
         if any(op.op_def.is_stateful and op.type != "ReadVariableOp" for op in ops):
             return
         earlier = [x.op for x in _tensors(groups[number - 1])]
