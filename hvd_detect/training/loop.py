@@ -100,11 +100,10 @@ class Run:
                 with profile.around(number):
                     finished_steps = replica.advance(self._wants_save())
                     flags = self._review(finished_steps)
-                    saving |= flags.save or flags.stop or flags.regroup
-                    if saving or checking:
+                    if saving or checking or flags.need_checkpoint:
                         flags = self._review(replica.finish(), flags)
                         self._check_replicas(number)
-                if saving:
+                if saving or flags.need_checkpoint:
                     world.from_chief(self._save, f"saving step {number}")
                     self._saved_step = number
                     self._saved_at = time.monotonic()

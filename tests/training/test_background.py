@@ -17,6 +17,7 @@ from hvd_detect.training.logging import recorder
 from hvd_detect.training.logging.loggers import Logger
 from hvd_detect.training.logging.reporting import Starvation
 from hvd_detect.training.planning.plan import make_plan
+from hvd_detect.training.step import replica
 from tests.launching import (
     SMALL_GRAPH,
     TRAIN,
@@ -76,6 +77,23 @@ def test_a_stop_during_an_evaluation_waits_for_its_checkpoint(
         train(tiny_request(dataset, tmp_path, *settings), world)
     assert held == [True] and checkpoints.saved_steps(tmp_path) == [2, 3]
     assert [line["step"] for line in records(tmp_path, "val")] == [2]
+
+
+@pytest.mark.lengthy
+def test_a_stop_that_arrives_with_a_comparison_of_replicas_is_saved(
+    dataset, world, tmp_path, monkeypatch
+):
+    class Stopper(Logger):
+        def step(self, record):
+            monkeypatch.setattr(preemption, "_cause", "SIGTERM")
+
+    # As on a GPU, a step's flags are then read only when the comparison waits for that step.
+    monkeypatch.setattr(replica, "runs_ahead", lambda _: True)
+    settings = [*SMALL_GRAPH, "train.check_every=1", "train.checkpoint_every=0"]
+    request = replace(tiny_request(dataset, tmp_path, *settings), loggers=(Stopper(),))
+    with pytest.raises(RunError, match="Step 4 is saved"):
+        train(request, world)
+    assert checkpoints.saved_steps(tmp_path) == [4]
 
 
 def test_a_write_that_fails_ends_the_run_soon(dataset, world, tmp_path, monkeypatch):

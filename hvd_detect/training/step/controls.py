@@ -19,6 +19,10 @@ class ControlFlags(NamedTuple):
     regroup: bool = False
     report_unreadable: bool = False
 
+    @property
+    def need_checkpoint(self) -> bool:
+        return self.save or self.stop or self.regroup
+
     def union(self, other: "ControlFlags") -> "ControlFlags":
         return ControlFlags(*(ours or theirs for ours, theirs in zip(self, other, strict=True)))
 
