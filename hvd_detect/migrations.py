@@ -44,6 +44,9 @@ def _from_format_1(stored: Stored) -> Stored:
     # Before these were settings, a user's backbone was padded throughout and all sums were exact.
     model = {"backbone_padding": "same"} | config["model"]
     train = {"allreduce_precision": "float32"} | config["train"]
+    # A user's backbone ignored this, but accepted it if its name began like a MobileNet's.
+    if ":" in model["backbone"]:
+        model["depth_multiplier"] = 1.0
     targets = {"mask_rcnn": "masks", "classifier": "classes"}.get(model["type"], "boxes")
     defaults: Stored = {
         "order_checksum": None,

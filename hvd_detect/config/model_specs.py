@@ -48,4 +48,9 @@ def sections_of(model_type: str) -> tuple[str, ...] | None:
         return None
     spec = vars(sys.modules[module]).get(name)
     sections = getattr(spec, "sections", None)
-    return sections if isinstance(sections, tuple) else None
+    if not isinstance(sections, tuple):
+        return None
+    # The loader and the scorer read this section, whether or not the model does.
+    if getattr(spec, "targets", None) == "keypoints":
+        return (*sections, "keypoints")
+    return sections

@@ -120,6 +120,7 @@ def test_ones_own_model_has_every_section_unless_it_declares_some(monkeypatch):
     module = ModuleType("my_models")
     module.UNDECLARED = ModelSpec("Mine", object)
     module.DECLARED = ModelSpec("Mine", object, sections=("pyramid",))
+    module.POSED = ModelSpec("Mine", object, targets="keypoints", sections=("pyramid",))
     monkeypatch.setitem(sys.modules, "my_models", module)
     monkeypatch.setattr(extensions, "load", lambda name, key: pkgutil.resolve_name(name))
     key = "model.gfl.box_weight"
@@ -130,6 +131,7 @@ def test_ones_own_model_has_every_section_unless_it_declares_some(monkeypatch):
     declared = config_of("model.type=my_models:DECLARED", f"{key}=50")
     assert sections_in(to_yaml(declared)) == {"pyramid", *EVERY_MODELS}
     assert unread_keys(declared, {key}) == [key]
+    assert "keypoints" in sections_in(to_yaml(config_of("model.type=my_models:POSED")))
 
 
 def test_another_familys_setting_does_not_make_another_run():

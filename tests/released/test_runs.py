@@ -1,4 +1,4 @@
-"""Runs that a release stored open whole, and go on as they would have. Public names only.
+"""Runs that a release stored open whole, and go on as they would have.
 
 Each folder here is what a release wrote for its entry in RUNS, without the third step's checkpoint.
 predictions.json is what a release found with it.
@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from hvd_detect import api
+from hvd_detect.runs.checkpoints import read_state
 from tests.launching import PYTHON, run
 from tests.models.make_references import picture
 from tests.released.first_steps import eagerly
@@ -135,3 +136,14 @@ def test_a_released_run_is_scored_on_a_read_only_mount(tmp_path):
     printed = run([*read_only, PYTHON, "-m", "hvd_detect.evaluate", copy])
     assert "4 of its images are held out" in printed and "all classes" in printed
     assert contents(copy) == before
+
+
+def test_a_released_run_opens_with_a_multiplier_that_its_own_backbone_ignored(tmp_path):
+    checkpoint = shutil.copytree(
+        next(HERE.glob("auto_small/checkpoints/step-*")), tmp_path / "step"
+    )
+    state = json.loads((checkpoint / "state.json").read_text())
+    own = {"backbone": "mobile_nets:mine", "backbone_width": 64, "depth_multiplier": 0.5}
+    state["config"]["model"] |= own
+    (checkpoint / "state.json").write_text(json.dumps(state))
+    assert read_state(checkpoint).config.model.backbone == "mobile_nets:mine"

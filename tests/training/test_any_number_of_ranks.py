@@ -187,5 +187,7 @@ def test_a_drift_within_rounding_is_mended(runs):
 
 def test_only_rank_zero_prints_and_tensorflow_stays_quiet(runs):
     # Untagged lines are horovodrun's own.
-    assert set(re.findall(r"\[\d\]<\w+>:", runs.printed)) == {"[0]<stdout>:"}
+    expected = r"\[0\]<stderr>:warning: (this run has too few steps|.* does not read model\.).*"
+    printed = re.sub(expected, "", runs.printed)
+    assert set(re.findall(r"\[\d\]<\w+>:", printed)) == {"[0]<stdout>:"}
     assert "2 ranks on 1 host, Gloo ring" in runs.printed

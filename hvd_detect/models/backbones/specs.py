@@ -202,7 +202,9 @@ BACKBONES: dict[str, BackboneSpec] = {
         "hourglass:Hourglass", width_setting="backbone_width", has_one_map=True
     ),
 }
-_USERS_OWN = BackboneSpec("keras_graph:build", importer="keras", is_users=True)
+_USERS_OWN = BackboneSpec(
+    "keras_graph:build", importer="keras", suits_pooling_ssd=True, is_users=True
+)
 
 
 def backbone_of(config: ModelConfig) -> BackboneSpec:
