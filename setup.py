@@ -18,7 +18,7 @@ LINT = [
 TEST = [
     "grimp>=3.9",
     "hf_xet>=1.4.3,<2",  # its local store
-    "hypothesis>=6.130",
+    "hypothesis>=6.179",
     "jsonschema>=4.20",
     "mlflow>=3",
     "openvino>=2025.1",
@@ -45,13 +45,13 @@ setup(
     install_requires=[
         f"tensorflow{TENSORFLOW}",
         "absl-py>=2.1",
-        "av>=14.1",
+        "av>=17.1",
         "defusedxml>=0.7.1",
         "filelock>=3.13",
         "google-crc32c>=1.5",
         "huggingface_hub>=1.10",
         "jinja2>=3.1",
-        "keras>=3.12,<3.17",  # a model's graph of calls
+        "keras>=3.16,<3.17",  # a model's graph of calls; before 3.16, it hides `training=`
         "matplotlib>=3.8.4",
         "ml_dtypes>=0.5.1",
         "mpi4py>=4.1",
@@ -61,7 +61,7 @@ setup(
         "protobuf>=6.31.1",
         "psutil>=5.9.4",
         "pycocotools>=2.0.8",
-        "python-rapidjson>=1.10",
+        "python-rapidjson>=1.16",
         "PyYAML>=6",
         "requests>=2.32.2",
         "safetensors>=0.8",
