@@ -1,5 +1,6 @@
 import os
 import shutil
+from functools import cache
 
 import platformdirs
 import pytest
@@ -15,11 +16,8 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 if "PYTEST_XDIST_WORKER" in os.environ:
     # Each worker has one core, and a second thread would only spin while it waits for one.
     os.environ.setdefault("HVD_DETECT_THREADS", "1")
-WORLD = start_world(ring=False)
-# A process starts its world once, so the API must use this one.
-api._worlds.append(WORLD)
-# The jobs that tests start choose their own.
-del os.environ["HOROVOD_GLOO_TIMEOUT_SECONDS"]
+# These check settings and plans. Run by themselves, they never load TensorFlow.
+WITHOUT_TENSORFLOW = ("tests/config/", "tests/planning/")
 
 pytest_plugins = ["tests.durations", "tests.rotation"]
 
@@ -34,6 +32,22 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@cache
+def started_world():
+    world = start_world(ring=False)
+    # A process starts its world once, so the API must use this one.
+    api._worlds.append(world)
+    # The jobs that tests start choose their own.
+    del os.environ["HOROVOD_GLOO_TIMEOUT_SECONDS"]
+    return world
+
+
+def pytest_collectstart(collector):
+    """Starts the world before any file of tests can import TensorFlow."""
+    if isinstance(collector, pytest.Module) and not collector.nodeid.startswith(WITHOUT_TENSORFLOW):
+        started_world()
+
+
 @pytest.fixture(autouse=True, scope="session")
 def own_cache(tmp_path_factory):
     """Indexes go there. Downloaded weights stay where they are."""
@@ -43,7 +57,7 @@ def own_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def world():
-    return WORLD
+    return started_world()
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,6 @@ import shutil
 import pytest
 
 from tests.cluster.hosts import Cluster, Job
-from tests.cluster.unbroken import Unbroken
 
 
 @pytest.fixture(scope="session")
@@ -50,4 +49,6 @@ def run(tmp_path):
 
 @pytest.fixture(scope="session")
 def unbroken(dataset, world, tmp_path_factory):
+    from tests.cluster.unbroken import Unbroken  # imports TensorFlow, so it follows the world
+
     return Unbroken(dataset, world, tmp_path_factory.mktemp("unbroken"))

@@ -22,11 +22,11 @@ from hvd_detect.models.model import build_model
 from hvd_detect.models.registry import resolve_model
 from hvd_detect.od_api.zoo_model import read_architecture
 from hvd_detect.runs import checkpoints
-from hvd_detect.training.planning import fine_tuning
 from hvd_detect.training.planning.new_run import settle_recipe
 from hvd_detect.training.planning.plan import make_plan
 from hvd_detect.weights.downloads import UnavailableError
 from hvd_detect.weights.loading import load_first_weights
+from hvd_detect.weights.pretrained import opening
 from hvd_detect.weights.pretrained.catalogue import CATALOGUE
 from hvd_detect.weights.pretrained.coco import COCO
 from hvd_detect.weights.pretrained.opening import open_published
@@ -86,10 +86,10 @@ def test_detrs_backbone_starts_another_detector_and_its_whole_does_not(detr):
 def test_auto_chooses_by_the_data_and_names_other_ways_without_the_weights(
     images, size, name, tmp_path, monkeypatch
 ):
-    def offline(source):
+    def offline(source, averaged):
         raise UnavailableError(f"{source} is not in the cache")
 
-    monkeypatch.setattr(fine_tuning, "open_published", offline)
+    monkeypatch.setattr(opening, "open_published", offline)
     write_coco(tmp_path, [size] * images)
     with pytest.raises(InputError, match=rf"(?s)pretrained:{name} is not.*detr_r50.*auto_small"):
         settle_recipe(read_settings("auto") | {"data.path": str(tmp_path)})

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from hvd_detect.training.job import train
 from tests.launching import LEARN, tiny_request
 from tests.sample_data import write_image
 
@@ -13,6 +12,8 @@ ONE_STAGE += ["model.ssd.score_by_iou=true", "optimizer.ema_decay=0.9", "train.s
 
 @pytest.fixture(scope="session")
 def ssd(shared_folder, dataset, world):
+    from hvd_detect.training.job import train  # imports TensorFlow, so it follows the world
+
     return shared_folder("ssd", lambda x: train(tiny_request(dataset, x, *ONE_STAGE), world))
 
 

@@ -3,7 +3,7 @@ elsewhere, and from the training data. No choice depends on the ranks or the dev
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -16,8 +16,9 @@ from hvd_detect.training.planning import recipe
 from hvd_detect.training.planning.recipe import Choice
 from hvd_detect.weights.downloads import UnavailableError
 from hvd_detect.weights.pretrained.catalogue import PREFIX
-from hvd_detect.weights.pretrained.opening import is_published, is_zoo, open_published
-from hvd_detect.weights.pretrained.source import PretrainedSource
+
+if TYPE_CHECKING:
+    from hvd_detect.weights.pretrained.source import PretrainedSource
 
 RECIPE = {"train.recipe": "fine_tune"}
 # What `--config auto` starts from, by the least number of images that each is for.
@@ -37,14 +38,18 @@ class Start(NamedTuple):
     """A new run's settings, and the published detector that it starts from, if any."""
 
     settings: Settings
-    source: PretrainedSource | None
+    source: "PretrainedSource | None"
     choices: list[Choice]  # those among the settings
 
 
 def starts_from_published(settings: Settings) -> bool:
     """Whether the run takes its whole model from a published detector."""
     source = settings.get("model.init_from")
-    if not (source and is_published(source)):
+    if not source:
+        return False
+    from hvd_detect.weights.pretrained.opening import is_published, is_zoo  # imports TensorFlow
+
+    if not is_published(source):
         return False
     # Under a model of the user's own choice, a zoo's checkpoint gives only the layers that fit.
     return not (is_zoo(source) and _has_model(settings))
@@ -65,7 +70,7 @@ def settle(given: Settings, read_train: Callable[[], Split]) -> Start:
                 "chooses another. Leave out --config, or give it as model.weights for its backbone."
             )
         averaged = given.get("model.init_averaged")
-        source = open_published(given["model.init_from"], averaged)
+        source = _open_published(given["model.init_from"], averaged)
         choices = []
     elif not chooses_weights(given):
         if given.get("train.recipe") == "fine_tune" and "model.type" not in given:
@@ -77,7 +82,7 @@ def settle(given: Settings, read_train: Callable[[], Split]) -> Start:
     else:
         choices = [_choose_weights(read_train())]
         try:
-            source = open_published(choices[0].settings["model.init_from"])
+            source = _open_published(choices[0].settings["model.init_from"])
         except UnavailableError as error:
             raise UnavailableError(f"{error}\n{_ALTERNATIVES}") from error
     # The data has keypoints of its own, and a head for others starts fresh.
@@ -93,6 +98,12 @@ def settle(given: Settings, read_train: Callable[[], Split]) -> Start:
         decided = given | recipe.settings_of(choices)
         choices += [usual._replace(settings=_without(usual.settings, decided))]
     return Start(base | recipe.settings_of(choices) | given | RECIPE, source, choices)
+
+
+def _open_published(name: str, averaged: bool | None = None) -> "PretrainedSource":
+    from hvd_detect.weights.pretrained.opening import open_published  # imports TensorFlow
+
+    return open_published(name, averaged)
 
 
 def _has_model(settings: Settings) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Set
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hvd_detect.config.keys import updated
 from hvd_detect.config.loading import ConfigFile, Settings, make_config, read_config
@@ -23,13 +23,15 @@ from hvd_detect.training.planning.resolving import (
     validated,
     with_absolute_paths,
 )
-from hvd_detect.weights.pretrained.source import PretrainedSource
+
+if TYPE_CHECKING:
+    from hvd_detect.weights.pretrained.source import PretrainedSource
 
 
 class Settled(NamedTuple):
     config: Config
     data: CheckedData | None  # if the recipe had to read it
-    published: PretrainedSource | None  # the detector that the run starts from
+    published: "PretrainedSource | None"  # the detector that the run starts from
 
 
 def given_settings(request: Request) -> tuple[Settings, dict[str, Any]]:

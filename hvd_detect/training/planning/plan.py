@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hvd_detect.config.keys import updated
 from hvd_detect.config.schema import Config
@@ -28,8 +28,9 @@ from hvd_detect.training.planning.local_batches import (
 from hvd_detect.training.planning.request import Request
 from hvd_detect.training.planning.resolving import resolve, validated
 from hvd_detect.training.schedule import evaluation_interval, last_step
-from hvd_detect.weights.pretrained.opening import check_zoo_checkpoint
-from hvd_detect.weights.pretrained.source import PretrainedSource
+
+if TYPE_CHECKING:
+    from hvd_detect.weights.pretrained.source import PretrainedSource
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Plan:
     last_step: int
     damaged: tuple[int, ...] = ()  # the steps of checkpoints that were passed over
     config_file: dict[str, Any] | None = None  # as in `State`
-    published: PretrainedSource | None = None  # what a new run starts from
+    published: "PretrainedSource | None" = None  # what a new run starts from
 
     @property
     def largest_pass(self) -> int:
@@ -129,6 +130,8 @@ def _plan_new_run(
         settings, dataset, len(placements), request.users_keys
     )
     if asked.model.init_from and not published:
+        from hvd_detect.weights.pretrained.opening import check_zoo_checkpoint  # imports TensorFlow
+
         check_zoo_checkpoint(asked.model.init_from)
     config = resolve(asked, placements, old=None, published=published)
     division = divide_step(config, len(placements), kept, _is_elastic(kept))

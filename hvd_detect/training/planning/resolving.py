@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hvd_detect.config import extensions
 from hvd_detect.config.keys import DATASET_KEYS, PATH_KEYS, flatten, updated
@@ -16,7 +17,9 @@ from hvd_detect.models.registry import resolve_model, spec_of
 from hvd_detect.runs import checkpoints
 from hvd_detect.runs.checkpoints import State
 from hvd_detect.training.logging.trackers.logger import TRACKERS, require_usable
-from hvd_detect.weights.pretrained.source import PretrainedSource
+
+if TYPE_CHECKING:
+    from hvd_detect.weights.pretrained.source import PretrainedSource
 
 # These are no paths, whatever lies in the working folder.
 _WEIGHTS_WORDS = ("none", "auto", "imagenet")
@@ -41,7 +44,7 @@ def resolve(
     config: Config,
     placements: Sequence[Placement],
     old: State | None,
-    published: PretrainedSource | None = None,
+    published: "PretrainedSource | None" = None,
 ) -> Config:
     """Settles each `auto`, from the devices and from the model that the run starts from."""
     model = config.model

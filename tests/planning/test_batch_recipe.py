@@ -6,21 +6,22 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hvd_detect.distributed.placement import Placement
 from hvd_detect.training.planning.batch_recipe import StepLaw
 from hvd_detect.training.planning.plan import make_plan
 from hvd_detect.training.planning.request import make_request
 from hvd_detect.training.schedule import peak_rate
-from tests.launching import TINY
+from tests.launching import PYTHON, TINY, run
 
 IMAGES_SEEN = st.floats(100, 1e8)
 BATCHES = st.integers(1, 4096)
 
 
 @pytest.fixture
-def plan(dataset, world, tmp_path):
+def plan(dataset, tmp_path):
     def plan(ranks, *overrides, config="auto_small"):
         request = make_request(config, str(dataset), None, str(tmp_path / "run"), overrides)
-        return make_plan(request, world.placements * ranks)
+        return make_plan(request, [Placement(rank, "host", threads=1) for rank in range(ranks)])
 
     return plan
 
@@ -101,3 +102,22 @@ def test_a_run_with_too_few_steps_names_a_length_that_is_enough(plan, capsys):
 def test_data_alone_trains_auto_small(plan):
     assert plan(2, config=None).config == plan(2).config
     assert plan(2, "model.type=ssd", config=None).config.train.recipe == "fixed"
+
+
+def test_a_plan_warns_of_a_key_that_its_model_does_not_read(plan, capsys):
+    plan(1, "model.type=retinanet", "model.gfl.box_weight=50", config=None)
+    assert "does not read model.gfl.box_weight" in capsys.readouterr().err
+    plan(1, "model.gfl.box_weight=50")
+    assert "does not read" not in capsys.readouterr().err
+
+
+def test_planning_needs_no_tensorflow(dataset, tmp_path):
+    script = """
+import sys
+from hvd_detect.distributed.placement import Placement
+from hvd_detect.training.planning.plan import make_plan
+from hvd_detect.training.planning.request import make_request
+make_plan(make_request("auto_small", sys.argv[1], None, sys.argv[2], []), [Placement(0, "host", 1)])
+assert "tensorflow" not in sys.modules
+"""
+    run([PYTHON, "-c", script, dataset, tmp_path])
