@@ -44,7 +44,7 @@ COVERS = {
     ],
 }
 # The budgets. Lengthy files are counted in the seconds of durations.json.
-LENGTHY_SECONDS = 1200
+LENGTHY_SECONDS = 1000
 FAMILIES_ON_THE_STAND_IN = 4
 CLUSTER_TESTS = 3
 # The share of each budget that is kept for turns, so that changes never crowd a test out for good.

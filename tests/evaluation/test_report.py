@@ -79,7 +79,7 @@ def test_a_good_run_and_a_bad_one_are_compared(
     browser.get(page.as_uri())
     assert visible(browser, "#differences tr")[1:] == ["train.steps 150 3"]
     assert f"{records(finished, 'val')[-1]['bbox/AP']:.3f}" in visible(browser, "#scores td")
-    assert len(choose(browser, model=str(bad))) > len(choose(browser, model=str(finished)))
+    assert len(choose(browser, model=bad.name)) > len(choose(browser, model=finished.name))
     widths = browser.execute_script("return [...document.images].map(x => x.naturalWidth)")
     assert len(widths) == 5 and all(widths) and browser.get_log("browser") == []
 
