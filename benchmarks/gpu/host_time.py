@@ -1,11 +1,12 @@
 """What a step costs the host, on the stand-in for CUDA, whose kernels take no time.
 
-    python -m benchmarks.gpu.host_time [RANKS ...]
+    python -m benchmarks.gpu.host_time [--model NAME] [RANKS ...]
 
-The model is retinanet_r50_coco, at 128 px so that nothing is left of the images' own cost. Each
-rank has one core. A second measurement, on a slow device, counts how often that runs out of work.
+The images have 128 px, so that nothing is left of their own cost. Each rank has one core.
+A second measurement, on a slow device, counts how often that runs out of work.
 """
 
+import argparse
 import json
 import os
 import sys
@@ -15,13 +16,26 @@ from pathlib import Path
 from benchmarks.in_turn import MPIRUN, output_of
 from tests.gpu import stand_in
 
-MODEL = ["--config=retinanet_r50_coco", "--data=shapes", "model.weights=none", "model.norm=frozen"]
-MODEL += ["model.frozen_stages=2", "data.stretch=true", "data.size=128", "data.short_side=128"]
+SMALL_IMAGES = ["--data=shapes", "data.stretch=true", "data.size=128", "data.short_side=128"]
+# As with pretrained weights, which are not downloaded.
+FROZEN = ["model.weights=none", "model.norm=frozen", "model.frozen_stages=2"]
+MODELS = {
+    "retinanet_r50_coco": ["--config=retinanet_r50_coco"],
+    "auto_small": ["--config=auto_small", "model.type=gfl"],
+    # The optimizer and the EMA of `auto`, whose own weights would have to be downloaded.
+    "dfine_r18_small": [
+        "--config=dfine_r18_small",
+        "optimizer.type=adamw",
+        "optimizer.ema_decay=0.999",
+    ],
+}
 
 
-def measure(ranks: int, folder: Path) -> None:
-    output, speeds = folder / "steps.json", [[[0, 0], 200], [[2e-4, 1e-9], 12]]
-    jobs = [["steps", str(output), speeds, *MODEL, f"--output={folder / 'run'}"]]
+def measure(model: str, ranks: int, folder: Path) -> None:
+    output = folder / "steps.json"
+    speeds = [[[0, 0], 200], [[2e-4, 1e-9], 12]]
+    settings = [*MODELS[model], *SMALL_IMAGES, *FROZEN]
+    jobs = [["steps", str(output), speeds, *settings, f"--output={folder / 'run'}"]]
     variables = stand_in.variables(ranks) | {"HVD_DETECT_THREADS": "1"}
     variables["PYTHONPATH"] += os.pathsep + str(Path.cwd())
     launcher = [*MPIRUN[:-1], ranks] if ranks > 1 else []
@@ -35,6 +49,10 @@ def measure(ranks: int, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    for count in map(int, sys.argv[1:] or (1, 2)):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=MODELS, default="retinanet_r50_coco")
+    parser.add_argument("ranks", nargs="*", type=int, default=[1, 2])
+    options = parser.parse_args()
+    for count in options.ranks:
         with tempfile.TemporaryDirectory() as scratch:
-            measure(count, Path(scratch))
+            measure(options.model, count, Path(scratch))

@@ -42,7 +42,7 @@ static int setting(const char *name, int usual) {
 #define CAPABILITY setting("STAND_IN_CAPABILITY", 90)
 #define DRIVER setting("STAND_IN_DRIVER", 12090)
 #define CUDNN setting("STAND_IN_CUDNN", 91002)
-#define MEMORY (80UL << 30)
+#define MEMORY ((size_t)setting("STAND_IN_MEMORY_MB", 80 << 10) << 20)
 
 static void *new_handle(void) { return calloc(1, 64); }
 

@@ -27,7 +27,10 @@ def test_it_trains_scores_saves_and_resumes(family, posed, tmp_path):
     folder, settings = tmp_path / "run", [f"model.type={family}", *FAMILIES[family], *SMALL_GRAPH]
     settings += ["train.precision=auto", "train.checkpoint_every=0", "data.buckets=1"]
     train = ["train", *train_arguments(dataset, folder, *settings)]
-    jobs = [[*train, "train.steps=2", "train.eval_every=2"], [*train, "train.steps=3"]]
+    jobs = [
+        [*train, "train.steps=2", "train.eval_every=2"],
+        [*train, "train.steps=3", "train.eval_every=0"],
+    ]
     # The classifier has a V100, and so float16 and its loss scale.
     printed = run_jobs(on_gpus(STAND_IN_CAPABILITY=70 if family == "classifier" else 90), jobs)
     assert printed.count("float16 under XLA") == 2 and "GPU 0" in printed

@@ -24,7 +24,7 @@ def two_ranks(tmp_path_factory, dataset):
     without_overlap = [*arguments, "train.overlap=false"]
     jobs += [["steps", str(folder / "plain.json"), [[SLOW_KERNELS, 5]], *without_overlap]]
     jobs += [["train", *arguments, "train.steps=14", "train.eval_every=12"]]
-    jobs += [["train", *without_overlap, "train.steps=15"]]
+    jobs += [["train", *without_overlap, "train.steps=15", "train.eval_every=0"]]
     printed = run_jobs([*on_gpus(2), *mpirun(2)], jobs)
     slow_kernels, slow_link = json.loads((folder / "steps.json").read_text())
     (plain,) = json.loads((folder / "plain.json").read_text())
