@@ -198,6 +198,8 @@ class Replica:
         update_seconds = 0.0
         if pending.clocks:
             computed, summed, updated = map(float, pending.clocks)
+            # Without XLA, the metrics are ready before the weights, which the launch waits for.
+            updated = max(updated, time.time())
             all_reduce_seconds = summed - computed
             update_seconds = updated - summed
             if not compiles:
