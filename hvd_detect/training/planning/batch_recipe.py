@@ -150,8 +150,8 @@ def _choose_length(config: Config, law: StepLaw, batch: int, images: int) -> lis
     if epochs <= config.train.epochs:
         return []
     reason = (
-        f"a batch of {batch} needs about {steps:.0f} steps to learn what a batch of "
-        f"{_TUNED_BATCH} does in {law.tuned_steps:.0f}, which are {config.train.epochs:g} epochs"
+        f"a batch of {batch} needs about {steps / law.tuned_steps:.0%} of the steps that a batch "
+        f"of {_TUNED_BATCH} takes in {config.train.epochs:g} epochs"
     )
     return [Choice({"train.epochs": epochs, "train.steps": None}, reason)]
 
