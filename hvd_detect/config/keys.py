@@ -53,6 +53,9 @@ EXTENSIBLE = _FieldsByKey(lambda field: "pattern" in field.metadata)
 DATASET_KEYS = ("data.path", "data.more", "data.val", "data.more_val")
 DATA_PATH_KEYS = (*DATASET_KEYS, "data.label_map")
 PATH_KEYS = (*DATA_PATH_KEYS, "model.weights", "model.init_from")
+# The two ways to give a run's length, and the two to give its batch.
+LENGTH_KEYS = ("train.epochs", "train.steps")
+BATCH_KEYS = ("train.batch_per_rank", "train.global_batch")
 
 
 def flatten(config: Config) -> dict[str, Any]:

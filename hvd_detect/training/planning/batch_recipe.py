@@ -10,6 +10,7 @@ import math
 from collections.abc import Set
 from typing import NamedTuple
 
+from hvd_detect.config.keys import BATCH_KEYS, LENGTH_KEYS
 from hvd_detect.config.loading import make_config
 from hvd_detect.config.schema import Config
 from hvd_detect.models.registry import ghost_group_size
@@ -26,8 +27,6 @@ _LEAST_FRACTION = 0.29
 _AMPLE_STEPS = 4000
 _FEWEST_STEPS = 100
 _LONGEST_WARM_UP = 0.2  # of a run
-_LENGTH = ("train.epochs", "train.steps")
-_BATCH = ("train.batch_per_rank", "train.global_batch")
 _MOSAIC = "data.augment.mosaic"
 _RATE_LIMIT = "optimizer.scaling_limit"
 
@@ -73,11 +72,11 @@ def choose(config: Config, images: int, ranks: int, given: Set[str]) -> list[Cho
 
     The ranks only say which global batch is asked for, and how to divide a smaller one.
     """
-    if config.train.epochs is None or not given.isdisjoint(_LENGTH):
+    if config.train.epochs is None or not given.isdisjoint(LENGTH_KEYS):
         return []
     law = StepLaw(config.train.epochs * images)
     choices = []
-    if given.isdisjoint(_BATCH):
+    if given.isdisjoint(BATCH_KEYS):
         choices += _choose_batch(config, law, ranks)
     with_chosen_batch = make_config(settings_of(choices), config)
     batch = sum(divide_batch(with_chosen_batch.train, ranks))

@@ -12,7 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from hvd_detect.config.extensions import is_extension
-from hvd_detect.config.keys import DATA_PATH_KEYS, FIELDS, PATH_KEYS, differences, flatten, updated
+from hvd_detect.config.keys import (
+    BATCH_KEYS,
+    DATA_PATH_KEYS,
+    FIELDS,
+    LENGTH_KEYS,
+    PATH_KEYS,
+    differences,
+    flatten,
+    updated,
+)
 from hvd_detect.config.loading import ConfigFile, Settings, edits, read_config
 from hvd_detect.config.schema import Config, TrainConfig
 from hvd_detect.data.dataset import Dataset
@@ -26,8 +35,6 @@ from hvd_detect.system import console
 from hvd_detect.training.planning.local_batches import KeptBatch
 from hvd_detect.training.planning.request import Request, Translation
 
-_LENGTH = ("train.epochs", "train.steps")
-_BATCH = ("train.batch_per_rank", "train.global_batch")
 # What decides a run's result, besides its model, its data and its length.
 _LEARNING = ("optimizer.", "data.", "train.seed", "train.global_batch")
 # These name a model. If a file gives them other values, it describes another run.
@@ -100,7 +107,7 @@ def _warn_of_kept(keys: Set[str], asked: Settings, stored: Settings, overrides: 
     lines = [
         f"  {key}: {stored.get(key)}, not {value}"
         for key, value in sorted(unsettled.items())
-        if value != stored.get(key) and key not in (*PATH_KEYS, *_BATCH)
+        if value != stored.get(key) and key not in (*PATH_KEYS, *BATCH_KEYS)
     ]
     if lines:
         heading = "the run keeps these settings. To change one, add it to the command."
@@ -198,12 +205,12 @@ def refuse_other_run(
     changed = differences(old.config, config)
     # More images alone would add a few steps at the schedule's lowest rates.
     was_finished = old.last_step is not None and step >= old.last_step
-    is_finished = step >= end or (was_finished and not changed.keys() & _LENGTH)
+    is_finished = step >= end or (was_finished and not changed.keys() & LENGTH_KEYS)
     if not (is_finished or stops_early(read_records(output), step, config.train.patience)):
         return
 
     # With --output, a shorter length may be the command that began a run which was then lengthened.
-    keys = (*_LEARNING, *_LENGTH) if request.is_default_output else _LEARNING
+    keys = (*_LEARNING, *LENGTH_KEYS) if request.is_default_output else _LEARNING
     harmless = ("data.path", "data.more", "data.label_map", "data.max_unreadable")
     changes = [x for key, x in changed.items() if key.startswith(keys) and key not in harmless]
     if not is_same_data:
