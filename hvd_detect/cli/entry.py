@@ -1,4 +1,4 @@
-"""Turns a command's arguments into a request to train. Only an old job leads into `od_api`."""
+"""Turns a command's arguments into a request to train. Only an old job is translated."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
