@@ -12,7 +12,7 @@ export PATH := $(BIN):$(PATH)
 .PHONY: install demo test test-lengthy test-gpu test-cluster lint
 install: .venv/.installed
 
-.venv/.installed: setup.py $(wildcard hvd_detect/horovod_build/*.c*)
+.venv/.installed: setup.py $(wildcard hvd_detect/horovod_build/*.c* hvd_detect/horovod_build/*_patches.py)
 	test -x "$(BIN)/python" || $(PYTHON) -m venv .venv
 	@echo "Installing TensorFlow and the rest into .venv ..."
 	"$(BIN)/python" -m pip install --quiet --disable-pip-version-check --editable ".[$(EXTRAS)]"

@@ -101,6 +101,12 @@ def damage_after_the_checks(world, *images):
     job.check_images = check_and_damage
 
 
+def say_if_keras_is_loaded(world):
+    loaded = world.gather("keras" in sys.modules)
+    if world.is_chief:
+        print(f"Keras is loaded: {loaded}", flush=True)
+
+
 def crash_last_rank(world):
     if world.rank == world.size - 1:
         raise ZeroDivisionError("a bug on one rank")

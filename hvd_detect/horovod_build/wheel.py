@@ -6,6 +6,7 @@ import json
 import os
 import platform
 import re
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -17,6 +18,7 @@ from pathlib import Path
 
 from hvd_detect.errors import RunError
 from hvd_detect.horovod_build.cuda import Cuda, build_variables
+from hvd_detect.horovod_build.python_patches import patch_python
 from hvd_detect.horovod_build.toolchain import Mpi, loading_advice, output_of
 from hvd_detect.system.cache import cache_folder
 from hvd_detect.system.output_files import move_into_place
@@ -59,8 +61,8 @@ def obtain_wheel(recipe: Recipe, rebuild: bool) -> Path:
     # The wheel's name is known only once it is built, so `drafting` cannot be used.
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         _compile(variables, output=Path(scratch), log=folder / "build.log")
-        untagged = next(Path(scratch).glob("horovod-*.whl"))
-        draft = _add_build_tag(untagged)
+        compiled = next(Path(scratch).glob("horovod-*.whl"))
+        draft = _patch_and_tag(compiled, recipe)
         wheel = folder / draft.name
         move_into_place(draft, wheel)
     return wheel
@@ -68,7 +70,7 @@ def obtain_wheel(recipe: Recipe, rebuild: bool) -> Path:
 
 def build_tag() -> str:
     """Identifies this release's changes to Horovod. It goes into each wheel that is built."""
-    sources = sorted([*_HERE.glob("*.cmake"), *_HERE.glob("*.cc")])
+    sources = sorted([*_HERE.glob("*.cmake"), *_HERE.glob("*.cc"), *_HERE.glob("*_patches.py")])
     facts = [HOROVOD_VERSION, *(path.read_text() for path in sources)]
     # A wheel's build tag must start with a digit.
     return f"0{_digest(facts)}"
@@ -185,14 +187,18 @@ def _percent_done(line: str) -> int:
     return int(progress[1]) if progress else 0
 
 
-def _add_build_tag(wheel: Path) -> Path:
-    """Replaces the wheel with one that has the build tag, which pip records as it installs it."""
-    command = [sys.executable, "-m", "wheel", "tags", "--remove", f"--build={build_tag()}"]
-    report = output_of(*command, str(wheel))
-    tagged = next(wheel.parent.glob(f"horovod-*-{build_tag()}-*.whl"), None)
+def _patch_and_tag(wheel: Path, recipe: Recipe) -> Path:
+    """Packs the wheel anew, with its Python patched, and with a build tag that pip will record."""
+    folder = wheel.parent
+    unpacked = folder / "unpacked"
+    shutil.unpack_archive(wheel, unpacked, "zip")
+    patch_python(unpacked, with_mpi=recipe.mpi is not None)
+    pack = [sys.executable, "-m", "wheel", "pack", f"--build-number={build_tag()}"]
+    report = output_of(*pack, f"--dest-dir={folder}", str(unpacked))
+    tagged = next(folder.glob(f"horovod-*-{build_tag()}-*.whl"), None)
     if tagged is None:
         raise RunError(
-            f"{wheel.name} could not be tagged:\n{_tail(report)}\nRun: pip install --upgrade wheel"
+            f"{wheel.name} could not be packed:\n{_tail(report)}\nRun: pip install --upgrade wheel"
         )
     return tagged
 

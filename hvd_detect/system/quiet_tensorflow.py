@@ -11,6 +11,8 @@ from importlib import metadata
 from typing import Any
 
 _STDERR = 2
+# TensorFlow imports this module of Keras's if it can, and otherwise waits until Keras is used.
+_EAGER_KERAS_MODULE = "keras.src.optimizers"
 
 
 @cache
@@ -26,7 +28,7 @@ def tensorflow() -> Any:
     was_collecting = gc.isenabled()
     gc.disable()
     try:
-        with held_stderr():
+        with held_stderr(), _without_keras():
             import tensorflow as tf
     finally:
         gc.freeze()
@@ -34,6 +36,23 @@ def tensorflow() -> Any:
             gc.enable()
     tf.get_logger().setLevel("ERROR")
     return tf
+
+
+@contextmanager
+def _without_keras() -> Iterator[None]:
+    """Keeps TensorFlow from importing Keras, which brings SciPy and Matplotlib along.
+
+    That takes a third of the import's time, and only a backbone from Keras needs it.
+    """
+    if _EAGER_KERAS_MODULE in sys.modules:
+        yield
+        return
+    # Python refuses to import a name that stands for None.
+    sys.modules[_EAGER_KERAS_MODULE] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules[_EAGER_KERAS_MODULE]
 
 
 def _prefer_packaged_ptxas() -> None:

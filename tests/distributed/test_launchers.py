@@ -74,6 +74,7 @@ def sabotaged(tmp_path_factory, dataset):
     )
     jobs = [
         ["train", *train_arguments(dataset, folder / "sound", *SCALED)],
+        ["say_if_keras_is_loaded"],
         ["run_ahead"],
         ["train_until_it_fails", *diverging, "train.checkpoint_every=0"],
         ["remove_all_reduce"],
@@ -90,6 +91,11 @@ def test_the_rate_on_two_ranks_is_twice_that_on_one(sabotaged, dataset, world, t
     )
     assert one == pytest.approx([0.01 * 2 / 6 * warmth for warmth in (0.5, 1, 1)])
     assert two == pytest.approx([2 * rate for rate in one])
+
+
+def test_ranks_train_without_the_slow_import_of_keras(sabotaged):
+    _, printed = sabotaged
+    assert "Keras is loaded: [False, False]" in printed
 
 
 def test_without_the_all_reduce_the_replica_check_stops_the_run(sabotaged):

@@ -1,12 +1,16 @@
 """The patches of Horovod's source, and how a build without today's patches is recognised."""
 
+import importlib
+import runpy
 import sysconfig
 import zipfile
 from pathlib import Path
 
 import pytest
 
+from hvd_detect.errors import RunError
 from hvd_detect.horovod_build import wheel
+from hvd_detect.horovod_build.python_patches import patch_python
 from tests.launching import PYTHON, run
 
 TOOLCHAIN = Path(wheel.__file__).with_name("horovod.cmake")
@@ -20,6 +24,7 @@ PATCHES = [
     (CONTROLLER, "MPI_Allreduce(MPI_IN_PLACE, bitvector"),
     (CONTROLLER, '#include "mpi_controller.h"'),
 ]
+LAYER_IMPORT = "from horovod.tensorflow.sync_batch_norm import SyncBatchNormalization\n"
 PROJECT = """
 cmake_minimum_required(VERSION 3.19)
 project(horovod NONE)
@@ -63,17 +68,51 @@ def test_a_patch_that_matches_nothing_stops_the_build(file, text, tmp_path):
     assert f"error: Horovod's {file} cannot be patched, since it lacks `{text}`" in printed
 
 
+def write_python(folder):
+    """Horovod's Python files, with only what the patches look for."""
+    files = {
+        "common/util.py": "def _cache(f): ...\n@_cache\ndef nccl_built(): ...\n",
+        "tensorflow/__init__.py": LAYER_IMPORT,
+    }
+    for file, text in files.items():
+        (folder / "horovod" / file).parent.mkdir(parents=True)
+        (folder / "horovod" / file).write_text(text)
+
+
+@pytest.mark.parametrize("with_mpi", [False, True])
+def test_horovodrun_is_told_the_backends_of_the_build(with_mpi, tmp_path):
+    write_python(tmp_path)
+    patch_python(tmp_path, with_mpi)
+    util = runpy.run_path(tmp_path / "horovod/common/util.py")
+    assert (util["gloo_built"](), util["mpi_built"](verbose=True)) == (True, with_mpi)
+
+
+def test_a_patch_of_python_that_matches_nothing_stops_the_build(tmp_path):
+    write_python(tmp_path)
+    (tmp_path / "horovod/tensorflow/__init__.py").write_text("# reworded\n")
+    with pytest.raises(RunError, match=r"tensorflow/__init__\.py cannot be patched"):
+        patch_python(tmp_path, with_mpi=True)
+
+
+def test_the_installed_horovod_still_has_its_keras_layer(world):
+    horovod = importlib.import_module("horovod.tensorflow")
+    assert horovod.SyncBatchNormalization.__name__ == "SyncBatchNormalization"
+    assert not hasattr(horovod, "SyncLayerNormalization")
+
+
 def test_a_build_is_current_only_with_the_tag_of_todays_patches(tmp_path, monkeypatch):
     name = f"horovod-{wheel.HOROVOD_VERSION}"
     information = tmp_path / "installed" / f"{name}.dist-info"
     information.mkdir(parents=True)
     (information / "METADATA").write_text(f"Name: horovod\nVersion: {wheel.HOROVOD_VERSION}\n")
     (information / "WHEEL").write_text("Wheel-Version: 1.0\nTag: py3-none-any\n")
+    write_python(information.parent)
     monkeypatch.syspath_prepend(information.parent)
     assert not wheel.installed_build_is_current()
 
     run([PYTHON, "-m", "wheel", "pack", information.parent, "--dest-dir", tmp_path])
-    with zipfile.ZipFile(wheel._add_build_tag(tmp_path / f"{name}-py3-none-any.whl")) as tagged:
+    compiled = tmp_path / f"{name}-py3-none-any.whl"
+    with zipfile.ZipFile(wheel._patch_and_tag(compiled, wheel.Recipe(None, None))) as tagged:
         tagged.extractall(information.parent)
     assert wheel.installed_build_is_current()
 
