@@ -6,6 +6,7 @@ from typing import Literal
 import tensorflow as tf
 
 from hvd_detect.nn.context import current_context
+from hvd_detect.nn.kernel_gradient import product_is_quicker, with_kernel_gradient
 from hvd_detect.system.tf_internals import is_compiling
 
 # With a stride, TensorFlow's "same" pads one side more, which shifts what PyTorch's weights see.
@@ -41,7 +42,7 @@ def convolve(
     depthwise: bool = False,
     dilation: int = 1,
 ) -> tf.Tensor:
-    """A 2D convolution, which avoids three cases where oneDNN is slow and one where it crashes.
+    """A 2D convolution, which avoids the cases where oneDNN is slow, and one where it crashes.
 
     x: [images, rows, columns, inputs]; kernel: [height, width, inputs, outputs].
     A `depthwise` convolution treats each channel by itself, and its kernel's last axis is the
@@ -56,28 +57,37 @@ def convolve(
         stride = 1
     around = margins(x, window, stride, padding)
 
-    def apply(x: tf.Tensor, mode: str) -> tf.Tensor:
+    def apply(x: tf.Tensor, kernel: tf.Tensor, mode: str) -> tf.Tensor:
         dilations = [dilation, dilation] if dilation > 1 else None
         operation = tf.nn.depthwise_conv2d if depthwise else tf.nn.conv2d
         return operation(x, kernel, [1, stride, stride, 1], mode, dilations=dilations)
 
     context = current_context()
     on_this_cpu = not (context.portable or tf.config.get_visible_devices("GPU"))
+
+    def output_with(kernel: tf.Tensor) -> tf.Tensor:
+        if x.shape[0] == 1 and (on_this_cpu or context.for_any_cpu):
+            # On AVX2, a batch of one is hundreds of times slower than its halves as a batch of two.
+            above, below = around[0]
+            rows = (x.shape[1] + above + below - window_height) // stride + 1
+            halves = _split_in_halves(x, around, math.ceil(rows / 2), window_height, stride)
+            y = apply(halves, kernel, "VALID")
+            return tf.reshape(y, [1, -1, *y.shape[2:]])[:, :rows]
+        # With SAME padding, the gradient is slow on a map that is smaller than the kernel.
+        if around == margins(x, window, stride, "same") and min(x.shape[1:3]) >= max(window):
+            return apply(x, kernel, "SAME")
+        return apply(padded(x, around), kernel, "VALID")
+
     trains_on_cpu = on_this_cpu and context.is_training and not is_compiling()
-    if dilation > 1 and trains_on_cpu and not depthwise:
+    if depthwise or not trains_on_cpu:
+        return output_with(kernel)
+    if dilation > 1:
         # Only oneDNN has a dilated gradient, and on AVX2 that is dozens of times slower than this.
         return _dilated_by_phases(padded(x, around), kernel, dilation)[:, ::stride, ::stride]
-    if x.shape[0] == 1 and (on_this_cpu or context.for_any_cpu):
-        # On AVX2, a batch of one is hundreds of times slower than its halves as a batch of two.
-        above, below = around[0]
-        rows = (x.shape[1] + above + below - window_height) // stride + 1
-        halves = _split_in_halves(x, around, math.ceil(rows / 2), window_height, stride)
-        y = apply(halves, "VALID")
-        return tf.reshape(y, [1, -1, *y.shape[2:]])[:, :rows]
-    # With SAME padding, the gradient is slow on a map that is smaller than the kernel.
-    if around == margins(x, window, stride, "same") and min(x.shape[1:3]) >= max(window):
-        return apply(x, "SAME")
-    return apply(padded(x, around), "VALID")
+    if product_is_quicker(x, kernel, stride):
+        y = output_with(tf.stop_gradient(kernel))
+        return with_kernel_gradient(y, padded(x, around), kernel, stride)
+    return output_with(kernel)
 
 
 def _dilated_by_phases(x: tf.Tensor, kernel: tf.Tensor, dilation: int) -> tf.Tensor:

@@ -1,10 +1,11 @@
 import numpy as np
 import tensorflow as tf
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hvd_detect.nn.context import ForwardContext
 from hvd_detect.nn.convolution import convolve
+from hvd_detect.nn.kernel_gradient import product_is_quicker
 from tests.launching import PYTHON, run
 
 SIDES = st.integers(1, 9)
@@ -63,6 +64,52 @@ def test_a_dilated_convolution_in_training_skips_cells(images, rows, columns, di
     with ForwardContext(tf.range(images)).active():
         found = convolve(tf.constant(x), tf.constant(kernel), stride, dilation=dilation)
     np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def training_gradients(x, kernel, upstream, stride, padding):
+    """The gradients for `x` and the kernel in a traced training pass, and the types of its ops."""
+
+    def gradients(x, kernel):
+        with tf.GradientTape() as tape, ForwardContext(tf.range(x.shape[0])).active():
+            tape.watch([x, kernel])
+            y = convolve(x, kernel, stride, padding)
+        return tape.gradient(y, [x, kernel], upstream)
+
+    traced = tf.function(gradients, autograph=False).get_concrete_function(x, kernel)
+    return traced(x, kernel), {op.type for op in traced.graph.get_operations()}
+
+
+@settings(max_examples=15)
+@given(
+    st.integers(1, 3),
+    st.integers(3, 8),
+    st.integers(7, 9),
+    st.sampled_from([(3, 3), (1, 7), (2, 3)]),
+    st.integers(1, 2),
+    st.sampled_from(["same", "valid"]),
+)
+def test_a_wide_kernel_gets_tensorflows_own_gradient_from_one_product(
+    images, rows, columns, window, stride, padding
+):
+    random = np.random.default_rng(0)
+    x = tf.constant(random.standard_normal((images, rows, columns, 64), np.float32))
+    kernel = tf.constant(random.standard_normal((*window, 64, 72), np.float32))
+    with tf.GradientTape() as tape:
+        tape.watch([x, kernel])
+        y = tf.nn.conv2d(x, kernel, stride, padding.upper())
+    upstream = tf.constant(random.standard_normal(y.shape, np.float32))
+    expected = tape.gradient(y, [x, kernel], upstream)
+
+    found, op_types = training_gradients(x, kernel, upstream, stride, padding)
+    assert "MatMul" in op_types
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=5e-4)
+
+
+def test_windows_are_not_copied_where_they_would_fill_the_memory():
+    kernel = tf.zeros([3, 3, 64, 64])
+    assert product_is_quicker(tf.zeros([2, 100, 100, 64]), kernel, stride=1)
+    assert not product_is_quicker(tf.zeros([4, 100, 100, 64]), kernel, stride=1)
 
 
 def test_a_dilated_convolution_has_a_gradient_without_onednn():

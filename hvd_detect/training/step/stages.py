@@ -16,7 +16,8 @@ from hvd_detect.system import tf_internals
 # XLA needs their results as constants, so each stage has its own.
 _SHAPE_OPS = ("Shape", "ShapeN", "Size", "Rank")
 _DETOUR_OPS = 8
-_PRODUCTS = ("Conv2DBackprop", "DepthwiseConv2dNativeBackprop", "MatMul", "BatchMatMul")
+# A gather copies the windows for a product in nn/kernel_gradient.py.
+_PRODUCTS = ("Conv2DBackprop", "DepthwiseConv2dNativeBackprop", "MatMul", "BatchMatMul", "Gather")
 
 
 class Stage(NamedTuple):
