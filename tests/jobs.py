@@ -101,10 +101,9 @@ def damage_after_the_checks(world, *images):
     job.check_images = check_and_damage
 
 
-def say_if_keras_is_loaded(world):
-    loaded = world.gather("keras" in sys.modules)
+def list_modules(world, output):
     if world.is_chief:
-        print(f"Keras is loaded: {loaded}", flush=True)
+        Path(output).write_text(json.dumps(sorted(sys.modules)))
 
 
 def crash_last_rank(world):

@@ -6,14 +6,7 @@ import graphlib
 import grimp
 
 from hvd_detect.models.registry import SPECS
-from tests.launching import PYTHON, ROOT, SMALL_GRAPH, run, train_arguments
-
-TRAIN_AND_LIST_MODULES = """
-import sys
-from hvd_detect import train
-train.main()
-print(sorted(name for name in sys.modules if name.startswith("hvd_detect.od_api")))
-"""
+from tests.launching import ROOT
 
 
 def test_no_file_imports_another_in_a_circle():
@@ -37,9 +30,3 @@ def test_only_models_and_od_api_ask_for_a_models_type():
                 if names_one and any(part.endswith((".type", "'model.type'")) for part in parts):
                     found.append(f"{path}:{node.lineno}")
     assert found == []
-
-
-def test_a_yaml_config_trains_without_od_api_but_for_its_flags(dataset, tmp_path):
-    arguments = train_arguments(dataset, tmp_path, "train.steps=1", *SMALL_GRAPH)
-    printed = run([PYTHON, "-c", TRAIN_AND_LIST_MODULES, *arguments])
-    assert printed.splitlines()[-1] == "['hvd_detect.od_api', 'hvd_detect.od_api.flags']"

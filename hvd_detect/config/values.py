@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import field
+from functools import lru_cache
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -142,6 +143,8 @@ def _check_range(number: float, limits: Mapping[str, Any]) -> None:
         raise ValueError(f"must be at most {limits['most']}, not {number}.")
 
 
+# Planning a run reads the same few files many times over.
+@lru_cache(maxsize=64)
 def compose(content: bytes | str, source: str) -> yaml.Node | None:
     """Parses YAML into nodes, which keep their text and line. `source` names it in errors."""
     try:

@@ -74,7 +74,7 @@ def sabotaged(tmp_path_factory, dataset):
     )
     jobs = [
         ["train", *train_arguments(dataset, folder / "sound", *SCALED)],
-        ["say_if_keras_is_loaded"],
+        ["list_modules", str(folder / "modules.json")],
         ["run_ahead"],
         ["train_until_it_fails", *diverging, "train.checkpoint_every=0"],
         ["remove_all_reduce"],
@@ -93,9 +93,13 @@ def test_the_rate_on_two_ranks_is_twice_that_on_one(sabotaged, dataset, world, t
     assert two == pytest.approx([2 * rate for rate in one])
 
 
-def test_ranks_train_without_the_slow_import_of_keras(sabotaged):
-    _, printed = sabotaged
-    assert "Keras is loaded: [False, False]" in printed
+def test_a_yaml_config_trains_without_keras_and_without_od_api_but_for_its_flags(sabotaged):
+    folder, _ = sabotaged
+    modules = json.loads((folder / "modules.json").read_text())
+    assert "horovod.tensorflow" in modules
+    assert "keras" not in modules
+    of_od_api = [name for name in modules if name.startswith("hvd_detect.od_api")]
+    assert of_od_api == ["hvd_detect.od_api", "hvd_detect.od_api.flags"]
 
 
 def test_without_the_all_reduce_the_replica_check_stops_the_run(sabotaged):

@@ -114,7 +114,8 @@ def test_windows_are_not_copied_where_they_would_fill_the_memory():
 
 def test_a_dilated_convolution_has_a_gradient_without_onednn():
     program = """
-import tensorflow as tf
+from hvd_detect.system.quiet_tensorflow import tensorflow
+tf = tensorflow()
 from hvd_detect.nn.context import ForwardContext
 from hvd_detect.nn.convolution import convolve
 

@@ -13,6 +13,8 @@ PRIVATE_MODULES = ("tensorflow.python", "tensorflow.core", "tensorflow.compiler"
 UNMARKED = {"__internal__", "inference_fn", "call_preflattened", "call_flat"}
 OF_THE_STANDARD_LIBRARY = {"_asdict", "_exit", "_field_defaults", "_fields", "_make", "_replace"}
 OF_HOROVOD = {"_allreduce_grads", "_basics"}
+# tf_internals.py imports TensorFlow, so it cannot hold this one.
+NEEDED_BEFORE_THE_IMPORT = "system/quiet_tensorflow.py: keras.src.optimizers"
 # A call of one of these may take a private name as a string.
 LOOKUPS = ("getattr", "hasattr", "setattr", ".attr.pop", ".get_attr")
 
@@ -84,6 +86,6 @@ def test_only_tf_internals_uses_private_names():
     offenders = []
     for path in sorted(PACKAGE.rglob("*.py")):
         if path != PACKAGE / "system" / "tf_internals.py":
-            for line, name in private_uses(path.read_text()):
-                offenders.append(f"{path.relative_to(PACKAGE)}:{line}: {name}")
-    assert not offenders, "Move these into system/tf_internals.py:\n" + "\n".join(offenders)
+            for _, name in private_uses(path.read_text()):
+                offenders.append(f"{path.relative_to(PACKAGE)}: {name}")
+    assert offenders == [NEEDED_BEFORE_THE_IMPORT], "Move the others into system/tf_internals.py."

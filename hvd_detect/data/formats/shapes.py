@@ -1,6 +1,7 @@
 """The generated `shapes` set: overlapping circles, squares and triangles on a textured ground."""
 
 import io
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +27,7 @@ class _Drawn(NamedTuple):
     area: int
 
 
+@cache
 def generate_shapes(split: str, count: int | None = None, keypoints: bool = False) -> Split:
     builder = SplitBuilder("shapes")
     for index in range(count or _IMAGES[split]):
