@@ -47,6 +47,7 @@ setup(
         "hvd_detect.horovod_build": ["*.cmake", "*.cc"],
         "hvd_detect.od_api": ["*.textproto"],
         "hvd_detect.diagnostics": ["*.html"],
+        "hvd_detect.system": ["*.html"],
         "hvd_detect.tuning": ["*.html"],
     },
     install_requires=[

@@ -4,11 +4,9 @@ import base64
 import io
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 from PIL.Image import Image
 
@@ -23,8 +21,8 @@ from hvd_detect.data.problems import DataError
 from hvd_detect.errors import InputError
 from hvd_detect.inference.drawing import draw
 from hvd_detect.inference.prediction import Prediction
-from hvd_detect.system.output_files import MARK, drafting, refuse_to_replace
-from hvd_detect.system.private_paths import without_folders
+from hvd_detect.system.output_files import drafting, refuse_to_replace
+from hvd_detect.system.pages import fill_template
 
 _PICTURES_PER_SPLIT = 12
 _PAIRS_SHOWN = 12  # for each two splits
@@ -43,12 +41,11 @@ def refuse_other_page(path: Path) -> None:
 
 def write_report(found: Survey, path: Path, augmented: Sequence[tuple[str, Image]] = ()) -> None:
     """Writes the page. `augmented` holds a config's training images, each after its caption."""
-    templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
-    templates.filters["without_folders"] = partial(without_folders, keeping=found.path)
     classes = found.all_classes
     train = None if found.errors else found.splits.get("train")
-    page = templates.get_template("data_report.html").render(
-        mark=MARK,
+    page = fill_template(
+        "diagnostics/data_report.html",
+        shown_path=found.path,
         found=found,
         counts=found.counts(),
         is_trainable=bool(train),

@@ -1,16 +1,12 @@
 """A search's report.html: one file, with its pictures inside."""
 
-import base64
-import io
 from collections.abc import Sequence
 
-import jinja2
 from matplotlib.figure import Figure
 
 from hvd_detect.evaluation.report import plots
 from hvd_detect.runs.folder import read_records
-from hvd_detect.system.output_files import MARK
-from hvd_detect.system.private_paths import without_folders
+from hvd_detect.system.pages import fill_template, png_in_base64
 from hvd_detect.tuning import folder, reporting
 from hvd_detect.tuning.planning import SearchPlan
 from hvd_detect.tuning.reporting import Entry
@@ -25,14 +21,10 @@ def render_page(summary: Entry, plan: SearchPlan) -> str:
         for trial in _trials_with_curves(summary)
     }
     with plots.plain_text():
-        scores = _png(_scores_figure(summary))
-        curves = _png(plots.training_figure(histories))
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, ""), autoescape=True, trim_blocks=True
-    )
-    templates.filters["without_folders"] = without_folders
-    return templates.get_template("report.html").render(
-        mark=MARK,
+        scores = png_in_base64(_scores_figure(summary))
+        curves = png_in_base64(plots.training_figure(histories))
+    return fill_template(
+        "tuning/report.html",
         name=plan.output.resolve().name,
         verdict=summary["verdict"],
         candidates=reporting.candidate_rows(summary),
@@ -76,10 +68,3 @@ def _scores_figure(summary: Entry) -> Figure:
     if axes.lines:
         figure.legend(loc="outside upper center", ncols=3)
     return figure
-
-
-def _png(figure: Figure) -> str:
-    """Encodes a figure as a PNG in Base64."""
-    content = io.BytesIO()
-    figure.savefig(content, format="png", dpi=110)
-    return base64.b64encode(content.getvalue()).decode()

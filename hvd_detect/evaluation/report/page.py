@@ -2,14 +2,10 @@
 
 import base64
 import hashlib
-import io
 from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import jinja2
-from matplotlib.figure import Figure
 
 from hvd_detect.config.keys import flatten
 from hvd_detect.errors import InputError
@@ -18,7 +14,8 @@ from hvd_detect.evaluation.advice import WORDS
 from hvd_detect.evaluation.optional_outputs import Scored
 from hvd_detect.evaluation.report import gallery, plots
 from hvd_detect.runs.folder import Record
-from hvd_detect.system.output_files import MARK, drafting, refuse_to_replace
+from hvd_detect.system.output_files import drafting, refuse_to_replace
+from hvd_detect.system.pages import fill_template, png_in_base64
 from hvd_detect.system.private_paths import short_names, without_folders
 
 
@@ -50,8 +47,10 @@ class Report:
         pixel_range = scored.config.data.pixel_range if scored.config else "each"
         with plots.plain_text():
             figures = {
-                "Precision and recall": _png(plots.curves_figure(split, predictions)),
-                "Confusion matrix": _png(plots.confusion_figure(split, predictions, threshold)),
+                "Precision and recall": png_in_base64(plots.curves_figure(split, predictions)),
+                "Confusion matrix": png_in_base64(
+                    plots.confusion_figure(split, predictions, threshold)
+                ),
             }
         model = _Model(
             name=name,
@@ -90,17 +89,13 @@ class Report:
             columns |= tables.all_columns(model.scores)
         histories = {model.name: model.history for model in models if model.history}
         with plots.plain_text():
-            training_curves = _png(plots.training_figure(histories)) if histories else ""
+            training_curves = png_in_base64(plots.training_figure(histories)) if histories else ""
         # The page's security policy lets only the script with this hash run.
         script = resources.files(__package__).joinpath("report.js").read_text()
         script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
 
-        templates = jinja2.Environment(
-            loader=jinja2.PackageLoader(__package__, ""), autoescape=True, trim_blocks=True
-        )
-        templates.filters["without_folders"] = without_folders
-        return templates.get_template("report.html").render(
-            mark=MARK,
+        return fill_template(
+            "evaluation/report/report.html",
             script=script,
             script_hash=script_hash,
             models=models,
@@ -132,10 +127,3 @@ def _setting_text(value: object) -> str:
     if isinstance(value, tuple):
         return f"[{', '.join(map(_setting_text, value))}]"
     return value if isinstance(value, str) else str(value).lower()
-
-
-def _png(figure: Figure) -> str:
-    """Encodes a figure as a PNG in Base64."""
-    content = io.BytesIO()
-    figure.savefig(content, format="png", dpi=110)
-    return base64.b64encode(content.getvalue()).decode()
