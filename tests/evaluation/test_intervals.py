@@ -14,7 +14,6 @@ from scipy import stats
 from hvd_detect.data.formats.builder import SplitBuilder
 from hvd_detect.evaluation.comparing import Comparer
 from hvd_detect.evaluation.metrics.coco import coco_rescorer, coco_scores
-from hvd_detect.evaluation.metrics.intervals import _student_quantile
 from hvd_detect.evaluation.results_file import score_results
 from hvd_detect.evaluation.scores import classifier_scores, detector_scores
 from hvd_detect.evaluation.tables import comparison, score_table
@@ -111,11 +110,6 @@ def test_a_classifiers_interval_is_near_the_exact_binomial_one(right, images):
     scores = classifier_scores(*classified(np.arange(images) < right))
     exact = stats.binomtest(right, images).proportion_ci()
     assert scores["intervals"]["top1"] == pytest.approx(exact, abs=0.012)
-
-
-def test_students_quantile_is_scipys():
-    for freedom in (2, 5, 30, 399):
-        assert _student_quantile(freedom) == pytest.approx(stats.t.ppf(0.975, freedom), rel=0.01)
 
 
 def test_masks_and_keypoints_have_intervals_whatever_the_order_of_the_files(tmp_path):

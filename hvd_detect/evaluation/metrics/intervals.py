@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from scipy.special import stdtrit
 
 from hvd_detect.data.example import Split
 from hvd_detect.data.file_keys import file_keys
@@ -13,9 +14,8 @@ from hvd_detect.data.file_keys import file_keys
 # score of each resample, [resamples]. A score is NaN where a resample has no object.
 Rescorer = Callable[[np.ndarray], dict[str, np.ndarray]]
 
-# The share of draws that an interval may miss on each side, and the normal quantile of that share.
+# The share of draws that an interval may miss on each side.
 _TAIL = 0.025
-_NORMAL_QUANTILE = 1.96
 # A large split gets fewer resamples, since each costs more and its interval is narrow anyway.
 _IMAGES_IN_ALL_RESAMPLES = 200_000
 _FEWEST_RESAMPLES = 64
@@ -112,7 +112,8 @@ def _margin(deviations: np.ndarray, groups: int) -> float:
     if groups < 2:
         return math.inf
     freedom = min(groups, len(deviations)) - 1
-    return _student_quantile(freedom) * float(np.nanstd(deviations, ddof=1))
+    student_quantile = stdtrit(freedom, 1 - _TAIL)
+    return float(student_quantile * np.nanstd(deviations, ddof=1))
 
 
 def _unseen_share(draws: float) -> float:
@@ -139,13 +140,3 @@ def _bessel_factor(split: Split, group_of_image: np.ndarray) -> float:
 def _order_by_name(split: Split) -> list[int]:
     names = file_keys(split.examples)
     return sorted(range(len(names)), key=names.__getitem__)
-
-
-def _student_quantile(freedom: int) -> float:
-    """Returns the 97.5% quantile of Student's t, by Cornish and Fisher's expansion."""
-    z = _NORMAL_QUANTILE
-    first = (z**3 + z) / 4
-    second = (5 * z**5 + 16 * z**3 + 3 * z) / 96
-    third = (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384
-    fourth = (79 * z**9 + 776 * z**7 + 1482 * z**5 - 1920 * z**3 - 945 * z) / 92160
-    return z + first / freedom + second / freedom**2 + third / freedom**3 + fourth / freedom**4
