@@ -189,20 +189,52 @@ def load_for_scoring(
     path = data or config.val or str(config.path)
     is_runs_own = not data and (split in (None, "train") or (split == "val" and not config.folds))
 
-    splitting = None
     if is_runs_own and not _has_given_val(config, options, split):
-        splitting = _splitting_of_run(config, options, past)
-    elif config.path and not any("://" in each for each in training_paths(config) if data):
-        # With validation data of its own, a run can be scored without its training data.
-        with suppress(InputError):
-            splitting = _splitting_of_run(config, options, past)
+        splitting: Splitting | None = _splitting_of_run(config, options, past)
+    else:
+        splitting = _splitting_if_at_hand(config, options, past, has_other_data=bool(data))
 
     if is_runs_own and splitting:
         scored = _scored_by_run(splitting, config, split)
+        _check_for_scoring(scored, path, config, past, targets)
+        scored = with_classes(scored, past.classes)
     else:
         sources = _scored_sources(config, data, options, split)
         parts = [renamed(as_learnt(source.read(), config), config) for source in sources]
         scored = join(parts)
+        _check_for_scoring(scored, path, config, past, targets)
+        scored = as_labelled_by_itself(with_classes(scored, past.classes), parts)
+
+    scores_training_images = is_runs_own and split == "train"
+    train = None if scores_training_images else _readable_train(splitting)
+    return _for_targets(with_twins(scored, train), targets, past.keypoints)
+
+
+def _splitting_if_at_hand(
+    config: DataConfig, options: ReadOptions, past: DataState, has_other_data: bool
+) -> Splitting | None:
+    """Divides a run's data if it is still there. The run can be scored without it."""
+    if not config.path:
+        return None
+    is_in_bucket = any("://" in each for each in training_paths(config))
+    if has_other_data and is_in_bucket:
+        return None
+    with suppress(InputError):
+        return _splitting_of_run(config, options, past)
+    return None
+
+
+def _readable_train(splitting: Splitting | None) -> Split | None:
+    """The run's training split, unless all of its images are gone."""
+    if splitting and splitting.train.known_fingerprints.is_readable.any():
+        return splitting.train
+    return None
+
+
+def _check_for_scoring(
+    scored: Split, path: str, config: DataConfig, past: DataState, targets: Targets
+) -> None:
+    """Raises for the split's errors, and prints its warnings."""
     problems = find_problems({"val": scored}, thorough=False)
     problems += unknown_classes(scored, past.classes)
     _stop_at_errors([scored], problems, [path, *reading_settings(config)], targets)
@@ -210,17 +242,6 @@ def load_for_scoring(
         require_small_enough(scored)
     warn_briefly(scored.problems, scored.source)
     warn_briefly(problems, path)
-
-    scored = with_classes(scored, past.classes)
-    if not (is_runs_own and splitting):
-        scored = as_labelled_by_itself(scored, parts)
-    scores_training_images = is_runs_own and split == "train"
-    train = None
-    if splitting and not scores_training_images:
-        train = splitting.train
-    if train and not train.known_fingerprints.is_readable.any():
-        train = None
-    return _for_targets(with_twins(scored, train), targets, past.keypoints)
 
 
 def _has_given_val(config: DataConfig, options: ReadOptions, split: str | None) -> bool:
