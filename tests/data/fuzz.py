@@ -20,6 +20,7 @@ from pathlib import Path
 
 import atheris
 import numpy as np
+from PIL import Image
 
 from hvd_detect.system.quiet_tensorflow import tensorflow
 
@@ -187,6 +188,8 @@ def main(target, options, folder):
     console.warn = lambda _: None
     index_cache._keep = lambda *_: None
     warnings.simplefilter("error", RuntimeWarning)
+    # The product ignores this one, since it has its own limits on an image's size.
+    warnings.simplefilter("ignore", Image.DecompressionBombWarning)
     (folder / "corpus").mkdir()
     (folder / "corpus" / "seed").write_bytes(seed)
     quoted = ("".join(f"\\x{byte:02x}" for byte in word.encode()) for word in WORDS)
