@@ -3,10 +3,8 @@
 Run as a program, it is the subprocess in which a training has its predictions scored.
 """
 
-import ctypes
 import os
 import pickle
-import signal
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
@@ -33,9 +31,8 @@ from hvd_detect.models.registry import SPECS
 from hvd_detect.runs.checkpoints import State
 from hvd_detect.runs.folder import noise
 from hvd_detect.system import console
-from hvd_detect.system.child_processes import sparing_children
+from hvd_detect.system.child_processes import die_with_parent, sparing_children
 
-_SET_PARENT_DEATH_SIGNAL = 1  # Linux's PR_SET_PDEATHSIG
 # These are given only for the whole split, and not again without its twins.
 _ANALYSES = "classes", "errors", "advice", "best_threshold", "best_f1"
 
@@ -223,7 +220,7 @@ def _detector_scores_in_subprocess(**arguments: Any) -> dict[str, Any]:
 
 def _serve_as_subprocess() -> None:
     # The subprocess must not outlive a training that is killed.
-    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    die_with_parent()
     arguments = pickle.load(sys.stdin.buffer)
     sys.stdout.buffer.write(pickle.dumps(detector_scores(**arguments)))
 

@@ -1,10 +1,12 @@
-"""Keeps the signals that stop a job away from the processes that work for it."""
+"""The processes that work for a job: they get none of its stop signals, but die when it does."""
 
+import ctypes
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+_SET_PARENT_DEATH_SIGNAL = 1  # Linux's PR_SET_PDEATHSIG
 
 
 @contextmanager
@@ -19,3 +21,8 @@ def sparing_children() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked_before)
+
+
+def die_with_parent() -> None:
+    """Has the kernel kill this process when its parent ends, however that comes about."""
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)

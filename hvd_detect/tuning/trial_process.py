@@ -5,7 +5,6 @@ memory ends only that trial. It is forked from a server that has imported Tensor
 started it, which saves that import. Both are killed by the kernel when their parent dies.
 """
 
-import ctypes
 import math
 import os
 import signal
@@ -26,7 +25,7 @@ from hvd_detect.errors import DivergedError, OutOfMemoryError, StoppedError
 from hvd_detect.evaluation.metrics.intervals import Bootstrap
 from hvd_detect.runs.folder import Record, read_records
 from hvd_detect.system import console
-from hvd_detect.system.child_processes import STOP_SIGNALS
+from hvd_detect.system.child_processes import STOP_SIGNALS, die_with_parent
 from hvd_detect.system.quiet_tensorflow import tensorflow
 from hvd_detect.training.logging.loggers import Logger, RunInfo
 from hvd_detect.training.planning.request import Request
@@ -37,7 +36,6 @@ from hvd_detect.tuning.trials import Outcome
 if TYPE_CHECKING:
     from hvd_detect.distributed.world import World
 
-_SET_PARENT_DEATH_SIGNAL = 1  # Linux's PR_SET_PDEATHSIG
 _ACTIVITY_SECONDS = 1
 
 
@@ -160,7 +158,7 @@ def serve(descriptor: int, rank_process: int) -> None:
 
 
 def _die_with(parent: int) -> None:
-    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    die_with_parent()
     # The parent may have died before the kernel was told.
     if os.getppid() != parent:
         os._exit(1)

@@ -140,7 +140,7 @@ def _class_names(found: SetFiles, reading: ReadOptions, images: ListedImages) ->
     """Returns what the classes' numbers stand for, or None if no box has a class."""
     labels = [box.label for box in images.objects]
     if labels and all(label is None for label in labels):
-        images.builder.warn(found.name, "", f'names no classes, so each box is an "{ONLY_CLASS}".')
+        images.warn_of_no_classes()
         return None
     if not any(map(_is_number, labels)):
         return ClassNames(None, {})

@@ -60,7 +60,7 @@ def _read(found: SetFiles, reading: ReadOptions) -> Split:
     images.read_entries(_tasks_in, "task", partial(_add_task, images=images))
     has_classes = any(map(_classes_of, images.objects))
     if images.objects and not has_classes:
-        images.builder.warn(found.name, "", f'names no classes, so each is an "{ONLY_CLASS}".')
+        images.warn_of_no_classes()
     return images.finish(partial(_shape_of, has_classes))
 
 

@@ -12,7 +12,7 @@ from hvd_detect.data.discovery.sources import split_word
 from hvd_detect.data.example import Split
 from hvd_detect.data.files.json_files import ENTRY_FAULTS, described
 from hvd_detect.data.formats.builder import SplitBuilder, check_count
-from hvd_detect.data.formats.drawn_shapes import Boxless, Shape, ShapeCollector, Size
+from hvd_detect.data.formats.drawn_shapes import ONLY_CLASS, Boxless, Shape, ShapeCollector, Size
 from hvd_detect.data.formats.reading import ReadOptions
 from hvd_detect.data.images import upright_size
 from hvd_detect.data.problems import DataError, Problem
@@ -62,6 +62,10 @@ class ListedImages:
     def objects(self) -> list[Any]:
         """The objects of all images so far."""
         return [each for image in self.by_picture.values() for each in image.objects]
+
+    def warn_of_no_classes(self) -> None:
+        text = f'names no classes, so each is an "{ONLY_CLASS}".'
+        self.builder.warn(self.builder.source, "", text)
 
     @contextmanager
     def reading(self, file: Path, place: str = "") -> Iterator[Entry]:

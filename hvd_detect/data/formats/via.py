@@ -160,7 +160,7 @@ def _class_attribute(images: ListedImages) -> str | None:
             filled[name] += values[0] not in _UNFILLED
     if not filled:
         if images.objects:
-            builder.warn(builder.source, "", f'names no classes, so each is an "{ONLY_CLASS}".')
+            images.warn_of_no_classes()
         return None
     if len(filled) == 1:
         return next(iter(filled))
