@@ -4,17 +4,18 @@
 
 One process stands for all ranks: it takes the global batch that they would, and so learns the
 same. FOLDER keeps each run, so the same command goes on where it stopped, and two commands with
-different sets can work side by side.
+different sets can work side by side. The table and FOLDER/ranks.png show every finished run there.
 """
 
 import argparse
 import contextlib
 import io
-import statistics
+from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
 from matplotlib.figure import Figure
+from tabulate import tabulate
 
 from benchmarks.in_turn import TRAIN, output_of
 from hvd_detect.distributed.startup import imagined_world
@@ -22,8 +23,8 @@ from hvd_detect.runs.folder import read_records
 from hvd_detect.train import read_arguments
 from hvd_detect.training.planning.request import make_request
 
-# More in one pass would be no faster on a CPU.
-MICRO_BATCH = 16
+# On a CPU, larger passes are slower, since their maps leave the cache.
+MICRO_BATCH = 4
 
 
 class Result(NamedTuple):
@@ -46,44 +47,59 @@ def global_batch(words: list[str], ranks: int) -> int:
         return make_plan(make_request(**arguments), world.placements).global_batch
 
 
-def measure(run: Path, data: str, ranks: int, overrides: list[str]) -> Result:
+def is_finished(run: Path) -> bool:
+    return any(record["kind"] == "val" for record in read_records(run))
+
+
+def train(run: Path, data: str, ranks: int, overrides: list[str]) -> None:
     path, _, val = data.partition(",")
     words = ["--config=auto_small", f"--data={path}", f"--output={run}", *overrides]
     if val:
         words.append(f"--val={val}")
-    if not any(record["kind"] == "val" for record in read_records(run)):
-        batch = f"train.global_batch={global_batch(words, ranks)}"
-        scored_once = "train.eval_every=999999"
-        output_of([*TRAIN, *words, batch, f"train.micro_batch={MICRO_BATCH}", scored_once])
-    *_, last_step, scores = read_records(run)
-    return Result(last_step["global_batch"], scores["step"], scores["bbox/AP"])
+    batch = f"train.global_batch={global_batch(words, ranks)}"
+    scored_once = "train.eval_every=999999"
+    output_of([*TRAIN, *words, batch, f"train.micro_batch={MICRO_BATCH}", scored_once])
 
 
-def table(results: Results, sizes: list[int]) -> str:
-    lines = [
-        f"| Box AP (steps, global batch) | {' | '.join(results)} | mean AP |",
-        "|---" * (len(results) + 2) + "|",
+def results_in(folder: Path) -> Results:
+    results: Results = defaultdict(dict)
+    for run in filter(is_finished, sorted(folder.glob("*-*/"))):
+        name, _, ranks = run.name.rpartition("-")
+        *_, last_step, scores = read_records(run)
+        result = Result(last_step["global_batch"], scores["step"], scores["bbox/AP"])
+        results[name][int(ranks)] = result
+    return results
+
+
+def world_sizes(results: Results) -> list[int]:
+    return sorted({ranks for by_ranks in results.values() for ranks in by_ranks})
+
+
+def table(results: Results) -> str:
+    def cell(result: Result | None) -> str:
+        return f"{result.box_ap:.3f} ({result.steps}, {result.global_batch})" if result else ""
+
+    rows = [
+        [f"{ranks} ranks", *(cell(by_ranks.get(ranks)) for by_ranks in results.values())]
+        for ranks in world_sizes(results)
     ]
-    for ranks in sizes:
-        row = [by_ranks[ranks] for by_ranks in results.values()]
-        cells = [f"{each.box_ap:.3f} ({each.steps}, {each.global_batch})" for each in row]
-        mean = statistics.mean(each.box_ap for each in row)
-        lines.append(f"| {ranks} ranks | {' | '.join(cells)} | {mean:.3f} |")
-    return "\n".join(lines)
+    return tabulate(rows, ["Box AP (steps, global batch)", *results], "github")
 
 
-def draw(results: Results, sizes: list[int], path: Path) -> None:
-    figure = Figure((8, 3.2), layout="constrained")
+def draw(results: Results, path: Path) -> None:
+    figure = Figure((8, 3), layout="constrained")
     scores, steps = figure.subplots(1, 2)
     for name, by_ranks in results.items():
+        sizes = sorted(by_ranks)
         scores.plot(sizes, [by_ranks[ranks].box_ap for ranks in sizes], "o-", label=name)
         steps.plot(sizes, [by_ranks[ranks].steps for ranks in sizes], "o-")
+    ticks = world_sizes(results)
     for axes, title, top in ((scores, "Box AP", 1), (steps, "Steps", None)):
         axes.set_xscale("log", base=2)
-        axes.set_xticks(sizes, list(map(str, sizes)))
+        axes.set_xticks(ticks, list(map(str, ticks)))
         axes.set(title=title, xlabel="ranks", ylim=(0, top))
         axes.grid(alpha=0.3)
-    scores.legend(loc="lower left")
+    scores.legend(loc="lower left", ncols=2)
     figure.savefig(path, dpi=110)
 
 
@@ -98,17 +114,16 @@ def main() -> None:
     add("--ranks", default="1,2,8,32", help="the numbers of ranks (default: 1,2,8,32)")
     add("overrides", nargs="*", metavar="key=value", help="for all runs")
     options = parser.parse_intermixed_args()
-    sizes = sorted(map(int, options.ranks.split(",")))
 
-    results: Results = {}
     for each in options.sets:
         name, _, data = each.partition("=")
-        results[name] = {
-            ranks: measure(options.folder / f"{name}-{ranks}", data, ranks, options.overrides)
-            for ranks in sizes
-        }
-    print(table(results, sizes))
-    draw(results, sizes, options.folder / "ranks.png")
+        for ranks in map(int, options.ranks.split(",")):
+            run = options.folder / f"{name}-{ranks}"
+            if not is_finished(run):
+                train(run, data, ranks, options.overrides)
+    results = results_in(options.folder)
+    print(table(results))
+    draw(results, options.folder / "ranks.png")
 
 
 if __name__ == "__main__":
