@@ -23,7 +23,7 @@ from hvd_detect.runs.folder import read_records
 from hvd_detect.train import read_arguments
 from hvd_detect.training.planning.request import make_request
 
-# On a CPU, larger passes are slower, since their maps leave the cache.
+# More in one pass would be no faster on a CPU.
 MICRO_BATCH = 4
 
 

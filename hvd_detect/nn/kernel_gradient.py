@@ -49,7 +49,7 @@ def with_kernel_gradient(
 def _windows(x: tf.Tensor, window: tf.TensorShape, stride: int) -> tf.Tensor:
     """[images, rows, columns, inputs] -> [output cells of all images, window's cells * inputs]
 
-    A gather copies whole runs of channels, and so is far quicker than `extract_patches`.
+    One gather copies all windows, which is quicker than joining a slice for each of their cells.
     """
     images, rows, columns, inputs = x.shape
     cells = np.arange(images * rows * columns, dtype=np.int32).reshape(images, rows, columns)

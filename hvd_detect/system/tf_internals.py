@@ -1,8 +1,8 @@
 """Every use of TensorFlow's and Keras's private names, which any new version may change.
 
 Each function has a test in tests/system/test_tf_internals.py. Run those first after an upgrade.
-Importing this file loads TensorFlow, so the one name that is needed before that stands in
-`quiet_tensorflow.py`.
+Importing this file loads TensorFlow. One private name is needed before TensorFlow loads, and so
+stands in `quiet_tensorflow.py` instead.
 """
 
 from collections.abc import Callable, Iterable
