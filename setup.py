@@ -64,7 +64,7 @@ setup(
         "matplotlib>=3.8.4",
         "ml_dtypes>=0.5.1",
         "mpi4py>=4.1",
-        "numpy>=2",
+        "numpy>=2,<2.6",  # TensorFlow 2.22 fails to import with 2.6
         "pillow>=11.3",
         "platformdirs>=4",
         "protobuf>=6.31.1",
