@@ -202,7 +202,10 @@ def main(target, options, folder):
         except InputError as error:
             assert str(error)
 
-    flags = [str(folder / "corpus"), f"-dict={folder}/words", "-timeout=20", "-rss_limit_mb=3000"]
+    flags = [str(folder / "corpus"), f"-dict={folder}/words", "-timeout=20"]
+    # Atheris never frees the result of a comparison, and the masks' reader compares whole arrays.
+    # So that reader may grow, though none of its allocations may be larger than another's.
+    flags += [f"-rss_limit_mb={12000 if target == 'mask.png' else 3000}", "-malloc_limit_mb=3000"]
     atheris.Setup([sys.argv[0], *flags, *options], try_one)
     atheris.Fuzz()
 

@@ -1,5 +1,7 @@
 """PNG masks give objects only where it is clear that their values are objects."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -7,6 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from PIL import Image
 
+from hvd_detect.data.files.mask_pictures import read_mask
 from tests.data import formats
 from tests.data import tool_exports as tools
 from tests.data.formats import OBJECTS, SIZE, assert_clean, contents, look, written
@@ -128,3 +131,18 @@ def test_each_value_becomes_exactly_its_pixels(tmp_path_factory, cells):
     assert len(example.boxes) == len(numbers)
     for slot, number in enumerate(numbers):
         assert (drawn(example, slot) == (values == number)).all()
+
+
+@pytest.mark.parametrize("mode", ["1", "P", "I;16", "LA", "RGB", "RGBA"])
+def test_reading_a_mask_takes_little_more_memory_than_its_values(mode, tmp_path):
+    picture = Image.new("RGB", (1000, 1000))
+    picture.paste((250, 200, 100), (0, 0, 10, 10))
+    picture.convert(mode).save(tmp_path / "mask.png")
+    tracemalloc.start()
+    try:
+        values = read_mask(tmp_path / "mask.png").values
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert values.dtype == np.int32 and np.count_nonzero(values) > 80
+    assert peak < 2.5 * values.nbytes

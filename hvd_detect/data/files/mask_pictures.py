@@ -39,18 +39,27 @@ def read_mask(file: Path) -> Mask:
 
 
 def _mask_of(image: Image.Image) -> Mask:
-    pixels = np.array(image, np.int32)
+    pixels = np.asarray(image)
     if image.mode == "P":
-        is_void = pixels == _VOID
-        # Where 255 is the only value, or follows 254, it is an object.
-        if pixels[~is_void].any() and not (pixels == _VOID - 1).any():
-            pixels[is_void] = 0
-        return Mask(pixels, palette=image.getpalette())
+        return Mask(_without_void(pixels).astype(np.int32), palette=image.getpalette())
     if pixels.ndim == 2:
-        return Mask(pixels)
+        return Mask(pixels.astype(np.int32))
     if image.mode in ("LA", "RGBA"):
         pixels = pixels[..., :-1] * (pixels[..., -1:] > 0)
     if (pixels == pixels[..., :1]).all():
-        return Mask(pixels[..., 0])
+        return Mask(pixels[..., 0].astype(np.int32))
     red, green, blue = np.moveaxis(pixels, -1, 0)
-    return Mask(red << 16 | green << 8 | blue, has_colours=True)
+    # In place, since each temporary array of a large mask would take gigabytes.
+    colours = red.astype(np.int32)
+    for channel in (green, blue):
+        colours <<= 8
+        colours |= channel
+    return Mask(colours, has_colours=True)
+
+
+def _without_void(indices: np.ndarray) -> np.ndarray:
+    is_void = indices == _VOID
+    # Where 255 is the only value, or follows 254, it is an object.
+    if indices[~is_void].any() and not (indices == _VOID - 1).any():
+        return np.where(is_void, 0, indices)
+    return indices
