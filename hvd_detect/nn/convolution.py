@@ -1,6 +1,7 @@
 """Convolution and padding on [images, rows, columns, channels]."""
 
 import math
+from functools import partial
 from typing import Literal
 
 import tensorflow as tf
@@ -48,46 +49,61 @@ def convolve(
     A `depthwise` convolution treats each channel by itself, and its kernel's last axis is the
     number of outputs for each input.
     """
-    window_height = (kernel.shape[0] - 1) * dilation + 1
-    window_width = (kernel.shape[1] - 1) * dilation + 1
-    window = window_height, window_width
+    window = _window(kernel, dilation)
     if window == (1, 1) and stride > 1 and x.shape[-1] % 16:
         # On AVX-512, the gradient of such a strided kernel writes beyond its buffer.
         x = x[:, ::stride, ::stride]
         stride = 1
     around = margins(x, window, stride, padding)
 
-    def apply(x: tf.Tensor, kernel: tf.Tensor, mode: str) -> tf.Tensor:
-        dilations = [dilation, dilation] if dilation > 1 else None
-        operation = tf.nn.depthwise_conv2d if depthwise else tf.nn.conv2d
-        return operation(x, kernel, [1, stride, stride, 1], mode, dilations=dilations)
-
-    context = current_context()
-    on_this_cpu = not (context.portable or tf.config.get_visible_devices("GPU"))
-
-    def output_with(kernel: tf.Tensor) -> tf.Tensor:
-        if x.shape[0] == 1 and (on_this_cpu or context.for_any_cpu):
-            # On AVX2, a batch of one is hundreds of times slower than its halves as a batch of two.
-            above, below = around[0]
-            rows = (x.shape[1] + above + below - window_height) // stride + 1
-            halves = _split_in_halves(x, around, math.ceil(rows / 2), window_height, stride)
-            y = apply(halves, kernel, "VALID")
-            return tf.reshape(y, [1, -1, *y.shape[2:]])[:, :rows]
-        # With SAME padding, the gradient is slow on a map that is smaller than the kernel.
-        if around == margins(x, window, stride, "same") and min(x.shape[1:3]) >= max(window):
-            return apply(x, kernel, "SAME")
-        return apply(padded(x, around), kernel, "VALID")
-
-    trains_on_cpu = on_this_cpu and context.is_training and not is_compiling()
-    if depthwise or not trains_on_cpu:
-        return output_with(kernel)
-    if dilation > 1:
+    trains_on_cpu = _is_for_this_cpu() and current_context().is_training and not is_compiling()
+    has_slow_gradient = trains_on_cpu and not depthwise
+    if has_slow_gradient and dilation > 1:
         # Only oneDNN has a dilated gradient, and on AVX2 that is dozens of times slower than this.
         return _dilated_by_phases(padded(x, around), kernel, dilation)[:, ::stride, ::stride]
-    if product_is_quicker(x, kernel, stride):
-        y = output_with(tf.stop_gradient(kernel))
+    if has_slow_gradient and product_is_quicker(x, kernel, stride):
+        y = _plain_convolution(x, tf.stop_gradient(kernel), stride, around)
         return with_kernel_gradient(y, padded(x, around), kernel, stride)
-    return output_with(kernel)
+    return _plain_convolution(x, kernel, stride, around, depthwise, dilation)
+
+
+def _plain_convolution(
+    x: tf.Tensor,
+    kernel: tf.Tensor,
+    stride: int,
+    around: Margins,
+    depthwise: bool = False,
+    dilation: int = 1,
+) -> tf.Tensor:
+    """TensorFlow's convolution with its own gradients, on an input in a form that it takes well."""
+    operation = partial(
+        tf.nn.depthwise_conv2d if depthwise else tf.nn.conv2d,
+        strides=[1, stride, stride, 1],
+        dilations=[dilation, dilation] if dilation > 1 else None,
+    )
+    window = _window(kernel, dilation)
+    if x.shape[0] == 1 and (_is_for_this_cpu() or current_context().for_any_cpu):
+        # On AVX2, a batch of one is hundreds of times slower than its halves as a batch of two.
+        window_height, _ = window
+        above, below = around[0]
+        rows = (x.shape[1] + above + below - window_height) // stride + 1
+        halves = _split_in_halves(x, around, math.ceil(rows / 2), window_height, stride)
+        y = operation(halves, kernel, padding="VALID")
+        return tf.reshape(y, [1, -1, *y.shape[2:]])[:, :rows]
+    # With SAME padding, the gradient is slow on a map that is smaller than the kernel.
+    if around == margins(x, window, stride, "same") and min(x.shape[1:3]) >= max(window):
+        return operation(x, kernel, padding="SAME")
+    return operation(padded(x, around), kernel, padding="VALID")
+
+
+def _window(kernel: tf.Tensor, dilation: int) -> tuple[int, int]:
+    """The height and width of the cells that a dilated kernel spans."""
+    height, width = kernel.shape[:2]
+    return (height - 1) * dilation + 1, (width - 1) * dilation + 1
+
+
+def _is_for_this_cpu() -> bool:
+    return not (current_context().portable or tf.config.get_visible_devices("GPU"))
 
 
 def _dilated_by_phases(x: tf.Tensor, kernel: tf.Tensor, dilation: int) -> tf.Tensor:
