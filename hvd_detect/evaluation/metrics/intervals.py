@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from scipy.special import stdtrit
 
 from hvd_detect.data.example import Split
 from hvd_detect.data.file_keys import file_keys
@@ -109,6 +108,8 @@ def mean_or_nan(totals: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 def _margin(deviations: np.ndarray, groups: int) -> float:
     """Returns half the width of an interval, which allows for a split of few groups."""
+    from scipy.special import stdtrit  # here, so that no launch waits for SciPy
+
     if groups < 2:
         return math.inf
     freedom = min(groups, len(deviations)) - 1
