@@ -3,6 +3,7 @@
   hvd_detect evaluate RUN [--data PATH] [--split test] [--report FILE.html]
   hvd_detect evaluate RUN OTHER_RUN --report FILE.html
   hvd_detect evaluate RUN --watch
+  hvd_detect evaluate RUN model.tflite
   hvd_detect evaluate model.onnx --data PATH
   hvd_detect evaluate pretrained:detr_r50 --data PATH
   hvd_detect evaluate --results FILE --data FILE

@@ -9,11 +9,12 @@ from functools import cached_property
 from hvd_detect.config.model_schema import Targets
 from hvd_detect.config.schema import DataConfig
 from hvd_detect.data.checks.faults import UNREADABLE, find_problems, unknown_classes
+from hvd_detect.data.checks.fingerprints import fingerprinted
 from hvd_detect.data.checks.left_out import left_out
 from hvd_detect.data.checks.pictures import require_small_enough
 from hvd_detect.data.checks.twins import twin_groups, with_twins
 from hvd_detect.data.classes import as_learnt, renamed, with_classes
-from hvd_detect.data.data_state import DataState, KnownDataset
+from hvd_detect.data.data_state import DataState, KnownDataset, was_trained_on
 from hvd_detect.data.discovery.sources import Source
 from hvd_detect.data.example import Split
 from hvd_detect.data.file_keys import checksum, content_checksum
@@ -184,7 +185,10 @@ def load_for_scoring(
     if targets == "keypoints":
         config = replace(config, keypoints=True)
     if not (data or config.val or config.path):
-        raise InputError("this model names no data of its own. Name some to score on, with --data.")
+        raise InputError(
+            "this model names no data of its own. Name some to score on with --data, or name the "
+            "model's run before it."
+        )
     options = ReadOptions.of(config, targets == "classes")
     path = data or config.val or str(config.path)
     is_runs_own = not data and (split in (None, "train") or (split == "val" and not config.folds))
@@ -205,9 +209,22 @@ def load_for_scoring(
         _check_for_scoring(scored, path, config, past, targets)
         scored = as_labelled_by_itself(with_classes(scored, past.classes), parts)
 
-    scores_training_images = is_runs_own and split == "train"
-    train = None if scores_training_images else _readable_train(splitting)
-    return _for_targets(with_twins(scored, train), targets, past.keypoints)
+    if is_runs_own and split == "train":
+        scored = with_twins(scored, None)
+    else:
+        scored = _with_known_twins(scored, _readable_train(splitting), past)
+    return _for_targets(scored, targets, past.keypoints)
+
+
+def _with_known_twins(scored: Split, train: Split | None, past: DataState) -> Split:
+    """Marks the twins of training images. Without those images, their checksums show the copies."""
+    if train:
+        return with_twins(scored, train)
+    scored = fingerprinted(scored)
+    is_copy = was_trained_on(scored, past.trained_on)
+    # That there is no copy does not show that there is no twin.
+    has_twin = is_copy if is_copy.any() else None
+    return replace(with_twins(scored, None), has_twin_in_training=has_twin)
 
 
 def _splitting_if_at_hand(

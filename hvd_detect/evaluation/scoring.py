@@ -19,6 +19,7 @@ from hvd_detect.evaluation.scores import model_rescorer, score_model, skipped_im
 from hvd_detect.inference.opened_model import CheckpointModel, OpenedModel, Opener
 from hvd_detect.inference.prediction import USUAL_THRESHOLD
 from hvd_detect.inference.predictor import ModelPredictor
+from hvd_detect.runs.checkpoints import State
 from hvd_detect.runs.folder import Record, read_records
 from hvd_detect.runs.thresholds import keep_threshold
 
@@ -38,7 +39,8 @@ class Scoring(NamedTuple):
 def score_all(job: Scoring, open_model: Opener, world: World) -> Iterator[Record]:
     """Yields each model's scores, on every rank, and writes any report after the last.
 
-    Each model after the first is compared with the first, if their data is the same.
+    Each model after the first is compared with the first, if their data is the same. One that
+    names no data, such as an export, is scored on the first one's.
     """
     report = None
     if job.report:
@@ -51,12 +53,16 @@ def score_all(job: Scoring, open_model: Opener, world: World) -> Iterator[Record
         lambda: [open_model(run, job.best) for run in job.runs], "fetching the weights"
     )
     comparer = Comparer()
+    first_split = None
     for run, model in zip(job.runs, models, strict=True):
         extras = job.extras
         if report:
             history = world.from_chief(partial(_training_history, model))
             extras = extras._replace(add_to_report=partial(report.add, str(run), history))
-        scorer = Scorer(model, job.data, job.overrides, world, job.split)
+        borrows_data = not job.data and _can_borrow_data(model.state, models[0].state)
+        borrowed = first_split if borrows_data else None
+        scorer = Scorer(model, job.data, job.overrides, world, job.split, borrowed)
+        first_split = first_split or scorer.split
         record = scorer.score(extras)
         if len(models) > 1:
             world.from_chief(partial(_compare, comparer, str(run), record, scorer), "scoring")
@@ -65,6 +71,12 @@ def score_all(job: Scoring, open_model: Opener, world: World) -> Iterator[Record
         yield world.broadcast(record or {})
     if report:
         world.from_chief(report.write, "writing the report")
+
+
+def _can_borrow_data(model: State, lender: State) -> bool:
+    """Whether a model has no data of its own, and has learnt the same things as the lender."""
+    has_data = model.config.data.path or model.config.data.val
+    return not has_data and (model.classes, model.targets) == (lender.classes, lender.targets)
 
 
 def score_opened(
@@ -88,17 +100,20 @@ class Scorer:
         overrides: Settings,
         world: World,
         split: str | None = None,
+        borrowed: Split | None = None,
     ) -> None:
+        """`borrowed` is another model's data, which has been read already."""
         require_same_software(world)
         world.check_devices()
         self._world = world
         self._model = model.for_scoring(overrides, world)
         self._state = self._model.state
         self._predictor = self._model.load_predictor(world)
-        self._split = world.from_chief(partial(self._read_split, data, split), "reading the data")
+        read_split = partial(self._read_split, data, split)
+        self.split = borrowed or world.from_chief(read_split, "reading the data")
         # A run with folds is validated on its fold, and not on its data's `val` split.
         own_splits = (None,) if self._state.config.data.folds else (None, "val")
-        is_own_validation = not data and split in own_splits
+        is_own_validation = not (data or borrowed) and split in own_splits
         self._is_validation = is_own_validation or split == "val"
         self._is_as_trained = is_own_validation and not overrides
         self._scored: Scored | None = None
@@ -116,7 +131,7 @@ class Scorer:
         With `is_validation`, the caller vouches that the data may choose a missing threshold.
         """
         state = self._state
-        split, predictions = self._predictor.predict_split(self._split, self._world)
+        split, predictions = self._predictor.predict_split(self.split, self._world)
 
         def make_record() -> Record:
             threshold = extras.threshold
@@ -128,7 +143,7 @@ class Scorer:
                 "images": state.progress.position,
                 "data": split.source,
                 "val_checksum": content_checksum(split),
-                **skipped_images(self._split, split),
+                **skipped_images(self.split, split),
                 **score_model(state, split, predictions, threshold=threshold),
             }
             if threshold is None and "threshold" in record:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from hvd_detect.config.keys import PATH_KEYS, flatten, updated
 from hvd_detect.config.loading import make_config
 from hvd_detect.config.schema import DataConfig
+from hvd_detect.data.data_state import without_names
 from hvd_detect.data.formats.layouts import SHAPES
 from hvd_detect.data.loading.canvas import Size
 from hvd_detect.runs.checkpoints import Progress, State
@@ -89,7 +90,8 @@ def without_private(state: State) -> State:
         held_out=(),
         config_file=None,
         datasets=(),
-        trained_on="",
+        # These checksums keep a score on the training images from passing for one on new images.
+        trained_on=without_names(state.trained_on),
     )
 
 

@@ -10,13 +10,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import ImageOps
 
-from hvd_detect.config.schema import DataConfig
+from hvd_detect.config.schema import Config, DataConfig
 from hvd_detect.data import holdout
 from hvd_detect.data.data_state import without_names
 from hvd_detect.data.dataset import DataState, KnownDataset, load_dataset, load_for_scoring
 from hvd_detect.data.drafts import NOTICE, write_notice
 from hvd_detect.data.formats.builder import SplitBuilder
 from hvd_detect.errors import InputError
+from hvd_detect.runs.checkpoints import Progress, State
+from hvd_detect.serving.metadata import without_private
 from tests.data.photographs import clip, names_in, photograph, photographs, write_set
 
 
@@ -242,6 +244,16 @@ def test_a_set_labels_the_classes_that_it_has_boxes_of(tmp_path, capsys):
     dogs = write_set(tmp_path / "only_dogs", photographs([5]), ["dog"])
     scored = load_for_scoring(config_of(*paths), str(dogs), state_of(data), "boxes")
     assert labelled(scored) == [[0, 1, 0]]
+
+
+def test_an_export_knows_its_training_images_among_those_that_it_is_scored_on(tmp_path):
+    data = load(write_set(tmp_path, photographs(range(20))))
+    run = State(
+        Progress(), Config(), data.train.classes, {}, 1, None, "boxes", trained_on=data.trained_on
+    )
+    export = without_private(run)
+    scored = load_for_scoring(export.config.data, str(tmp_path), export.data_state, "boxes")
+    assert names_in(scored.where(~scored.has_twin_in_training)) == names_in(data.val)
 
 
 def test_drafted_labels_are_trained_on_and_never_held_out(tmp_path):

@@ -108,3 +108,10 @@ def test_it_scores_as_its_run_and_asks_for_data(handed_over, finished, dataset):
     assert handed_over.read_bytes() == content and len(list(handed_over.parent.iterdir())) == 1
     with pytest.raises(InputError, match="with --data"):
         api.evaluate(handed_over)
+
+
+@pytest.mark.lengthy
+def test_after_its_run_a_file_is_scored_on_the_same_images(handed_over, finished):
+    of_run, of_file = api.evaluate([finished, handed_over])
+    assert of_file["val_checksum"] == of_run["val_checksum"] and "comparison" in of_file
+    assert of_file["bbox/AP"] == of_run["bbox/AP"] > 0

@@ -6,7 +6,6 @@ from typing import Any
 
 from hvd_detect.config.keys import PATH_KEYS
 from hvd_detect.config.loading import ConfigFile
-from hvd_detect.data.data_state import without_names
 from hvd_detect.runs.checkpoints import State, write_checkpoint_file
 from hvd_detect.runs.stored_model import StoredModel
 from hvd_detect.serving.metadata import without_private
@@ -29,8 +28,6 @@ def _shareable(state: State) -> State:
         public,
         config=replace(public.config, model=model),
         config_file=_shareable_config_file(state.config_file),
-        # These keep a fine-tuning from being scored on what the model has seen.
-        trained_on=without_names(state.trained_on),
     )
 
 
