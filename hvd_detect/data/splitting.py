@@ -3,7 +3,6 @@
 No photograph is in both, unless data.train_on_scored says so, or nothing else is left.
 """
 
-import shlex
 from dataclasses import replace
 
 import numpy as np
@@ -219,8 +218,8 @@ class Splitting:
             if has_val and not count:
                 continue
             fix = "Name one with --val."
-            if test := each.sources.get("test"):
-                fix = f"To score on the test split, add --val {shlex.quote(test.name)}"
+            if "test" in each.sources:
+                fix += " The test split is left for evaluate --split test."
             effect = "it is not scored"
             if count:
                 effect = f"{count} of its images are held out (data.holdout)"

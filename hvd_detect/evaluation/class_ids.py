@@ -62,7 +62,8 @@ def choose_numbering(
         )
         return own
     console.warn(
-        f"the class ids in {path} are shifted, and are scored so: {description}. {evidence}"
+        f"the class ids in {path} are shifted: {description}. {evidence} The shift is undone "
+        "for these scores."
     )
     return chosen
 

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -62,6 +63,13 @@ def test_patience_counts_the_evaluations_since_the_best(scores, stops):
 def test_the_closing_line_says_what_to_try(scores, words):
     found = advice(evaluations(*scores), Config(), stopped_early=False)
     assert found is None if words is None else words in found
+
+
+@pytest.mark.parametrize(("steps", "advised"), [(2, 100), (30, 120), (500, 1000)])
+def test_a_longer_run_that_is_advised_has_enough_steps_to_learn(steps, advised):
+    (poor,) = evaluations(0.0)
+    config = replace(Config(), train=replace(Config().train, epochs=None, steps=steps))
+    assert f"train.steps={advised} " in advice([poor | {"step": steps}], config, False)
 
 
 @pytest.mark.parametrize("scores", [(0.3, 0.5, 0.45, 0.44), (0.3, 0.42, 0.45, 0.48)])

@@ -13,6 +13,7 @@ from hvd_detect.nn.scope import Variables
 from hvd_detect.runs.folder import Record, main_score, noise
 from hvd_detect.system.console import counted
 from hvd_detect.system.memory import PeakMemory
+from hvd_detect.training.planning.batch_recipe import FEWEST_STEPS
 from hvd_detect.training.planning.plan import Plan
 from hvd_detect.training.schedule import peak_rate, scaled_batch
 from hvd_detect.training.step.replica import Step
@@ -195,7 +196,7 @@ def advice(evaluations: Sequence[Record], config: Config, stopped_early: bool) -
     lenient_score = last.get("bbox/AP50", last.get("top1"))
     if lenient_score is None:
         return None
-    longer = _longer(config, stopped_early)
+    longer = _longer(config, last["step"], stopped_early)
     if main_score(best) - main_score(last) > max(_CLEAR_FALL, noise(last)):
         return (
             f"The score was higher at step {best['step']}, which suggests overfitting. Give --best "
@@ -216,13 +217,14 @@ def advice(evaluations: Sequence[Record], config: Config, stopped_early: bool) -
     return None
 
 
-def _longer(config: Config, stopped_early: bool) -> str:
-    """Returns the override that makes the run longer."""
+def _longer(config: Config, steps: int, stopped_early: bool) -> str:
+    """Returns the override that makes a run of so many steps longer, and long enough to learn."""
     if stopped_early:
         return "train.patience=none"
+    factor = max(2, math.ceil(FEWEST_STEPS / steps))
     if config.train.epochs:
-        return f"train.epochs={2 * config.train.epochs:g}"
-    return f"train.steps={2 * (config.train.steps or 0)}"
+        return f"train.epochs={factor * config.train.epochs:g}"
+    return f"train.steps={factor * steps}"
 
 
 def _rate(plan: Plan) -> str:

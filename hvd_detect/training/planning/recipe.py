@@ -247,8 +247,10 @@ def choose_warm_up(train: Split, config: Config) -> Choice:
 
 def _choose_zoom(sides: Sides, config: Config) -> Choice:
     if sides.usual < 2 * _WANTED_SIDE[config.train.recipe_size]:
-        return Choice({"data.augment.scale": (0.9, 1.25)}, "small objects bear little shrinking")
-    return Choice({"data.augment.scale": (0.75, 1.15)}, "large objects bear little cropping")
+        reason = "most objects are small, and bear little shrinking"
+        return Choice({"data.augment.scale": (0.9, 1.25)}, reason)
+    reason = "most objects are large, and bear little cropping"
+    return Choice({"data.augment.scale": (0.75, 1.15)}, reason)
 
 
 def choose_mosaic(epochs: float) -> Choice:
