@@ -5,27 +5,23 @@
 
 `half` trains on a random half of the training images, and fine-tunes that run on all of them.
 `worth` trains on 40 random images, and fine-tunes that run twice with 40 more: once with random
-ones, and once with those of which it is least sure and which are least alike.
+ones, and once with those that `predict --keep` chooses.
 """
 
 import argparse
+import sys
 from pathlib import Path
 
 import numpy as np
-from scipy.special import entr
 
 from benchmarks.in_turn import TRAIN, output_of
 from benchmarks.partial_labels import write
-from hvd_detect import api
 from hvd_detect.config.schema import DataConfig
 from hvd_detect.data.dataset import load_dataset
 from hvd_detect.data.example import Split
 from hvd_detect.runs.folder import read_records
 
 BATCH_OF_LABELS = 40  # images
-LEAST_SCORE = 0.1
-THUMBNAIL_SIDE = 4
-TINY = 1e-9  # for a run that finds nothing
 
 
 class Trials:
@@ -51,32 +47,14 @@ class Trials:
         return run
 
 
-def doubt_and_looks(run: Path, images: Split) -> tuple[np.ndarray, np.ndarray]:
-    """How unsure the run is of each image, and a vector of each image's classes and colours."""
-    predictor = api.load(run)
-    classes = len(predictor.classes)
-    entropies, counts, thumbnails = [], [], []
-    for result in predictor.stream((each.image for each in images.examples), LEAST_SCORE):
-        entropy = entr(result.scores) + entr(1 - result.scores)
-        entropies.append(np.bincount(result.labels, entropy, classes))
-        counts.append(np.bincount(result.labels, result.scores, classes))
-        rows = np.array_split(result.image, THUMBNAIL_SIDE)
-        cells = [cell for row in rows for cell in np.array_split(row, THUMBNAIL_SIDE, axis=1)]
-        thumbnails.append(np.ravel([cell.mean((0, 1)) for cell in cells]))
-    # Each class weighs alike, as it does in the score.
-    doubt = np.sqrt(entropies / (np.sum(entropies, 0) + TINY)).sum(1)
-    parts = np.sqrt(counts), np.array(thumbnails)
-    looks = np.hstack([part / (np.linalg.norm(part.std(0)) + TINY) for part in parts])
-    return doubt + TINY, looks
-
-
-def by_worth(doubt: np.ndarray, looks: np.ndarray, labelled: np.ndarray) -> np.ndarray:
-    """Adds images one by one: the most doubtful, weighed by its distance from those chosen."""
-    distances = np.linalg.norm(looks[:, None] - looks, axis=-1)
-    chosen = list(labelled)
-    for _ in range(BATCH_OF_LABELS):
-        chosen.append(np.argmax(doubt * distances[:, chosen].min(1)))
-    return np.array(chosen)
+def most_worth_labelling(run: Path, images: Split, unlabelled: np.ndarray) -> np.ndarray:
+    """The indices of those among the unlabelled images that `predict --keep` chooses."""
+    paths = [Path(images.examples[index].name) for index in unlabelled]
+    output = run.with_name("drafts")
+    flags = ["--labels=yolo", f"--keep={BATCH_OF_LABELS}", "--no-pictures", f"--output={output}"]
+    output_of([sys.executable, "-m", "hvd_detect.predict", run, *paths, *flags])
+    kept = {each.name for each in (output / "labels" / "images").iterdir()}
+    return unlabelled[[path.name in kept for path in paths]]
 
 
 def main() -> None:
@@ -98,10 +76,11 @@ def main() -> None:
         trials.train("fine_tuned", shuffled, half)
         trials.train("full", shuffled)
         return
-    labelled = shuffled[:BATCH_OF_LABELS]
+    labelled, unlabelled = np.split(shuffled, [BATCH_OF_LABELS])
     first = trials.train("first", labelled)
     trials.train("random", shuffled[: 2 * BATCH_OF_LABELS], first)
-    trials.train("worth", by_worth(*doubt_and_looks(first, trials.images), labelled), first)
+    added = most_worth_labelling(first, trials.images, unlabelled)
+    trials.train("worth", np.concatenate([labelled, added]), first)
 
 
 if __name__ == "__main__":

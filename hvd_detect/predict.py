@@ -32,6 +32,7 @@ def parser() -> Parser:
     arguments.add_tile()
     add("--nms-across-classes", action="store_true", help="give each object only its best class")
     add("--labels", choices=["coco", "yolo"], help="also write a dataset, to correct and train on")
+    add("--keep", metavar="N", type=int, help="draft only the N images most worth labelling")
     add("--no-pictures", action="store_true", help="draw neither pictures nor videos")
     add(
         "--set",
@@ -48,6 +49,8 @@ def main() -> None:
     inputs = [word for word in arguments.inputs if not is_setting(word)]
     if not inputs:
         parser().error("name an image, a video or a folder to predict on.")
+    if arguments.keep is not None and (arguments.keep < 1 or not arguments.labels):
+        parser().error("--keep takes a number from 1, and goes with --labels.")
     settings = [*filter(is_setting, arguments.inputs), *arguments.set, *arguments.tile]
     if arguments.nms_across_classes:
         settings.append("model.detections.across_classes=true")
@@ -65,6 +68,7 @@ def main() -> None:
         overrides=overrides,
         pictures=not arguments.no_pictures,
         labels=arguments.labels,
+        keep=arguments.keep,
     )
     predict_all(job, world, open_model)
 

@@ -22,7 +22,7 @@ from hvd_detect.data.videos import Frame, Video
 from hvd_detect.distributed.agreement import require_same_software
 from hvd_detect.distributed.world import World
 from hvd_detect.errors import InputError, RunError
-from hvd_detect.inference import draft_labels
+from hvd_detect.inference import draft_labels, worth_labelling
 from hvd_detect.inference.drawing import draw_found
 from hvd_detect.inference.image_lists import Inputs, list_inputs
 from hvd_detect.inference.opened_model import OpenedModel, Opener, open_checkpoint
@@ -57,6 +57,7 @@ class Job(NamedTuple):
     overrides: Settings | None = None
     pictures: bool = True
     labels: str | None = None  # the format in which to draft labels
+    keep: int | None = None  # how many images to draft labels for, in place of all
 
 
 class _Image(NamedTuple):
@@ -68,6 +69,7 @@ class _Result(NamedTuple):
     size: Size
     found: Prediction
     jpeg: bytes | None  # the drawn picture
+    colours: np.ndarray | None  # by which images that look alike are known
 
 
 def predict_all(job: Job, world: World, open_model: Opener = open_checkpoint) -> None:
@@ -201,7 +203,10 @@ class _Predicting:
             rows.append(("videos", str(job.output / VIDEOS)))
         if job.labels and images:
             folder = shlex.quote(str(job.output / LABELS))
-            rows.append(("labels", f"correct them, then train with --data {folder}"))
+            which = "them"
+            if job.keep and job.keep < images:
+                which = f"those of the {console.counted(job.keep, 'image')} most worth labelling"
+            rows.append(("labels", f"correct {which}, then train with --data {folder}"))
         if (job.pictures or job.labels) and self._state.targets != "classes":
             rows.append(("threshold", f"{self._threshold:g}; --threshold sets another"))
         return console.table(rows, text_columns=2)
@@ -270,7 +275,8 @@ class _Predicting:
             for index, found in zip(images, predictions, strict=True):
                 pixels = images[index].pixels
                 jpeg = as_marked_jpeg(self._draw(pixels, found)) if self._job.pictures else None
-                results[index] = _Result(size_of(pixels), found, jpeg)
+                colours = worth_labelling.colours_of(pixels) if self._job.keep else None
+                results[index] = _Result(size_of(pixels), found, jpeg, colours)
         return results
 
     def _predict_video(self, path: Path, drawn_name: str) -> int:
@@ -335,9 +341,19 @@ class _Predicting:
 
     def _write_labels(self, images: dict[str, _Result], format: str) -> None:
         drafts = {}
-        for path, result in images.items():
+        for path, result in self._worth_labelling(images).items():
             confident = result.found.where(result.found.scores >= self._threshold)
             drafts[path] = draft_labels.Draft(result.size, confident)
         folder = self._scratch / LABELS
         draft_labels.write_labels(drafts, self._state, format, self._threshold, folder)
         folder.rename(self._job.output / LABELS)
+
+    def _worth_labelling(self, images: dict[str, _Result]) -> dict[str, _Result]:
+        """Returns the images that the job keeps, the most worthwhile first, or else all."""
+        if not self._job.keep:
+            return images
+        found = [result.found for result in images.values()]
+        colours = np.array([result.colours for result in images.values()])
+        chosen = worth_labelling.choose(found, colours, len(self._state.classes), self._job.keep)
+        paths = list(images)
+        return {paths[index]: images[paths[index]] for index in chosen}
