@@ -187,7 +187,7 @@ def load_for_scoring(
     if not (data or config.val or config.path):
         raise InputError(
             "this model names no data of its own. Name some to score on with --data, or name the "
-            "model's run before it."
+            "model's run first."
         )
     options = ReadOptions.of(config, targets == "classes")
     path = data or config.val or str(config.path)
@@ -211,20 +211,25 @@ def load_for_scoring(
 
     if is_runs_own and split == "train":
         scored = with_twins(scored, None)
+    elif train := _readable_train(splitting):
+        scored = with_twins(scored, train)
     else:
-        scored = _with_known_twins(scored, _readable_train(splitting), past)
+        scored = with_twins(scored, None)
+        scored = with_trained_copies(scored, past.trained_on)
     return _for_targets(scored, targets, past.keypoints)
 
 
-def _with_known_twins(scored: Split, train: Split | None, past: DataState) -> Split:
-    """Marks the twins of training images. Without those images, their checksums show the copies."""
-    if train:
-        return with_twins(scored, train)
-    scored = fingerprinted(scored)
-    is_copy = was_trained_on(scored, past.trained_on)
-    # That there is no copy does not show that there is no twin.
-    has_twin = is_copy if is_copy.any() else None
-    return replace(with_twins(scored, None), has_twin_in_training=has_twin)
+def with_trained_copies(scored: Split, trained_on: str) -> Split:
+    """Also counts as twins the images that a model's checksums show it was trained on."""
+    if not trained_on:
+        return scored
+    has_twin = was_trained_on(fingerprinted(scored), trained_on)
+    if not has_twin.any():
+        # Checksums miss near copies, so without a match the twins may still be unknown.
+        return scored
+    if scored.has_twin_in_training is not None:
+        has_twin |= scored.has_twin_in_training
+    return replace(scored, has_twin_in_training=has_twin)
 
 
 def _splitting_if_at_hand(

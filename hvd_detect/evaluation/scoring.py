@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hvd_detect.config.loading import Settings
-from hvd_detect.data.dataset import load_for_scoring
+from hvd_detect.data.dataset import load_for_scoring, with_trained_copies
 from hvd_detect.data.example import Split
 from hvd_detect.data.file_keys import content_checksum
 from hvd_detect.distributed.agreement import require_same_software
 from hvd_detect.distributed.world import World
+from hvd_detect.errors import InputError
 from hvd_detect.evaluation.comparing import Comparer
 from hvd_detect.evaluation.metrics.intervals import Rescorer
 from hvd_detect.evaluation.optional_outputs import NO_OPTIONAL_OUTPUTS, OptionalOutputs, Scored
@@ -19,7 +20,7 @@ from hvd_detect.evaluation.scores import model_rescorer, score_model, skipped_im
 from hvd_detect.inference.opened_model import CheckpointModel, OpenedModel, Opener
 from hvd_detect.inference.prediction import USUAL_THRESHOLD
 from hvd_detect.inference.predictor import ModelPredictor
-from hvd_detect.runs.checkpoints import State
+from hvd_detect.runs.checkpoints import State, holds_checkpoint
 from hvd_detect.runs.folder import Record, read_records
 from hvd_detect.runs.thresholds import keep_threshold
 
@@ -49,20 +50,17 @@ def score_all(job: Scoring, open_model: Opener, world: World) -> Iterator[Record
         report = world.from_chief(partial(Report, job.report))
 
     # All are opened first, so that a mistake in the last name shows at once.
-    models = world.from_chief(
-        lambda: [open_model(run, job.best) for run in job.runs], "fetching the weights"
-    )
+    models = world.from_chief(partial(_open_all, job, open_model), "fetching the weights")
     comparer = Comparer()
-    first_split = None
+    first = None
     for run, model in zip(job.runs, models, strict=True):
         extras = job.extras
         if report:
             history = world.from_chief(partial(_training_history, model))
             extras = extras._replace(add_to_report=partial(report.add, str(run), history))
-        borrows_data = not job.data and _can_borrow_data(model.state, models[0].state)
-        borrowed = first_split if borrows_data else None
-        scorer = Scorer(model, job.data, job.overrides, world, job.split, borrowed)
-        first_split = first_split or scorer.split
+        lender = first if _lacks_data(job, model.state) else None
+        scorer = Scorer(model, job.data, job.overrides, world, job.split, lender)
+        first = first or scorer.state
         record = scorer.score(extras)
         if len(models) > 1:
             world.from_chief(partial(_compare, comparer, str(run), record, scorer), "scoring")
@@ -73,10 +71,29 @@ def score_all(job: Scoring, open_model: Opener, world: World) -> Iterator[Record
         world.from_chief(report.write, "writing the report")
 
 
-def _can_borrow_data(model: State, lender: State) -> bool:
-    """Whether a model has no data of its own, and has learnt the same things as the lender."""
-    has_data = model.config.data.path or model.config.data.val
-    return not has_data and (model.classes, model.targets) == (lender.classes, lender.targets)
+def _open_all(job: Scoring, open_model: Opener) -> list[OpenedModel]:
+    """Opens the models, and makes sure that those without data can use the first one's."""
+    first_run, *other_runs = job.runs
+    first = open_model(first_run, job.best)
+    models = [first]
+    for run in other_runs:
+        # Beside a run, --best leaves alone what has only one set of weights.
+        model = open_model(run, job.best and run.is_dir() and holds_checkpoint(run))
+        if _lacks_data(job, model.state) and _learnt(model.state) != _learnt(first.state):
+            raise InputError(
+                f"{run} names no data of its own, and has other classes or outputs than "
+                f"{first_run}. Name some to score on, with --data."
+            )
+        models.append(model)
+    return models
+
+
+def _lacks_data(job: Scoring, state: State) -> bool:
+    return not (job.data or state.config.data.path or state.config.data.val)
+
+
+def _learnt(state: State) -> tuple[object, ...]:
+    return state.classes, state.targets, state.config.model.keypoints.names
 
 
 def score_opened(
@@ -100,20 +117,20 @@ class Scorer:
         overrides: Settings,
         world: World,
         split: str | None = None,
-        borrowed: Split | None = None,
+        lender: State | None = None,
     ) -> None:
-        """`borrowed` is another model's data, which has been read already."""
+        """`lender` is another model, on whose data this one is scored."""
         require_same_software(world)
         world.check_devices()
         self._world = world
         self._model = model.for_scoring(overrides, world)
-        self._state = self._model.state
+        self.state = self._model.state
         self._predictor = self._model.load_predictor(world)
-        read_split = partial(self._read_split, data, split)
-        self.split = borrowed or world.from_chief(read_split, "reading the data")
+        read_split = partial(self._read_split, data, split, lender)
+        self._split = world.from_chief(read_split, "reading the data")
         # A run with folds is validated on its fold, and not on its data's `val` split.
-        own_splits = (None,) if self._state.config.data.folds else (None, "val")
-        is_own_validation = not (data or borrowed) and split in own_splits
+        own_splits = (None,) if self.state.config.data.folds else (None, "val")
+        is_own_validation = not (data or lender) and split in own_splits
         self._is_validation = is_own_validation or split == "val"
         self._is_as_trained = is_own_validation and not overrides
         self._scored: Scored | None = None
@@ -123,15 +140,15 @@ class Scorer:
         assert isinstance(self._predictor, ModelPredictor)
         later.stored.restore_on_all_ranks(self._predictor.model, self._world)
         self._model = later
-        self._state = replace(later.state, config=self._state.config)
+        self.state = replace(later.state, config=self.state.config)
 
     def score(self, extras: OptionalOutputs, is_validation: bool = False) -> Record | None:
         """Returns a `val` record on rank 0, and None on the other ranks.
 
         With `is_validation`, the caller vouches that the data may choose a missing threshold.
         """
-        state = self._state
-        split, predictions = self._predictor.predict_split(self.split, self._world)
+        state = self.state
+        split, predictions = self._predictor.predict_split(self._split, self._world)
 
         def make_record() -> Record:
             threshold = extras.threshold
@@ -143,7 +160,7 @@ class Scorer:
                 "images": state.progress.position,
                 "data": split.source,
                 "val_checksum": content_checksum(split),
-                **skipped_images(self.split, split),
+                **skipped_images(self._split, split),
                 **score_model(state, split, predictions, threshold=threshold),
             }
             if threshold is None and "threshold" in record:
@@ -158,7 +175,7 @@ class Scorer:
         """Returns the images that were scored last, and their `Rescorer`. Only rank 0 calls it."""
         assert self._scored
         split = self._scored.split
-        return split, model_rescorer(self._state, split, self._scored.predictions)
+        return split, model_rescorer(self.state, split, self._scored.predictions)
 
     def _fixed_threshold(self, is_validation: bool) -> float | None:
         """Returns the threshold that `predict` would use, or None if this data is to choose it."""
@@ -171,9 +188,12 @@ class Scorer:
         if self._model.checkpoint and threshold != self._model.threshold:
             keep_threshold(self._model.checkpoint, threshold)
 
-    def _read_split(self, data: str | None, name: str | None) -> Split:
-        state = self._state
-        split = load_for_scoring(state.config.data, data, state.data_state, state.targets, name)
+    def _read_split(self, data: str | None, name: str | None, lender: State | None) -> Split:
+        state = self.state
+        owner = lender or state
+        split = load_for_scoring(owner.config.data, data, owner.data_state, state.targets, name)
+        if lender:
+            split = with_trained_copies(split, state.trained_on)
         warn_of_limits(state.config, split, self._predictor.most_detections)
         return split
 

@@ -205,7 +205,9 @@ class _Predicting:
             folder = shlex.quote(str(job.output / LABELS))
             which = "them"
             if job.keep and job.keep < images:
-                which = f"those of the {console.counted(job.keep, 'image')} most worth labelling"
+                which = (
+                    f"the drafts of the {console.counted(job.keep, 'image')} most worth labelling"
+                )
             rows.append(("labels", f"correct {which}, then train with --data {folder}"))
         if (job.pictures or job.labels) and self._state.targets != "classes":
             rows.append(("threshold", f"{self._threshold:g}; --threshold sets another"))

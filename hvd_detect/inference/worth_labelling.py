@@ -16,7 +16,7 @@ _TINY = 1e-9
 def colours_of(pixels: np.ndarray) -> np.ndarray:
     """The mean colours of an image's parts: uint8 [height, width, 3] -> [values]."""
     cells = Image.fromarray(pixels).resize((_COLOUR_CELLS, _COLOUR_CELLS), Image.Resampling.BOX)
-    return np.ravel(cells)
+    return np.asarray(cells).ravel()
 
 
 def choose(found: Sequence[Prediction], colours: np.ndarray, classes: int, count: int) -> list[int]:

@@ -90,7 +90,7 @@ def without_private(state: State) -> State:
         held_out=(),
         config_file=None,
         datasets=(),
-        # These checksums keep a score on the training images from passing for one on new images.
+        # By these checksums, `evaluate` and a fine-tuning recognise the training images.
         trained_on=without_names(state.trained_on),
     )
 

@@ -10,6 +10,9 @@ from safetensors.numpy import load_file
 from hvd_detect import api
 from hvd_detect.cli.opening import open_model
 from hvd_detect.config.keys import updated
+from hvd_detect.data.checks.fingerprints import fingerprinted
+from hvd_detect.data.data_state import now_trained_on
+from hvd_detect.data.formats.layouts import scored_source
 from hvd_detect.errors import InputError
 from hvd_detect.models.model import build_model
 from hvd_detect.runs.checkpoints import write_checkpoint_file
@@ -115,3 +118,20 @@ def test_after_its_run_a_file_is_scored_on_the_same_images(handed_over, finished
     of_run, of_file = api.evaluate([finished, handed_over])
     assert of_file["val_checksum"] == of_run["val_checksum"] and "comparison" in of_file
     assert of_file["bbox/AP"] == of_run["bbox/AP"] > 0
+    assert len(api.evaluate([finished, handed_over], best=True)) == 2
+
+
+@pytest.mark.lengthy
+def test_a_file_brings_its_own_past_to_the_data_of_a_run(handed_over, finished, dataset, tmp_path):
+    stored = StoredModel.of(handed_over)
+
+    def evaluate_with(**changes):
+        path = tmp_path / "other.safetensors"
+        write_checkpoint_file(path, replace(stored.state, **changes), stored.read_weights(), 0.5)
+        return api.evaluate([finished, path])
+
+    val = fingerprinted(scored_source(str(dataset)).read())
+    of_run, of_file = evaluate_with(trained_on=now_trained_on("", val, None))
+    assert of_run.get("twins", 0) < of_file["twins"] == len(val.examples)
+    with pytest.raises(InputError, match="has other classes or outputs than"):
+        evaluate_with(classes=("dog", "cat"))
