@@ -2,7 +2,8 @@
 
 horovodrun -np 2 python -m benchmarks.recipes steps|overfit|shapes [NAME ...]
 
-steps: three steps of each config.  overfit: each backbone, on eight small images.
+steps: three steps of each config, whose loss must be finite; those over 1,000 px run at 320 px.
+overfit: each backbone, on eight small images.
 shapes: each form of SSD, on a narrow MobileNet v2.
 """
 

@@ -205,9 +205,8 @@ class _Predicting:
             folder = shlex.quote(str(job.output / LABELS))
             which = "them"
             if job.keep and job.keep < images:
-                which = (
-                    f"the drafts of the {console.counted(job.keep, 'image')} most worth labelling"
-                )
+                kept = console.counted(job.keep, "image")
+                which = f"the drafts of the {kept} most worth labelling"
             rows.append(("labels", f"correct {which}, then train with --data {folder}"))
         if (job.pictures or job.labels) and self._state.targets != "classes":
             rows.append(("threshold", f"{self._threshold:g}; --threshold sets another"))
