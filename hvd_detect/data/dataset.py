@@ -209,12 +209,10 @@ def load_for_scoring(
         _check_for_scoring(scored, path, config, past, targets)
         scored = as_labelled_by_itself(with_classes(scored, past.classes), parts)
 
-    if is_runs_own and split == "train":
-        scored = with_twins(scored, None)
-    elif train := _readable_train(splitting):
-        scored = with_twins(scored, train)
-    else:
-        scored = with_twins(scored, None)
+    scores_training_images = is_runs_own and split == "train"
+    train = None if scores_training_images else _readable_train(splitting)
+    scored = with_twins(scored, train)
+    if not (train or scores_training_images):
         scored = with_trained_copies(scored, past.trained_on)
     return _for_targets(scored, targets, past.keypoints)
 

@@ -77,8 +77,9 @@ def _open_all(job: Scoring, open_model: Opener) -> list[OpenedModel]:
     first = open_model(first_run, job.best)
     models = [first]
     for run in other_runs:
-        # Beside a run, --best leaves alone what has only one set of weights.
-        model = open_model(run, job.best and run.is_dir() and holds_checkpoint(run))
+        # An export has no best checkpoint, and must still be comparable with a run's.
+        has_checkpoints = run.is_dir() and holds_checkpoint(run)
+        model = open_model(run, job.best and has_checkpoints)
         if _lacks_data(job, model.state) and _learnt(model.state) != _learnt(first.state):
             raise InputError(
                 f"{run} names no data of its own, and has other classes or outputs than "
@@ -93,6 +94,7 @@ def _lacks_data(job: Scoring, state: State) -> bool:
 
 
 def _learnt(state: State) -> tuple[object, ...]:
+    """What two models must share to be scored on the same labels."""
     return state.classes, state.targets, state.config.model.keypoints.names
 
 

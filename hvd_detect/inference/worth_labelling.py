@@ -7,7 +7,7 @@ from PIL import Image
 
 from hvd_detect.inference.prediction import Prediction
 
-# Every image has many detections below this score, so they say nothing of it.
+# Detections below this score are left out, since every image has many.
 _LEAST_SCORE = 0.1
 _COLOUR_CELLS = 4  # along each side of an image
 _TINY = 1e-9
@@ -51,11 +51,11 @@ def _doubt(found: Sequence[Prediction], classes: int) -> np.ndarray:
 
 
 def _entropy(scores: np.ndarray) -> np.ndarray:
-    """The entropy of each detection's being right, which is largest at a score of a half."""
+    """How unsure the model is of each detection. This is largest at a score of a half."""
     chances = np.clip(scores.astype(float), _TINY, 1 - _TINY)
     return -chances * np.log(chances) - (1 - chances) * np.log(1 - chances)
 
 
 def _with_unit_spread(vectors: np.ndarray) -> np.ndarray:
-    """Scales a vector of each image, [images, values], so that kinds of vectors weigh alike."""
+    """Scales vectors, [images, values], so that objects and colours weigh alike in a distance."""
     return vectors / (np.linalg.norm(vectors.std(axis=0)) + _TINY)

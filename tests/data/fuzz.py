@@ -204,7 +204,7 @@ def main(target, options, folder):
 
     flags = [str(folder / "corpus"), f"-dict={folder}/words", "-timeout=20"]
     # Atheris never frees the result of a comparison, and the masks' reader compares whole arrays.
-    # So that reader may grow, though none of its allocations may be larger than another's.
+    # So it gets more memory in all. The limit on one allocation is the same for all readers.
     flags += [f"-rss_limit_mb={12000 if target == 'mask.png' else 3000}", "-malloc_limit_mb=3000"]
     atheris.Setup([sys.argv[0], *flags, *options], try_one)
     atheris.Fuzz()
