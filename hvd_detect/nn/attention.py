@@ -51,9 +51,10 @@ class Attention:
         scale = (queries.shape[-1] // self._heads) ** -0.5
         queries_by_head = self._split_heads(self._query(queries) * scale)
         keys_by_head = self._split_heads(self._key(keys))
-        logits = tf.cast(tf.matmul(queries_by_head, keys_by_head, transpose_b=True), tf.float32)
+        logits = tf.matmul(queries_by_head, keys_by_head, transpose_b=True)
+        # Only a mask needs float32, for its range. On a CPU, widening the logits is slow.
         if mask is not None:
-            logits = logits + mask
+            logits = tf.cast(logits, tf.float32) + mask
         weights = tf.cast(tf.nn.softmax(logits), values.dtype)
         mixed_by_head = tf.matmul(weights, self._split_heads(self._value(values)))
         mixed = reshaped(tf.transpose(mixed_by_head, [0, 2, 1, 3]), queries.shape[1:])
