@@ -180,6 +180,7 @@ _DINOV2 = BackboneSpec(
     "dinov2:Dinov2",
     importer="torch_dinov2",
     default_weights="facebook/dinov2-small",
+    has_plain_convolutions=True,
     can_quantise=False,
 )
 
