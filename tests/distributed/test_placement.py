@@ -126,6 +126,14 @@ def test_cpus_use_bfloat16_only_if_all_have_it():
 
 
 @pytest.mark.parametrize(
+    ("backbone", "precision"), [("dinov2_small_adapter", "bfloat16"), ("mobilenet_v2", "float32")]
+)
+def test_cpus_use_bfloat16_only_for_backbones_that_gain_from_it(backbone, precision):
+    cpu = Placement(0, "a", 1, cpu_has_bfloat16=True)
+    assert automatic_settings([cpu], ModelConfig(backbone=backbone))["train.precision"] == precision
+
+
+@pytest.mark.parametrize(
     ("own", "launcher", "ranks", "threads"),
     [(16, 16, 4, 4), (2, 2, 4, 1), (2, 16, 4, 2), (8, 16, 4, 4)],
 )
