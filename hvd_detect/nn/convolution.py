@@ -57,11 +57,11 @@ def convolve(
     around = margins(x, window, stride, padding)
 
     trains_on_cpu = _is_for_this_cpu() and current_context().is_training and not is_compiling()
-    has_slow_gradient = trains_on_cpu and not depthwise
-    if has_slow_gradient and dilation > 1:
+    gradient_may_be_slow = trains_on_cpu and not depthwise
+    if gradient_may_be_slow and dilation > 1:
         # Only oneDNN has a dilated gradient, and on AVX2 that is dozens of times slower than this.
         return _dilated_by_phases(padded(x, around), kernel, dilation)[:, ::stride, ::stride]
-    if has_slow_gradient and product_is_quicker(x, kernel, stride):
+    if gradient_may_be_slow and product_is_quicker(x, kernel, stride):
         y = _plain_convolution(x, tf.stop_gradient(kernel), stride, around)
         return with_kernel_gradient(y, padded(x, around), kernel, stride)
     return _plain_convolution(x, kernel, stride, around, depthwise, dilation)
