@@ -1,6 +1,7 @@
-"""The score and the steps of `auto_small` against the number of ranks, as a table and a picture.
+"""The score and the steps of a recipe against the number of ranks, as a table and a picture.
 
-    python -m benchmarks.ranks FOLDER --set NAME=PATH[,VAL] ... [--ranks 1,2,8,32] [key=value ...]
+    python -m benchmarks.ranks FOLDER --set NAME=PATH[,VAL] ... [--ranks 1,2,8,32]
+        [--config auto_small] [key=value ...]
 
 One process stands for all ranks: it takes the global batch that they would, and so learns the
 same. FOLDER keeps each run, so the same command goes on where it stopped, and two commands with
@@ -22,9 +23,6 @@ from hvd_detect.distributed.startup import imagined_world
 from hvd_detect.runs.folder import read_records
 from hvd_detect.train import read_arguments
 from hvd_detect.training.planning.request import make_request
-
-# More in one pass would be no faster on a CPU.
-MICRO_BATCH = 4
 
 
 class Result(NamedTuple):
@@ -51,14 +49,15 @@ def is_finished(run: Path) -> bool:
     return any(record["kind"] == "val" for record in read_records(run))
 
 
-def train(run: Path, data: str, ranks: int, overrides: list[str]) -> None:
+def train(run: Path, config: str, data: str, ranks: int, overrides: list[str]) -> None:
     path, _, val = data.partition(",")
-    words = ["--config=auto_small", f"--data={path}", f"--output={run}", *overrides]
+    words = [f"--config={config}", f"--data={path}", f"--output={run}", *overrides]
     if val:
         words.append(f"--val={val}")
-    batch = f"train.global_batch={global_batch(words, ranks)}"
+    batch = global_batch(words, ranks)
+    one_pass_for_each_rank = f"train.global_batch={batch}", f"train.micro_batch={batch // ranks}"
     scored_once = "train.eval_every=999999"
-    output_of([*TRAIN, *words, batch, f"train.micro_batch={MICRO_BATCH}", scored_once])
+    output_of([*TRAIN, *words, *one_pass_for_each_rank, scored_once])
 
 
 def results_in(folder: Path) -> Results:
@@ -112,6 +111,7 @@ def main() -> None:
     meaning = "a dataset, and after a comma its validation data"
     add("--set", dest="sets", action="append", required=True, metavar="NAME=PATH", help=meaning)
     add("--ranks", default="1,2,8,32", help="the numbers of ranks (default: 1,2,8,32)")
+    add("--config", default="auto_small", help="the recipe (default: auto_small)")
     add("overrides", nargs="*", metavar="key=value", help="for all runs")
     options = parser.parse_intermixed_args()
 
@@ -120,7 +120,7 @@ def main() -> None:
         for ranks in map(int, options.ranks.split(",")):
             run = options.folder / f"{name}-{ranks}"
             if not is_finished(run):
-                train(run, data, ranks, options.overrides)
+                train(run, options.config, data, ranks, options.overrides)
     results = results_in(options.folder)
     print(table(results))
     draw(results, options.folder / "ranks.png")
