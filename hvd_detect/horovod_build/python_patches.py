@@ -1,6 +1,6 @@
-"""Patches Horovod's Python files, so that a launch imports only what it uses.
+"""Patches Horovod's Python files, so that a launch starts sooner and ends with the right status.
 
-`horovod.cmake` patches the C++ files. It runs after these have been copied for the wheel.
+`horovod.cmake` patches the C++ files. It cannot patch these, which are in the wheel before it runs.
 """
 
 from pathlib import Path
@@ -30,11 +30,26 @@ def __getattr__(name):
     return SyncBatchNormalization
 """
 
+# When horovodrun stops a rank, two threads wait for its shell. If this wait takes the exit status,
+# `subprocess` gives the other thread 0, and a stopped job seems to have finished.
+_SHELL_EXEC = "horovod/runner/common/util/safe_shell_exec.py"
+_WAIT_FOR_SHELL = """\
+    try:
+        p.wait(timeout=GRACEFUL_TERMINATION_TIME_S)
+    except psutil.TimeoutExpired:
+"""
+# The other thread ends the process once the shell has ended, so the sleep delays nothing.
+_WAIT_WITHOUT_REAPING = """\
+    time.sleep(GRACEFUL_TERMINATION_TIME_S)
+    if p.is_running():
+"""
+
 
 def patch_python(unpacked_wheel: Path, with_mpi: bool) -> None:
     backends = _KNOWN_BACKENDS.format(with_mpi=with_mpi) + _AFTER_THE_BACKENDS
     _replace(unpacked_wheel, "horovod/common/util.py", _AFTER_THE_BACKENDS, backends)
     _replace(unpacked_wheel, "horovod/tensorflow/__init__.py", _LAYER_IMPORT, _LAZY_LAYER_IMPORT)
+    _replace(unpacked_wheel, _SHELL_EXEC, _WAIT_FOR_SHELL, _WAIT_WITHOUT_REAPING)
 
 
 def _replace(root: Path, file: str, old: str, new: str) -> None:

@@ -1,7 +1,9 @@
 """The patches of Horovod's source, and how a build without today's patches is recognised."""
 
 import importlib
+import os
 import runpy
+import subprocess
 import sysconfig
 import zipfile
 from pathlib import Path
@@ -25,6 +27,11 @@ PATCHES = [
     (CONTROLLER, '#include "mpi_controller.h"'),
 ]
 LAYER_IMPORT = "from horovod.tensorflow.sync_batch_norm import SyncBatchNormalization\n"
+WAIT_FOR_SHELL = """\
+    try:
+        p.wait(timeout=GRACEFUL_TERMINATION_TIME_S)
+    except psutil.TimeoutExpired:
+"""
 PROJECT = """
 cmake_minimum_required(VERSION 3.19)
 project(horovod NONE)
@@ -73,6 +80,7 @@ def write_python(folder):
     files = {
         "common/util.py": "def _cache(f): ...\n@_cache\ndef nccl_built(): ...\n",
         "tensorflow/__init__.py": LAYER_IMPORT,
+        "runner/common/util/safe_shell_exec.py": WAIT_FOR_SHELL,
     }
     for file, text in files.items():
         (folder / "horovod" / file).parent.mkdir(parents=True)
@@ -98,6 +106,16 @@ def test_the_installed_horovod_still_has_its_keras_layer(world):
     horovod = importlib.import_module("horovod.tensorflow")
     assert horovod.SyncBatchNormalization.__name__ == "SyncBatchNormalization"
     assert not hasattr(horovod, "SyncLayerNormalization")
+
+
+def test_the_installed_horovodrun_keeps_the_exit_status_of_a_rank_that_it_stops(monkeypatch):
+    shell_exec = importlib.import_module("horovod.runner.common.util.safe_shell_exec")
+    monkeypatch.setattr(shell_exec, "GRACEFUL_TERMINATION_TIME_S", 0.1)
+    shell = subprocess.Popen("exit 3", shell=True)
+    # The shell has ended, and the thread that waits for it has not had its turn yet.
+    os.waitid(os.P_PID, shell.pid, os.WEXITED | os.WNOWAIT)
+    shell_exec.terminate_executor_shell_and_children(shell.pid)
+    assert shell.wait() == 3
 
 
 def test_a_build_is_current_only_with_the_tag_of_todays_patches(tmp_path, monkeypatch):
