@@ -6,6 +6,7 @@
 One process stands for all ranks: it takes the global batch that they would, and so learns the
 same. FOLDER keeps each run, so the same command goes on where it stopped, and two commands with
 different sets can work side by side. The table and FOLDER/ranks.png show every finished run there.
+A run is known only by its set and its ranks, so give each recipe a FOLDER of its own.
 """
 
 import argparse
@@ -55,9 +56,10 @@ def train(run: Path, config: str, data: str, ranks: int, overrides: list[str]) -
     if val:
         words.append(f"--val={val}")
     batch = global_batch(words, ranks)
-    one_pass_for_each_rank = f"train.global_batch={batch}", f"train.micro_batch={batch // ranks}"
+    words.append(f"train.global_batch={batch}")
+    one_pass_for_each_rank = f"train.micro_batch={batch // ranks}"
     scored_once = "train.eval_every=999999"
-    output_of([*TRAIN, *words, *one_pass_for_each_rank, scored_once])
+    output_of([*TRAIN, *words, one_pass_for_each_rank, scored_once])
 
 
 def results_in(folder: Path) -> Results:
