@@ -6,12 +6,13 @@
 One process stands for all ranks: it takes the global batch that they would, and so learns the
 same. FOLDER keeps each run, so the same command goes on where it stopped, and two commands with
 different sets can work side by side. The table and FOLDER/ranks.png show every finished run there.
-A run is known only by its set and its ranks, so give each recipe a FOLDER of its own.
+Each recipe, with its settings, needs a FOLDER of its own.
 """
 
 import argparse
 import contextlib
 import io
+import shlex
 from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
@@ -44,6 +45,16 @@ def global_batch(words: list[str], ranks: int) -> int:
     del arguments["flags"]
     with contextlib.redirect_stdout(io.StringIO()):
         return make_plan(make_request(**arguments), world.placements).global_batch
+
+
+def claim(folder: Path, recipe: list[str]) -> None:
+    """Keeps a folder for one recipe, since a run in it is known only by its set and its ranks."""
+    record = folder / "recipe.txt"
+    given = shlex.join(recipe)
+    if record.exists() and (earlier := record.read_text(encoding="utf-8")) != given:
+        raise SystemExit(f"{folder} holds the runs of {earlier}. Give {given} another folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    record.write_text(given, encoding="utf-8")
 
 
 def is_finished(run: Path) -> bool:
@@ -117,6 +128,7 @@ def main() -> None:
     add("overrides", nargs="*", metavar="key=value", help="for all runs")
     options = parser.parse_intermixed_args()
 
+    claim(options.folder, [options.config, *sorted(options.overrides)])
     for each in options.sets:
         name, _, data = each.partition("=")
         for ranks in map(int, options.ranks.split(",")):
