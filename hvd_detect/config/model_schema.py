@@ -124,6 +124,9 @@ class DetectionConfig:
     min_score: float = fraction(0.05, "the score below which a detection is dropped")
     nms_iou: float = fraction(0.5, "the IoU above which NMS suppresses a box of the same class")
     across_classes: bool = setting(False, "whether NMS also suppresses boxes of other classes")
+    vote: bool = setting(
+        False, "whether a box that NMS keeps is averaged with those of its class that overlap it"
+    )
     clip_first: bool = setting(
         True, "whether boxes and proposals are clipped to the image before NMS", od_api=True
     )

@@ -11,6 +11,9 @@ from hvd_detect.geometry.shapes import reshaped
 from hvd_detect.nn.context import current_context
 
 _CANDIDATES_PER_DETECTION = 50
+# Each voter is compared with each detection, so their number bounds the memory.
+_VOTERS_PER_DETECTION = 10
+_LEAST_VOTE = 1e-6
 
 
 class Detections(NamedTuple):
@@ -44,7 +47,11 @@ def select_detections(
     boxes = box_ops.clip(unclipped, sizes)
     valid = (scores >= config.min_score) & (scores > 0) & (box_ops.area(boxes) > 0)
     compared = boxes if config.clip_first else unclipped
-    return _suppressed(Detections(boxes, scores, labels), compared, valid, config)
+    candidates = Detections(boxes, scores, labels)
+    kept = _suppressed(candidates, compared, valid, config)
+    if config.vote:
+        return kept._replace(boxes=_voted_boxes(kept, candidates, valid, config))
+    return kept
 
 
 def best_detections(
@@ -93,6 +100,27 @@ def _suppressed(
     kept, is_real = non_max_suppression(compared, valid, groups, config.nms_iou, config.limit)
     found = Detections(*(_gathered(field, kept) for field in found))
     return found._replace(scores=tf.where(is_real, found.scores, 0.0))
+
+
+def _voted_boxes(
+    kept: Detections, candidates: Detections, valid: tf.Tensor, config: DetectionConfig
+) -> tf.Tensor:
+    """Box voting (Gidaris and Komodakis, 2015), which averages out the errors of single boxes.
+
+    Each kept box, [images, limit, 4], becomes a weighted mean of the best `valid` candidates of its
+    class. A candidate's weight is its score times its IoU in excess of `nms_iou`. The weight has
+    no jump at that threshold, so an export's rounding cannot move a box by much.
+    """
+    voters = _VOTERS_PER_DETECTION * config.limit
+    boxes = candidates.boxes[:, :voters]
+    scores = tf.where(valid, candidates.scores, 0.0)[:, None, :voters]
+    is_same_class = tf.equal(kept.labels[:, :, None], candidates.labels[:, None, :voters])
+    excess = tf.nn.relu(box_ops.pairwise_iou(kept.boxes, boxes) - config.nms_iou)
+    weights = excess * scores * tf.cast(is_same_class, tf.float32)  # [images, limit, voters]
+    weights /= tf.maximum(tf.reduce_sum(weights, 2, keepdims=True), _LEAST_VOTE)
+    # The mean is of offsets, so that a box for which nothing votes stays as it is.
+    offsets = boxes[:, None] - kept.boxes[:, :, None]
+    return kept.boxes + tf.reduce_sum(weights[..., None] * offsets, 2)
 
 
 def _gathered(field: tf.Tensor | None, index: tf.Tensor) -> tf.Tensor | None:

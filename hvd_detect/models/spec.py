@@ -196,8 +196,8 @@ def unread_by_pyramid(config: ModelConfig) -> set[str]:
 def unread_without_nms(config: ModelConfig) -> set[str]:
     """The keys of `model.detections` that a model without NMS within a class does not read."""
     if config.detections.across_classes:
-        return {"detections.clip_first"}
-    return keys_of("detections", "clip_first", "nms_iou")
+        return keys_of("detections", "clip_first", "vote")
+    return keys_of("detections", "clip_first", "vote", "nms_iou")
 
 
 def resolve_norm(section: str, config: ModelConfig, source: ModelConfig | None) -> ModelConfig:

@@ -69,6 +69,7 @@ def test_a_key_of_another_family_gets_a_warning_that_names_it(capsys):
         ("rfcn.bins=2", "type=faster_rcnn", "type=rfcn pyramid.enabled=false"),
         ("keypoints.names=[a]", "type=centernet", "type=keypoint_centernet"),
         ("detections.nms_iou=0.9", "type=dfine", "type=dfine detections.across_classes=true"),
+        ("detections.vote=true", "type=dfine detections.across_classes=true", "type=gfl"),
         ("resnet.activation=relu6", "backbone=mobilenet_v2", "backbone=resnet18"),
         ("quantisation.delay=5", "type=ssd", "quantisation.enabled=true"),
         ("ghost_size=2", "norm=group", "type=dfine norm=group dfine.norm=ghost"),

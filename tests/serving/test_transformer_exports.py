@@ -17,14 +17,19 @@ from tests.launching import tiny_config
 MODELS = {
     "detr": ["model.type=detr"],
     "dfine": ["model.type=dfine", "model.backbone=hgnet_v2_b0", "model.backbone_width=64"],
-    "dinov2": ["model.type=gfl", "model.backbone=dinov2_small", "model.backbone_width=64"],
+    "dinov2": [
+        "model.type=gfl",
+        "model.backbone=dinov2_small",
+        "model.backbone_width=64",
+        "model.detections.vote=true",
+    ],
 }
 SUFFIXES = {"saved_model": "", "onnx": ".onnx", "litert": ".tflite"}
 CASES = [("detr", "saved_model"), ("detr", "onnx"), *(("dfine", x) for x in SUFFIXES)]
 
 
 @pytest.mark.lengthy
-@pytest.mark.parametrize(("name", "format"), [*CASES, ("dinov2", "litert")])
+@pytest.mark.parametrize(("name", "format"), [*CASES, ("dinov2", "litert"), ("dinov2", "onnx")])
 def test_an_export_gives_the_models_own_answers(
     name, format, dataset, tmp_path, capsys, monkeypatch
 ):

@@ -27,7 +27,7 @@ class ClassifierSpec(ModelSpec):
     zoo_heads = "slim"
 
     def unread_keys(self, config: ModelConfig) -> set[str]:
-        return keys_of("detections", "nms_iou", "across_classes", "clip_first")
+        return keys_of("detections", "nms_iou", "across_classes", "vote", "clip_first")
 
     def validate(self, config: Config) -> None:
         super().validate(config)
