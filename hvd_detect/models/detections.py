@@ -13,7 +13,7 @@ from hvd_detect.nn.context import current_context
 _CANDIDATES_PER_DETECTION = 50
 # Each voter is compared with each detection, so their number bounds the memory.
 _VOTERS_PER_DETECTION = 10
-_LEAST_VOTE = 1e-6
+_LEAST_VOTE = 1e-6  # keeps a box without votes from dividing by zero
 
 
 class Detections(NamedTuple):
