@@ -47,11 +47,17 @@ def global_batch(words: list[str], ranks: int) -> int:
         return make_plan(make_request(**arguments), world.placements).global_batch
 
 
+def runs_in(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*-*/"))
+
+
 def claim(folder: Path, recipe: list[str]) -> None:
     """Keeps a folder for one recipe, since a run in it is known only by its set and its ranks."""
     record = folder / "recipe.txt"
     given = shlex.join(recipe)
-    if record.exists() and (earlier := record.read_text(encoding="utf-8")) != given:
+    earlier = record.read_text(encoding="utf-8") if record.exists() else "an unknown recipe"
+    is_in_use = record.exists() or bool(runs_in(folder))
+    if is_in_use and earlier != given:
         raise SystemExit(f"{folder} holds the runs of {earlier}. Give {given} another folder.")
     folder.mkdir(parents=True, exist_ok=True)
     record.write_text(given, encoding="utf-8")
@@ -75,7 +81,7 @@ def train(run: Path, config: str, data: str, ranks: int, overrides: list[str]) -
 
 def results_in(folder: Path) -> Results:
     results: Results = defaultdict(dict)
-    for run in filter(is_finished, sorted(folder.glob("*-*/"))):
+    for run in filter(is_finished, runs_in(folder)):
         name, _, ranks = run.name.rpartition("-")
         *_, last_step, scores = read_records(run)
         result = Result(last_step["global_batch"], scores["step"], scores["bbox/AP"])
