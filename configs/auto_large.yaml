@@ -5,7 +5,7 @@ model:
   backbone: dinov2_small_adapter
   frozen_stages: 3
   pyramid: {channels: 128}
-  anchors: {offset: cell}
+  anchors: {offset: middle}
   detections: {vote: true}
 train:
   recipe_size: large

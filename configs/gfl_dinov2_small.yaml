@@ -5,7 +5,7 @@ model:
   backbone: dinov2_small
   frozen_stages: 4
   pyramid: {max_level: 5}
-  anchors: {offset: cell}
+  anchors: {offset: middle}
   detections: {min_score: 0.01}
 train:
   epochs: 4

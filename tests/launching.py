@@ -38,7 +38,7 @@ NANO = ["model.type=gfl", "model.backbone=mobilenet_v2", "model.backbone_width=6
 NANO += ["model.depth_multiplier=0.25", "model.timm_backbone=true", *SMALL_GRAPH]
 NANO += ["model.gfl.norm=ghost", "model.ghost_size=2"]
 LARGE = ["model.type=mask_gfl", "model.backbone=dinov2_small_adapter", "model.backbone_width=64"]
-LARGE += ["model.anchors.offset=cell", "model.detections.vote=true", *SMALL_GRAPH]
+LARGE += ["model.anchors.offset=middle", "model.detections.vote=true", *SMALL_GRAPH]
 
 
 def environment(interface="lo"):

@@ -80,10 +80,10 @@ class AnchorConfig:
     ratios: tuple[float, ...] = setting(
         (0.5, 1.0, 2.0), "the anchors' aspect ratios, as height over width", above=0
     )
-    offset: float | Literal["cell"] = setting(
+    offset: float | Literal["middle", "cell"] = setting(
         0.5,
-        "the centre of a map's first cell, in pixels; cell is half a stride, where the stride "
-        "divides the canvas",
+        "the centre of a map's first cell, in pixels; middle is half a stride; cell is the same "
+        "where the stride divides the canvas, and else 0, which suits TensorFlow's padding",
     )
     rounded: bool = setting(
         False, "whether the anchors' sides and centres are whole pixels, as in torchvision"

@@ -53,7 +53,9 @@ def _centres(
     centres = []
     for count, side in zip(cells, canvas, strict=True):
         offset = config.offset
-        if offset == "cell":
+        if offset == "middle":
+            offset = stride / 2
+        elif offset == "cell":
             offset = stride / 2 if side % stride == 0 else 0.0
         centres.append(np.arange(count) * stride + offset)
     return centres
