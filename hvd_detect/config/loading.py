@@ -29,6 +29,7 @@ _EITHER_OR = [("train.epochs", "train.steps"), ("train.batch_per_rank", "train.g
 # The prefixes of the keys that can be changed after training.
 _ADJUSTABLE = (
     "model.detections.",
+    "model.gfl.zooms",
     "model.rpn.proposals",
     "model.rpn.candidates",
     "data.size",

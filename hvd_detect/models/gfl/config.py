@@ -43,6 +43,13 @@ class GflConfig:
     box_loss: Literal["giou"] | str = extensible("giou", "the box loss")
     box_weight: float = setting(2.0, "the weight of the box loss", least=0)
     edge_weight: float = setting(0.5, "the weight of the distribution focal loss", least=0)
+    zooms: tuple[float, ...] = setting(
+        (1.0,),
+        "the factors by which an image is enlarged for prediction. Each costs a pass, the boxes of "
+        "all passes go through one NMS, and the first pass gives the masks",
+        least=0.5,
+        most=2,
+    )
 
 
 class GflSpec(ModelSpec):

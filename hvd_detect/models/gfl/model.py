@@ -61,6 +61,14 @@ class _Cells(NamedTuple):
         return tf.tile(self.centres, [1, 2]) + distances * _OUTWARDS
 
 
+class _Zoomed(NamedTuple):
+    """The images and their pyramid, at one of `model.gfl.zooms`."""
+
+    images: tf.Tensor  # as they were enlarged
+    maps: dict[int, tf.Tensor]
+    factors: np.ndarray  # [4], on each coordinate of a box
+
+
 class Gfl(Model):
     class_layers = ("head/classes/", "mask_head/classes/")
     optional_layers = ("mask_head/",)
@@ -99,24 +107,19 @@ class Gfl(Model):
             )
 
     def predict(self, images: tf.Tensor, sizes: tf.Tensor) -> Detections:
-        maps = self._pyramid(self.backbone(images))
-        cells = self._cells(maps, images)
-        boxes = cells.boxes()[:, :, None]
-        found = select_detections(boxes, tf.sigmoid(cells.logits), sizes, self.config.detections)
+        passes = [self._zoomed(images, zoom) for zoom in self._gfl.zooms]
+        candidates = [self._candidates(each) for each in passes]
+        boxes, scores = (tf.concat(each, 1) for each in zip(*candidates, strict=True))
+        found = select_detections(boxes[:, :, None], scores, sizes, self.config.detections)
         if self._mask_head is None:
             return found
-        logits = self._mask_head.logits(maps, found.boxes, found.labels)
+        first = passes[0]
+        logits = self._mask_head.logits(first.maps, found.boxes * first.factors, found.labels)
         return found._replace(masks=tf.sigmoid(logits))
 
     def raw_heads(self, images: tf.Tensor) -> RawHeads:
-        levels = []
-        for level, x in self._pyramid(self.backbone(images)).items():
-            stride = 2**level
-            centres = cell_centres(x.shape[1:3], images.shape[1:3], stride, self.config.anchors)
-            # A cell's one anchor is a square whose side is the unit of its distances.
-            anchors = tf.concat([centres - stride / 2, centres + stride / 2], 1)
-            logits = self._logits(self._class_tower(x))
-            levels.append(HeadLevel(logits, self._edges(self._box_tower(x)), anchors))
+        passes = [self._zoomed(images, zoom) for zoom in self._gfl.zooms]
+        levels = [self._head_level(each, level) for each in passes for level in each.maps]
         coding = {"scores": "sigmoid", "boxes": "distances", "bin_biases": self._prior.tolist()}
         return RawHeads(levels, coding)
 
@@ -157,6 +160,28 @@ class Gfl(Model):
             regions = regions_of_ground_truth(batch, self.classes, samples, _MASK_JITTER)
             terms["mask"] = self._mask_head.loss(maps, regions, batch)
         return terms
+
+    def _zoomed(self, images: tf.Tensor, zoom: float) -> _Zoomed:
+        height, width = images.shape[1:3]
+        rows, columns = round(zoom * height), round(zoom * width)
+        if (rows, columns) != (height, width):
+            images = tf.image.resize(images, (rows, columns))
+        factors = np.array([columns / width, rows / height] * 2, np.float32)
+        return _Zoomed(images, self._pyramid(self.backbone(images)), factors)
+
+    def _candidates(self, zoomed: _Zoomed) -> tuple[tf.Tensor, tf.Tensor]:
+        """Each cell's box on the canvas and its scores: [images, cells, 4 or classes]."""
+        cells = self._cells(zoomed.maps, zoomed.images)
+        return cells.boxes() / zoomed.factors, tf.sigmoid(cells.logits)
+
+    def _head_level(self, zoomed: _Zoomed, level: int) -> HeadLevel:
+        x = zoomed.maps[level]
+        stride = 2**level
+        centres = cell_centres(x.shape[1:3], zoomed.images.shape[1:3], stride, self.config.anchors)
+        # A cell has one anchor, whose sides are the units of its distances.
+        anchors = tf.concat([centres - stride / 2, centres + stride / 2], 1) / zoomed.factors
+        logits = self._logits(self._class_tower(x))
+        return HeadLevel(logits, self._edges(self._box_tower(x)), anchors)
 
     def _class_losses(self, logits: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         """Each cell's loss: [images, cells, classes] twice -> [images, cells]."""
