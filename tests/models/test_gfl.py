@@ -12,7 +12,7 @@ from hvd_detect.serving.heads import decode_heads, describe_heads, head_outputs
 from hvd_detect.serving.signature import raw_outputs
 from tests.launching import tiny_config
 
-CANVAS = (48, 62)
+CANVAS = (48, 64)
 IMAGE = np.random.default_rng(0).uniform(0, 255, (*CANVAS, 3)).astype(np.float32)
 # With these, every cell's box is a detection.
 KEEP_ALL = "model.detections.nms_iou=1", "model.detections.limit=60"
@@ -27,9 +27,9 @@ def test_a_cell_of_dinov2_keeps_its_centre_when_the_canvas_is_turned(name, strid
     np.testing.assert_array_equal(wide, tall)
 
 
-def model_with(zooms, kind="gfl"):
+def model_with(zooms, *overrides):
     """Every such model has the same weights, which follow from the seed."""
-    config = tiny_config(f"model.type={kind}", f"model.gfl.zooms={zooms}", *KEEP_ALL)
+    config = tiny_config("model.type=gfl", f"model.gfl.zooms={zooms}", *KEEP_ALL, *overrides)
     return build_model(config.model, classes=1)
 
 
@@ -45,27 +45,35 @@ def enlarged(height, width):
 def test_two_zooms_find_what_the_model_finds_in_the_image_and_in_an_enlarged_copy():
     plain = model_with([1])
     own = found_by(plain, IMAGE)
-    larger = found_by(plain, enlarged(60, 78))
-    boxes = np.concatenate([own.boxes, larger.boxes * [62 / 78, 48 / 60, 62 / 78, 48 / 60]])
+    larger = found_by(plain, enlarged(80, 96))
+    boxes = np.concatenate([own.boxes, larger.boxes * [64 / 96, 48 / 80, 64 / 96, 48 / 80]])
     scores = np.concatenate([own.scores, larger.scores])
     count = np.count_nonzero(scores)
     best = np.argsort(-scores)[:count]
 
-    found = found_by(model_with([1, 1.25]), IMAGE)
+    found = found_by(model_with([1, 1.5]), IMAGE)
     assert np.count_nonzero(found.scores) == count > np.count_nonzero(larger.scores)
     np.testing.assert_allclose(found.scores[:count], scores[best], rtol=1e-4)
     np.testing.assert_allclose(found.boxes[:count], boxes[best], atol=1e-2)
 
 
+@pytest.mark.parametrize("zoom", [0.6, 1.3, 1.45, 1.9])
+def test_no_zoom_moves_the_centres_that_follow_the_canvas(zoom):
+    """Each stride divides this canvas, so a level's first anchor starts at the corner."""
+    model = model_with([zoom], "model.anchors.offset=cell")
+    for level in describe_heads(model, (64, 96))["levels"]:
+        assert level["anchors"][0][:2] == [0, 0]
+
+
 def test_masks_are_read_from_the_first_pass_at_its_zoom():
-    expected = found_by(model_with([1], "mask_gfl"), enlarged(72, 93))
-    found = found_by(model_with([1.5], "mask_gfl"), IMAGE)
+    expected = found_by(model_with([1], "model.type=mask_gfl"), enlarged(80, 96))
+    found = found_by(model_with([1.5], "model.type=mask_gfl"), IMAGE)
     assert expected.masks[:10].std() > 0.01
     np.testing.assert_allclose(found.masks[:10], expected.masks[:10], atol=1e-3)
 
 
 def test_the_raw_heads_of_all_zooms_decode_to_the_models_candidates():
-    model = model_with([1, 1.25])
+    model = model_with([1, 1.5])
     images = tf.constant(IMAGE[None])
     decoding = describe_heads(model, CANVAS)
     maps = {name: x.numpy() for name, x in head_outputs(model, images, decoding).items()}

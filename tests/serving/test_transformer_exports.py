@@ -22,7 +22,7 @@ MODELS = {
         "model.backbone=dinov2_small",
         "model.backbone_width=64",
         "model.detections.vote=true",
-        "model.gfl.zooms=[1,1.2]",
+        "model.gfl.zooms=[1,1.5]",
     ],
 }
 SUFFIXES = {"saved_model": "", "onnx": ".onnx", "litert": ".tflite"}

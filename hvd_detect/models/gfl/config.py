@@ -45,8 +45,7 @@ class GflConfig:
     edge_weight: float = setting(0.5, "the weight of the distribution focal loss", least=0)
     zooms: tuple[float, ...] = setting(
         (1.0,),
-        "the factors by which an image is enlarged for prediction. Each costs a pass, the boxes of "
-        "all passes go through one NMS, and the first pass gives the masks",
+        "the factors by which an image is enlarged for prediction, with one pass for each",
         least=0.5,
         most=2,
     )

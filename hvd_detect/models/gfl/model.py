@@ -163,7 +163,10 @@ class Gfl(Model):
 
     def _zoomed(self, images: tf.Tensor, zoom: float) -> _Zoomed:
         height, width = images.shape[1:3]
-        rows, columns = round(zoom * height), round(zoom * width)
+        # A side grows by whole cells of the coarsest level, since where a map's cells lie can
+        # depend on what is left over.
+        cell = 2**self.config.pyramid.max_level
+        rows, columns = (side + cell * round((zoom - 1) * side / cell) for side in (height, width))
         if (rows, columns) != (height, width):
             images = tf.image.resize(images, (rows, columns))
         factors = np.array([columns / width, rows / height] * 2, np.float32)
