@@ -27,6 +27,16 @@ def test_the_large_pays_for_more_pixels_with_fewer_epochs(plan):
     assert larger.train.epochs * 640**2 < usual.train.epochs * 480**2
 
 
+def test_only_the_large_predicts_boxes_in_two_passes_unless_told_otherwise(plan):
+    def passes(*words):
+        return len(plan(*words).config.model.gfl.zooms)
+
+    assert passes("auto_large") == 2
+    assert passes("auto_large", "model.gfl.zooms=[1]") == 1
+    assert passes("auto_large", "model.type=mask_gfl") == 1
+    assert passes("auto_small") == passes("auto_nano") == 1
+
+
 @pytest.mark.lengthy
 def test_only_the_large_learns_masks_since_litert_has_no_mask_head(plan):
     types = [

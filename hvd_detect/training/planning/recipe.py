@@ -59,6 +59,12 @@ class Choice(NamedTuple):
         return " ".join(texts).replace('"', "")
 
 
+_SECOND_PASS = Choice(
+    {"model.gfl.zooms": (1.0, 1.2)},
+    "a second pass finds small objects better, but prediction takes over twice as long",
+)
+
+
 class Sides(NamedTuple):
     """Percentiles of the root of an object's area, in the pixels that the model sees."""
 
@@ -114,6 +120,10 @@ def choose(given: Settings, train: Split, source: Config | None) -> list[Choice]
     offer(choose_mosaic(_images_seen(train, config()) / len(train.examples)))
     offer(choose_repeats(train))
     offer(choose_limit(train))
+    for_boxes, _ = RECOMMENDED
+    # With masks, a second pass costs more on large objects than it gains on small ones.
+    if config().train.recipe_size == "large" and config().model.type == for_boxes:
+        offer(_SECOND_PASS)
     return choices
 
 
