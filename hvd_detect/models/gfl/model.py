@@ -168,7 +168,7 @@ class Gfl(Model):
         cell = 2**self.config.pyramid.max_level
         rows, columns = (side + cell * round((zoom - 1) * side / cell) for side in (height, width))
         if (rows, columns) != (height, width):
-            images = tf.image.resize(images, (rows, columns))
+            images = tf.image.resize(tf.cast(images, tf.float32), (rows, columns))
         factors = np.array([columns / width, rows / height] * 2, np.float32)
         return _Zoomed(images, self._pyramid(self.backbone(images)), factors)
 
