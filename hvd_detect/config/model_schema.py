@@ -82,8 +82,8 @@ class AnchorConfig:
     )
     offset: float | Literal["middle", "cell"] = setting(
         0.5,
-        "the centre of a map's first cell, in pixels; middle is half a stride; cell is the same "
-        "where the stride divides the canvas, and else 0, which suits TensorFlow's padding",
+        "the centre of a map's first cell, in pixels; middle is half a stride; cell follows "
+        "TensorFlow's padding, with half a stride if the stride divides the canvas and else 0",
     )
     rounded: bool = setting(
         False, "whether the anchors' sides and centres are whole pixels, as in torchvision"

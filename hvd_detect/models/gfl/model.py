@@ -66,7 +66,7 @@ class _Zoomed(NamedTuple):
 
     images: tf.Tensor  # as they were enlarged
     maps: dict[int, tf.Tensor]
-    factors: np.ndarray  # [4], on each coordinate of a box
+    factors: np.ndarray  # [4], which take a box from the canvas to these images
 
 
 class Gfl(Model):
@@ -107,7 +107,7 @@ class Gfl(Model):
             )
 
     def predict(self, images: tf.Tensor, sizes: tf.Tensor) -> Detections:
-        passes = [self._zoomed(images, zoom) for zoom in self._gfl.zooms]
+        passes = self._passes(images)
         candidates = [self._candidates(each) for each in passes]
         boxes, scores = (tf.concat(each, 1) for each in zip(*candidates, strict=True))
         found = select_detections(boxes[:, :, None], scores, sizes, self.config.detections)
@@ -118,7 +118,7 @@ class Gfl(Model):
         return found._replace(masks=tf.sigmoid(logits))
 
     def raw_heads(self, images: tf.Tensor) -> RawHeads:
-        passes = [self._zoomed(images, zoom) for zoom in self._gfl.zooms]
+        passes = self._passes(images)
         levels = [self._head_level(each, level) for each in passes for level in each.maps]
         coding = {"scores": "sigmoid", "boxes": "distances", "bin_biases": self._prior.tolist()}
         return RawHeads(levels, coding)
@@ -161,10 +161,13 @@ class Gfl(Model):
             terms["mask"] = self._mask_head.loss(maps, regions, batch)
         return terms
 
+    def _passes(self, images: tf.Tensor) -> list[_Zoomed]:
+        return [self._zoomed(images, zoom) for zoom in self._gfl.zooms]
+
     def _zoomed(self, images: tf.Tensor, zoom: float) -> _Zoomed:
         height, width = images.shape[1:3]
-        # A side grows by whole cells of the coarsest level, since where a map's cells lie can
-        # depend on what is left over.
+        # A side grows by whole cells of the coarsest level, since the cells' centres can depend on
+        # whether a stride divides the side.
         cell = 2**self.config.pyramid.max_level
         rows, columns = (side + cell * round((zoom - 1) * side / cell) for side in (height, width))
         if (rows, columns) != (height, width):
@@ -173,7 +176,7 @@ class Gfl(Model):
         return _Zoomed(images, self._pyramid(self.backbone(images)), factors)
 
     def _candidates(self, zoomed: _Zoomed) -> tuple[tf.Tensor, tf.Tensor]:
-        """Each cell's box on the canvas and its scores: [images, cells, 4 or classes]."""
+        """The boxes on the canvas, [images, cells, 4], and the scores, [images, cells, classes]."""
         cells = self._cells(zoomed.maps, zoomed.images)
         return cells.boxes() / zoomed.factors, tf.sigmoid(cells.logits)
 

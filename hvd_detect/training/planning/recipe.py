@@ -121,7 +121,7 @@ def choose(given: Settings, train: Split, source: Config | None) -> list[Choice]
     offer(choose_repeats(train))
     offer(choose_limit(train))
     for_boxes, _ = RECOMMENDED
-    # With masks, a second pass costs more on large objects than it gains on small ones.
+    # A model with masks gets no second pass, which lowered the mask AP of large objects.
     if config().train.recipe_size == "large" and config().model.type == for_boxes:
         offer(_SECOND_PASS)
     return choices
