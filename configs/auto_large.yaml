@@ -6,6 +6,7 @@ model:
   frozen_stages: 3
   pyramid: {channels: 128}
   anchors: {offset: middle}
+  gfl: {mirror: true}
   detections: {vote: true}
 train:
   recipe_size: large

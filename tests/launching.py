@@ -39,7 +39,7 @@ NANO += ["model.depth_multiplier=0.25", "model.timm_backbone=true", *SMALL_GRAPH
 NANO += ["model.gfl.norm=ghost", "model.ghost_size=2"]
 LARGE = ["model.type=mask_gfl", "model.backbone=dinov2_small_adapter", "model.backbone_width=64"]
 LARGE += ["model.anchors.offset=middle", "model.detections.vote=true", *SMALL_GRAPH]
-LARGE += ["model.gfl.zooms=[1,1.5]"]
+LARGE += ["model.gfl.zooms=[1,1.5]", "model.gfl.mirror=true"]
 
 
 def environment(interface="lo"):

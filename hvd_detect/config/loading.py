@@ -30,6 +30,7 @@ _EITHER_OR = [("train.epochs", "train.steps"), ("train.batch_per_rank", "train.g
 _ADJUSTABLE = (
     "model.detections.",
     "model.gfl.zooms",
+    "model.gfl.mirror",
     "model.rpn.proposals",
     "model.rpn.candidates",
     "data.size",

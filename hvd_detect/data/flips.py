@@ -14,6 +14,7 @@ from hvd_detect.system import console
 
 # So many classes of one character each, with a letter among them, are taken for an alphabet.
 _LEAST_ALPHABET = 10
+_MIRROR = "model.gfl.mirror"
 
 
 class _Change(NamedTuple):
@@ -51,7 +52,19 @@ def settle_flips(config: Config, train: Split, users_keys: Set[str]) -> Config:
         if reason:
             console.say(f"{change.key}=0: {reason}")
             config = updated(config, {change.key: 0.0})
-    return config
+    return _settle_mirror(config, users_keys)
+
+
+def _settle_mirror(config: Config, users_keys: Set[str]) -> Config:
+    """Turns off mirrored passes in a run without flips, where they might find the wrong class."""
+    if config.data.augment.flip or not flatten(config)[_MIRROR]:
+        return config
+    reason = "the run has no flips, so it never learns what a mirror image shows"
+    if _MIRROR in users_keys:
+        console.warn(f"{reason}. Unless you mean to predict on one, set {_MIRROR}=false.")
+        return config
+    console.say(f"{_MIRROR}=false: {reason}")
+    return updated(config, {_MIRROR: False})
 
 
 def why_not_flipped(train: Split) -> str | None:

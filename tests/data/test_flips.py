@@ -25,6 +25,7 @@ from tests.launching import tiny_request
 from tests.sample_data import SHARED, needs_shared, write_coco
 
 FLIP = "data.augment.flip"
+MIRROR = "model.gfl.mirror"
 ARROW = np.array([(10, 21), (26, 21), (26, 13), (39, 24), (26, 35), (26, 27), (10, 27)])
 # The digit 2 of a seven-segment display.
 TWO = np.array([
@@ -242,3 +243,17 @@ def test_partners_that_the_data_or_the_user_states_keep_it_on():
 def test_a_keypoint_whose_stated_partner_is_left_out_has_none():
     split = with_keypoints(posed_as("abcd", mirrored=(1, 0, 3, 2)), "abc")
     assert augment_for(split).flip == 0
+
+
+def test_a_run_predicts_on_mirror_images_only_if_it_learns_from_them(capsys):
+    def mirrors(split, settings=None, users_keys=()):
+        config = make_config({"model.type": "gfl", MIRROR: True} | (settings or {}))
+        return settle_flips(config, split, set(users_keys)).model.gfl.mirror
+
+    hands = named("left hand", "right hand")
+    assert mirrors(named("cat", "dog"))
+    assert not mirrors(named("cat", "dog"), {FLIP: 0.0}, {FLIP})
+    assert not mirrors(hands)
+    assert f"{MIRROR}=false: the run has no flips" in capsys.readouterr().out
+    assert mirrors(hands, users_keys={MIRROR})
+    assert f"set {MIRROR}=false" in capsys.readouterr().err

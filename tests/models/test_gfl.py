@@ -1,4 +1,4 @@
-"""Where GFL puts its boxes: on canvases of other shapes, and from passes at several zooms."""
+"""Where GFL puts its boxes: on canvases of other shapes, and from zoomed and mirrored passes."""
 
 import numpy as np
 import pytest
@@ -42,16 +42,26 @@ def enlarged(height, width):
     return np.stack([x.resize((width, height), Image.Resampling.BILINEAR) for x in channels], -1)
 
 
-def test_two_zooms_find_what_the_model_finds_in_the_image_and_in_an_enlarged_copy():
+def found_in_mirror(model, image):
+    found = found_by(model, image[:, ::-1])
+    left, top, right, bottom = np.transpose(found.boxes)
+    width = image.shape[1]
+    return found._replace(boxes=np.stack([width - right, top, width - left, bottom], 1))
+
+
+@pytest.mark.parametrize(("mirror", "second_pass"), [(False, found_by), (True, found_in_mirror)])
+def test_two_zooms_find_what_the_model_finds_in_the_image_and_in_an_enlarged_copy(
+    mirror, second_pass
+):
     plain = model_with([1])
     own = found_by(plain, IMAGE)
-    larger = found_by(plain, enlarged(80, 96))
+    larger = second_pass(plain, enlarged(80, 96))
     boxes = np.concatenate([own.boxes, larger.boxes * [64 / 96, 48 / 80, 64 / 96, 48 / 80]])
     scores = np.concatenate([own.scores, larger.scores])
     count = np.count_nonzero(scores)
     best = np.argsort(-scores)[:count]
 
-    found = found_by(model_with([1, 1.5]), IMAGE)
+    found = found_by(model_with([1, 1.5], f"model.gfl.mirror={mirror}"), IMAGE)
     assert np.count_nonzero(found.scores) == count > np.count_nonzero(larger.scores)
     np.testing.assert_allclose(found.scores[:count], scores[best], rtol=1e-4)
     np.testing.assert_allclose(found.boxes[:count], boxes[best], atol=1e-2)
@@ -73,7 +83,7 @@ def test_masks_are_read_from_the_first_pass_at_its_zoom():
 
 
 def test_the_raw_heads_of_all_zooms_decode_to_the_models_candidates():
-    model = model_with([1, 1.5])
+    model = model_with([1, 1.5, 1.3], "model.gfl.mirror=true")
     images = tf.constant(IMAGE[None])
     decoding = describe_heads(model, CANVAS)
     maps = {name: x.numpy() for name, x in head_outputs(model, images, decoding).items()}

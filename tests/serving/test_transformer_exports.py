@@ -23,6 +23,7 @@ MODELS = {
         "model.backbone_width=64",
         "model.detections.vote=true",
         "model.gfl.zooms=[1,1.5]",
+        "model.gfl.mirror=true",
     ],
 }
 SUFFIXES = {"saved_model": "", "onnx": ".onnx", "litert": ".tflite"}

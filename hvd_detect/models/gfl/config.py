@@ -49,6 +49,11 @@ class GflConfig:
         least=0.5,
         most=2,
     )
+    mirror: bool = setting(
+        False,
+        "whether every second pass of model.gfl.zooms sees a mirror image; unless you set it, a "
+        "new run without flips takes false",
+    )
 
 
 class GflSpec(ModelSpec):

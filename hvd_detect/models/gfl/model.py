@@ -4,7 +4,6 @@ Each cell of the pyramid gives a score for each class, and for each edge of its 
 over distances.
 """
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -61,12 +60,30 @@ class _Cells(NamedTuple):
         return tf.tile(self.centres, [1, 2]) + distances * _OUTWARDS
 
 
-class _Zoomed(NamedTuple):
+class _Level(NamedTuple):
+    """The head's outputs for one level."""
+
+    logits: tf.Tensor  # [images, rows, columns, classes]
+    edges: tf.Tensor  # [images, rows, columns, 4 * bins]
+    centres: tf.Tensor  # [rows * columns, 2]
+
+    def mirrored(self, width: int) -> "_Level":
+        """The same outputs, with left and right swapped in images of that width."""
+        left, top, right, bottom = tf.split(self.edges, 4, -1)
+        edges = tf.concat([right, top, left, bottom], -1)
+        grid = tf.reshape(self.centres, [*self.logits.shape[1:3], 2])
+        x, y = tf.unstack(tf.reverse(grid, [1]), axis=-1)
+        centres = tf.reshape(tf.stack([width - x, y], -1), [-1, 2])
+        return _Level(tf.reverse(self.logits, [2]), tf.reverse(edges, [2]), centres)
+
+
+class _Pass(NamedTuple):
     """The images and their pyramid, at one of `model.gfl.zooms`."""
 
-    images: tf.Tensor  # as they were enlarged
+    images: tf.Tensor  # as they were enlarged and mirrored
     maps: dict[int, tf.Tensor]
-    factors: np.ndarray  # [4], which take a box from the canvas to these images
+    factors: np.ndarray  # [4], which enlarge a box as these images were
+    is_mirrored: bool
 
 
 class Gfl(Model):
@@ -125,8 +142,9 @@ class Gfl(Model):
 
     def losses(self, batch: Batch, context: ForwardContext) -> dict[str, tf.Tensor]:
         config = self._gfl
-        maps = self._pyramid(self.backbone(batch.images))
-        cells = self._cells(maps, batch.images)
+        plain = self._pass(batch.images)
+        maps = plain.maps
+        cells = self._cells(plain)
         boxes = cells.boxes()
         # A cell's quality is the score that it should learn, which is zero for a negative.
         slots, quality = assign(
@@ -161,10 +179,13 @@ class Gfl(Model):
             terms["mask"] = self._mask_head.loss(maps, regions, batch)
         return terms
 
-    def _passes(self, images: tf.Tensor) -> list[_Zoomed]:
-        return [self._zoomed(images, zoom) for zoom in self._gfl.zooms]
+    def _passes(self, images: tf.Tensor) -> list[_Pass]:
+        return [
+            self._pass(images, zoom, is_mirrored=self._gfl.mirror and number % 2 == 1)
+            for number, zoom in enumerate(self._gfl.zooms)
+        ]
 
-    def _zoomed(self, images: tf.Tensor, zoom: float) -> _Zoomed:
+    def _pass(self, images: tf.Tensor, zoom: float = 1.0, is_mirrored: bool = False) -> _Pass:
         height, width = images.shape[1:3]
         # A side grows by whole cells of the coarsest level, since the cells' centres can depend on
         # whether a stride divides the side.
@@ -172,22 +193,33 @@ class Gfl(Model):
         rows, columns = (side + cell * round((zoom - 1) * side / cell) for side in (height, width))
         if (rows, columns) != (height, width):
             images = tf.image.resize(tf.cast(images, tf.float32), (rows, columns))
+        if is_mirrored:
+            images = tf.reverse(tf.cast(images, tf.float32), [2])
         factors = np.array([columns / width, rows / height] * 2, np.float32)
-        return _Zoomed(images, self._pyramid(self.backbone(images)), factors)
+        return _Pass(images, self._pyramid(self.backbone(images)), factors, is_mirrored)
 
-    def _candidates(self, zoomed: _Zoomed) -> tuple[tf.Tensor, tf.Tensor]:
+    def _candidates(self, seen: _Pass) -> tuple[tf.Tensor, tf.Tensor]:
         """The boxes on the canvas, [images, cells, 4], and the scores, [images, cells, classes]."""
-        cells = self._cells(zoomed.maps, zoomed.images)
-        return cells.boxes() / zoomed.factors, tf.sigmoid(cells.logits)
+        cells = self._cells(seen)
+        return cells.boxes() / seen.factors, tf.sigmoid(cells.logits)
 
-    def _head_level(self, zoomed: _Zoomed, level: int) -> HeadLevel:
-        x = zoomed.maps[level]
+    def _head_level(self, seen: _Pass, level: int) -> HeadLevel:
+        logits, edges, centres = self._level(seen, level)
         stride = 2**level
-        centres = cell_centres(x.shape[1:3], zoomed.images.shape[1:3], stride, self.config.anchors)
         # A cell has one anchor, whose sides are the units of its distances.
-        anchors = tf.concat([centres - stride / 2, centres + stride / 2], 1) / zoomed.factors
-        logits = self._logits(self._class_tower(x))
-        return HeadLevel(logits, self._edges(self._box_tower(x)), anchors)
+        anchors = tf.concat([centres - stride / 2, centres + stride / 2], 1) / seen.factors
+        return HeadLevel(logits, edges, anchors)
+
+    def _level(self, seen: _Pass, level: int) -> _Level:
+        """Runs the head on one level. The outputs of a mirrored pass are turned back."""
+        x = seen.maps[level]
+        height, width = seen.images.shape[1:3]
+        outputs = _Level(
+            logits=self._logits(self._class_tower(x)),
+            edges=self._edges(self._box_tower(x)),
+            centres=cell_centres(x.shape[1:3], (height, width), 2**level, self.config.anchors),
+        )
+        return outputs.mirrored(width) if seen.is_mirrored else outputs
 
     def _class_losses(self, logits: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         """Each cell's loss: [images, cells, classes] twice -> [images, cells]."""
@@ -201,13 +233,13 @@ class Gfl(Model):
             return 1 - box_ops.generalized_iou(boxes, targets)
         return custom_box_loss(self._gfl.box_loss, boxes, targets)
 
-    def _cells(self, maps: Mapping[int, tf.Tensor], images: tf.Tensor) -> _Cells:
+    def _cells(self, seen: _Pass) -> _Cells:
         bins = self._gfl.bins
         levels = []
-        for level, x in maps.items():
-            logits = per_anchor(self._logits(self._class_tower(x)), self.classes)
-            edges = per_anchor(self._edges(self._box_tower(x)), 4 * bins)
-            centres = cell_centres(x.shape[1:3], images.shape[1:3], 2**level, self.config.anchors)
+        for level in seen.maps:
+            logits, edges, centres = self._level(seen, level)
+            logits = per_anchor(logits, self.classes)
+            edges = per_anchor(edges, 4 * bins)
             strides = tf.fill([centres.shape[0], 1], 2.0**level)
             levels.append((logits, edges, centres, strides))
         logits, edges, centres, strides = (tf.concat(x, -2) for x in zip(*levels, strict=True))
