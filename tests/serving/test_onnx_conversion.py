@@ -66,6 +66,20 @@ def test_a_large_top_k_is_split_for_tensorrt_and_keeps_its_result(tmp_path):
     assert counts == [3839, 3839, 322]
 
 
+def test_a_resized_image_has_tensorflows_size_and_pixels(tmp_path):
+    values = np.random.default_rng(0).random((1, 384, 96, 1), np.float32)
+    # In float32, many of these ratios fall just short, as 448 / 384 does.
+    sizes = [(rows, rows // 4 + 16) for rows in range(320, 640, 32)]
+
+    def resized(x):
+        # A constant for each pixel, as a ViT's positions are, makes the runtime check the size.
+        images = [tf.image.resize(x, size) + np.ones((*size, 1), np.float32) for size in sizes]
+        return tf.concat([tf.reshape(image, [-1]) for image in images], 0)
+
+    found = run_in_onnx(resized, values, tmp_path / "m.onnx", "Resize")
+    np.testing.assert_allclose(found, resized(values), atol=1e-3)
+
+
 def test_a_conversion_that_fails_is_not_repeated():
     attempts = []
 

@@ -29,8 +29,23 @@ def to_onnx(function: Callable[[tf.Tensor], Outputs], input_spec: tf.TensorSpec)
     # The lambda gives a `partial` the plain signature that tracing needs.
     traced = tf.function(lambda x: function(x), autograph=False)
     model, _ = tf2onnx.convert.from_function(traced, [input_spec], _OPSET)
+    _round_scales_up(model.graph)
     _split_large_top_ks(model.graph)
     return model
+
+
+def _round_scales_up(graph: onnx.GraphProto) -> None:
+    """Raises each fractional scale of a Resize to the next float, so that no pixel is lost.
+
+    tf2onnx turns a size into a float32 scale, and ONNX's shape inference rounds the product
+    down. For 384 pixels and a scale of 448 / 384, it would expect 447.
+    """
+    names = {node.input[2] for node in graph.node if node.op_type == "Resize"}
+    for tensor in graph.initializer:
+        if tensor.name in names:
+            scales = numpy_helper.to_array(tensor)
+            raised = np.nextafter(scales, np.ceil(scales))
+            tensor.CopyFrom(numpy_helper.from_array(raised, tensor.name))
 
 
 def _split_large_top_ks(graph: onnx.GraphProto) -> None:
