@@ -51,8 +51,8 @@ class GflConfig:
     )
     mirror: bool = setting(
         False,
-        "whether every second pass of model.gfl.zooms sees a mirror image; unless you set it, a "
-        "new run without flips takes false",
+        "whether every second pass of model.gfl.zooms sees a mirror image; a new run without "
+        "flips turns this off, unless you set it yourself",
     )
 
 

@@ -44,6 +44,7 @@ def _round_scales_up(graph: onnx.GraphProto) -> None:
     for tensor in graph.initializer:
         if tensor.name in names:
             scales = numpy_helper.to_array(tensor)
+            # A whole scale is its own ceiling, so it stays as it is.
             raised = np.nextafter(scales, np.ceil(scales))
             tensor.CopyFrom(numpy_helper.from_array(raised, tensor.name))
 
