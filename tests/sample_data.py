@@ -50,6 +50,8 @@ def write_coco(folder, sizes, seed=0, names=("cat", "dog"), keypoints=False):
             entry = {"image_id": index, "category_id": label + 1, "bbox": [x, y, w, h]}
             if keypoints:
                 entry["keypoints"] = [x + 2, y + 2, 2, x + w - 2, y + 2, 2, x + w / 2, y + h - 2, 1]
+                # Without an area, keypoints are scored as if the object filled half its box.
+                entry["area"] = w * h
             annotations.append(entry | {"id": len(annotations), "segmentation": [polygon]})
         write_image(folder / f"{index}.png", (height, width), objects, seed)
         images.append({"id": index, "file_name": f"{index}.png", "height": height, "width": width})
