@@ -17,8 +17,7 @@ from hvd_detect.data.loading.fetching import LoadRequest
 from hvd_detect.data.tiles import as_tiles, tile_windows
 from hvd_detect.inference.merging import merge_tiles, suppress_across_classes
 from hvd_detect.inference.prediction import Prediction
-from tests.launching import records
-from tests.sample_data import COLOURS, PLAIN, make_split, write_image
+from tests.sample_data import COLOURS, PLAIN, make_split, write_coco, write_image
 
 SIDES = st.integers(20, 400)
 
@@ -98,10 +97,16 @@ def test_a_training_tile_has_the_pixels_boxes_and_masks_of_its_window(tmp_path):
 
 
 @pytest.mark.lengthy
-def test_pasted_images_score_in_tiles_as_they_do_alone(finished, dataset, tmp_path):
-    val = load_dataset(DataConfig(path=str(dataset)), "masks").val
-    write_pasted(val, tmp_path / "large", 3)
+def test_pasted_images_score_in_tiles_as_they_do_alone(finished, tmp_path):
+    # The run's own 18 validation images are too few: on them, chance moves a score by up to 0.2.
+    write_coco(tmp_path / "single", [(48, 64)] * 180, seed=2)
+    single = load_dataset(DataConfig(path=str(tmp_path / "single"), holdout=0), "masks").train
+    write_pasted(single, tmp_path / "large", 3)
+
+    alone = api.evaluate(finished, tmp_path / "single")
     tiled = api.evaluate(finished, tmp_path / "large", {"data.tile": 64})
-    shrunk, alone = api.evaluate(finished, tmp_path / "large"), records(finished, "val")[-1]
+    shrunk = api.evaluate(finished, tmp_path / "large")
     for key in ("bbox/AP50", "segm/AP50"):
-        assert shrunk[key] + 0.3 < tiled[key] > alone[key] - 0.12
+        # Tiles cost this model up to 0.06, and about 0.1 if their detections are not merged.
+        assert tiled[key] > alone[key] - 0.08
+        assert tiled[key] > shrunk[key] + 0.3
