@@ -18,8 +18,6 @@ pytestmark = pytest.mark.lengthy
 SETTINGS = [x for x in LEARN if "mask_rcnn" not in x] + ["model.type=keypoint_centernet"]
 SETTINGS += ["model.centernet.giou_weight=5", "model.centernet.head_width=16"]
 SETTINGS += ["train.steps=400", "train.eval_every=400", "scoring.sigmas=[0.1,0.1,0.1]"]
-# Seeds and CPUs give 0.43 to 0.71. Flips that do not swap left and right give 0.02 to 0.21.
-LEARNT_AP = 0.3
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +27,9 @@ def trained(posed, world, tmp_path_factory):
 
 
 def test_it_learns_left_from_right_through_flips(trained, photos):
-    assert records(trained, "val")[-1]["keypoints/AP"] > LEARNT_AP
+    # The AP is 0.43 to 0.71, depending on the seed and on rounding.
+    # If flips do not swap left and right, it is 0.02 to 0.21.
+    assert records(trained, "val")[-1]["keypoints/AP"] > 0.3
     model, (path, (x0, y0, x1, y1)) = api.load(trained), next(iter(photos.items()))
     assert model.keypoints == tuple(KEYPOINTS)
     expected = [(x0 + 8, y0 + 8), (x1 - 8, y0 + 8), ((x0 + x1) / 2, y1 - 8)]
@@ -49,7 +49,6 @@ def test_predict_writes_them_as_results_and_as_labels(trained, posed, tmp_path):
     run([*map(str, command), f"--output={tmp_path}", "--labels=yolo"])
     file, settings = tmp_path / "detections.json", {"scoring.sigmas": (0.1,) * 3}
     assert '"keypoints"' in json.dumps(json.loads(file.read_text()))
-    scores = score_results(file, str(posed / "val"), settings=settings)
-    assert scores["keypoints/AP"] > LEARNT_AP
+    assert score_results(file, str(posed / "val"), settings=settings)["keypoints/AP"] > 0.4
     drafts = load_dataset(DataConfig(path=str(tmp_path / "labels"), holdout=0), "keypoints").train
     assert drafts.skeleton.names == tuple(KEYPOINTS) and drafts.skeleton.mirrored == (1, 0, 2)
