@@ -34,7 +34,8 @@ _QUARTER_TURN = _Change("data.augment.quarter_turn", "a quarter turn", sides.DIR
 def settle_flips(config: Config, train: Split, users_keys: Set[str]) -> Config:
     """Turns off each flip or turn that would teach wrong labels, and says why.
 
-    Mirrored passes go off with the flip. What the user has set stays as it is, with a warning.
+    If that leaves no horizontal flip, it also turns off mirroring at prediction. A setting that
+    the user has given stays as it is, with a warning.
     """
     chances = flatten(config)
     for change in (_FLIP, _VERTICAL_FLIP, _QUARTER_TURN):
